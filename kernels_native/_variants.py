@@ -1,0 +1,94 @@
+"""The one table of compiled kernels, read by both the nvcc build and the NVRTC route.
+
+This module imports nothing but the standard library, so the build can load it by path.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One entry point: a device header, and the kernel type in it to instantiate."""
+
+    name: str
+    family: str
+    header: str
+    kernel: str
+    min_capability: int
+    #: Uses instructions of exactly ``min_capability`` (sm_90a), so it runs on no later card.
+    architecture_specific: bool = False
+
+    def runs_on(self, capability: int) -> bool:
+        if self.architecture_specific:
+            return capability == self.min_capability
+        return capability >= self.min_capability
+
+    def source(self) -> str:
+        """The whole translation unit."""
+        return f'#include "{self.header}"\nHALO_KERNEL({self.name}, {self.kernel})\n'
+
+
+@dataclass(frozen=True)
+class ConvTile:
+    """The work of one thread block of a convolution."""
+
+    backend: str
+    channels: int
+    rows: int
+    #: Output frames computed together: 1 is direct, 2 is Winograd F(2,3), 4 is F(4,3).
+    frames: int
+    half_accumulate: bool = False
+
+    @property
+    def name(self) -> str:
+        suffix = "_half" if self.half_accumulate else ""
+        return f"halo_conv_{self.backend}_n{self.channels}_r{self.rows}_f{self.frames}{suffix}"
+
+
+CONV_TILE_COLUMNS = 16
+
+CONV_TILES = (
+    ConvTile("wgmma", 32, 16, 1),
+    ConvTile("wgmma", 96, 16, 1),
+    ConvTile("wgmma", 128, 16, 1),
+    ConvTile("wgmma", 192, 16, 1),
+    ConvTile("wgmma", 96, 16, 2),
+    ConvTile("wgmma", 64, 16, 2),
+    ConvTile("wgmma", 96, 8, 4),
+    ConvTile("wgmma", 64, 8, 4),
+    ConvTile("mma", 32, 24, 1),
+    ConvTile("mma", 64, 24, 1),
+    ConvTile("mma", 32, 24, 2),
+    ConvTile("mma", 32, 24, 4),
+    ConvTile("mma", 32, 24, 1, half_accumulate=True),
+    ConvTile("mma", 32, 24, 2, half_accumulate=True),
+    ConvTile("mma", 32, 16, 4, half_accumulate=True),
+)
+
+
+def _conv_variant(tile: ConvTile) -> Variant:
+    shape = f"{tile.channels}, {tile.rows}, {tile.frames}"
+    if tile.backend == "wgmma":
+        kernel = f"halo::ConvWgmma<{shape}>"
+        return Variant(tile.name, "conv_wgmma", "conv_wgmma.cuh", kernel, 90, True)
+    kernel = f"halo::ConvMma<{shape}, {str(tile.half_accumulate).lower()}>"
+    return Variant(tile.name, "conv_mma", "conv_mma.cuh", kernel, 80)
+
+
+VARIANTS: dict[str, Variant] = {
+    variant.name: variant
+    for variant in (
+        *map(_conv_variant, CONV_TILES),
+        Variant("halo_norm_f1", "norm", "norm.cuh", "halo::Norm<1>", 75),
+        Variant("halo_norm_f4", "norm", "norm.cuh", "halo::Norm<4>", 75),
+        Variant("halo_norm_f6", "norm", "norm.cuh", "halo::Norm<6>", 75),
+        Variant("halo_stats_partial", "norm", "stats.cuh", "halo::StatsPartial", 75),
+        Variant("halo_stats_finish", "norm", "stats.cuh", "halo::StatsFinish", 75),
+        Variant("halo_ends_ingest", "ends", "ends.cuh", "halo::Ingest", 75),
+        Variant("halo_ends_emit", "ends", "ends.cuh", "halo::Emit", 75),
+    )
+}
+
+FAMILIES = tuple(dict.fromkeys(variant.family for variant in VARIANTS.values()))
