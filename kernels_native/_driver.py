@@ -1,0 +1,283 @@
+"""The CUDA driver, through ctypes: the one launcher, whichever compiler made the kernel.
+
+Handles (functions, streams, device addresses) are plain integers. The library is opened on first
+use, so importing this module needs no driver.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+
+import torch
+
+_LIBRARY_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_MAX_PARAMETER_BYTES = 4096
+_TENSOR_MAP_BYTES = 128
+
+# Enumerators of cuda.h.
+_ERROR_OUT_OF_MEMORY = 2
+_DEVICE_CAPABILITY_MAJOR = 75
+_DEVICE_CAPABILITY_MINOR = 76
+_DEVICE_SHARED_BYTES_OPT_IN = 97
+_FUNCTION_STATIC_SHARED_BYTES = 1
+_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+_LAUNCH_CLUSTER_DIMENSION = 4
+_MAP_UINT16 = 1
+_MAP_INTERLEAVE_NONE = 0
+_MAP_SWIZZLE_64B = 2
+_MAP_L2_PROMOTION_128B = 2
+_MAP_FILL_ZERO = 0
+
+
+class DriverError(RuntimeError):
+    """The driver is missing, or refused a call for a reason other than memory."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the driver says of a device."""
+
+    name: str
+    #: 86 for sm_86.
+    capability: int
+    #: The most shared memory that a block can opt in to.
+    shared_bytes: int
+
+
+class _ClusterAttribute(ctypes.Structure):
+    """CUlaunchAttribute: an id, then a 64-byte union, here holding a cluster's dimensions."""
+
+    _fields_ = (
+        ("id", c_int),
+        ("_padding", c_int),
+        ("x", c_uint),
+        ("y", c_uint),
+        ("z", c_uint),
+        ("_unused", c_uint),
+        ("_rest", c_uint64 * 6),
+    )
+
+
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_ClusterAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_SIGNATURES: dict[str, tuple[type, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxGetCurrent": (POINTER(c_void_p),),
+    "cuCtxSetCurrent": (c_void_p,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
+    "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuFuncGetAttribute": (POINTER(c_int), c_int, c_void_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p),
+    "cuLaunchKernelEx": (POINTER(_LaunchConfig), c_void_p, POINTER(c_char_p), c_void_p),
+    "cuTensorMapEncodeTiled": (
+        *(c_void_p, c_int, c_uint32, c_void_p),
+        *(POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint32), POINTER(c_uint32)),
+        *(c_int, c_int, c_int, c_int),
+    ),
+}
+
+
+def _error(library: ctypes.CDLL, call: str, code: int) -> RuntimeError:
+    name = c_char_p()
+    library.cuGetErrorName(code, byref(name))
+    message = f"{call} failed: {(name.value or b'unknown error').decode()} ({code})"
+    if code == _ERROR_OUT_OF_MEMORY:
+        return torch.cuda.OutOfMemoryError(f"CUDA out of memory. {message}")
+    return DriverError(message)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(_LIBRARY_NAME)
+    except OSError as error:
+        raise DriverError(f"the NVIDIA driver did not load ({error})") from error
+    for name, argument_types in _SIGNATURES.items():
+        try:
+            entry = getattr(library, name)
+        except AttributeError as error:
+            raise DriverError(f"the NVIDIA driver predates CUDA 12 (it has no {name})") from error
+        entry.argtypes = argument_types
+        entry.restype = c_int
+    if code := library.cuInit(0):
+        raise _error(library, "cuInit", code)
+    return library
+
+
+def _call(name: str, *arguments: object) -> None:
+    library = _library()
+    if code := getattr(library, name)(*arguments):
+        raise _error(library, name, code)
+
+
+def _get_int(name: str, *arguments: object) -> int:
+    value = c_int()
+    _call(name, byref(value), *arguments)
+    return value.value
+
+
+def _get_handle(name: str, *arguments: object) -> int:
+    handle = c_void_p()
+    _call(name, byref(handle), *arguments)
+    return handle.value or 0
+
+
+def version() -> int:
+    """The newest CUDA that the driver runs: 12080 for 12.8."""
+    return _get_int("cuDriverGetVersion")
+
+
+def card(device_index: int) -> Card:
+    """Describes a device without making a context on it."""
+    device = _get_int("cuDeviceGet", device_index)
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), device)
+    major, minor, shared_bytes = (
+        _get_int("cuDeviceGetAttribute", attribute, device)
+        for attribute in (
+            _DEVICE_CAPABILITY_MAJOR,
+            _DEVICE_CAPABILITY_MINOR,
+            _DEVICE_SHARED_BYTES_OPT_IN,
+        )
+    )
+    return Card(name.value.decode(errors="replace"), 10 * major + minor, shared_bytes)
+
+
+@functools.cache
+def _primary_context(device_index: int) -> int:
+    """The context that torch uses too. Never released, since loaded kernels live in it."""
+    return _get_handle("cuDevicePrimaryCtxRetain", _get_int("cuDeviceGet", device_index))
+
+
+@contextmanager
+def context(device_index: int) -> Iterator[None]:
+    """Makes a device's context current, then puts back whatever the thread had."""
+    _call("cuCtxPushCurrent_v2", _primary_context(device_index))
+    try:
+        yield
+    finally:
+        _get_handle("cuCtxPopCurrent_v2")
+
+
+def _library_with_context() -> ctypes.CDLL:
+    # torch binds a context to a thread only when that thread first calls the CUDA runtime, and
+    # neither selecting the device that is already current nor a cached allocation does so.
+    library = _library()
+    current = c_void_p()
+    library.cuCtxGetCurrent(current)
+    if not current:
+        _call("cuCtxSetCurrent", _primary_context(torch.cuda.current_device()))
+    return library
+
+
+def load_function(image: bytes, name: str) -> int:
+    """Loads a cubin or PTX into the current context for good, and returns one entry point."""
+    module = _get_handle("cuModuleLoadData", image)
+    return _get_handle("cuModuleGetFunction", module, name.encode())
+
+
+def allow_shared_memory(function: int, total_bytes: int) -> None:
+    """Lets a kernel ask for as much of ``total_bytes`` as its static arrays leave."""
+    static_bytes = _get_int("cuFuncGetAttribute", _FUNCTION_STATIC_SHARED_BYTES, function)
+    dynamic_bytes = total_bytes - static_bytes
+    _call("cuFuncSetAttribute", function, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES, dynamic_bytes)
+
+
+def launch(
+    function: int,
+    grid: tuple[int, int, int],
+    threads: int,
+    shared_bytes: int,
+    stream: int,
+    params: bytes,
+    cluster: int = 1,
+) -> None:
+    """Queues a kernel whose only argument is the struct ``params``, on torch's current device.
+
+    ``cluster`` consecutive blocks along x form a cluster.
+    """
+    if len(params) > _MAX_PARAMETER_BYTES:
+        raise ValueError(f"params is {len(params)} bytes; the limit is {_MAX_PARAMETER_BYTES}")
+    library = _library_with_context()
+    # Passed by reference, this pointer is the driver's array of one pointer for each argument.
+    arguments = c_char_p(params)
+    if cluster == 1:
+        x, y, z = grid
+        code = library.cuLaunchKernel(
+            function, x, y, z, threads, 1, 1, shared_bytes, stream, arguments, None
+        )
+    else:
+        attribute = ctypes.pointer(_ClusterAttribute(_LAUNCH_CLUSTER_DIMENSION, 0, cluster, 1, 1))
+        config = _LaunchConfig(tuple(grid), (threads, 1, 1), shared_bytes, stream, attribute, 1)
+        code = library.cuLaunchKernelEx(config, function, arguments, None)
+    if code:
+        shape = f"grid {grid}, cluster {cluster}, {threads} threads, {shared_bytes} shared bytes"
+        raise _error(library, f"a kernel launch ({shape})", code)
+
+
+def tensor_map(
+    address: int,
+    dims: tuple[int, ...],
+    strides_bytes: tuple[int, ...],
+    box: tuple[int, ...],
+    element_strides: tuple[int, ...],
+) -> bytes:
+    """A TMA descriptor for 16-bit elements, with 64-byte swizzle and zeros out of bounds.
+
+    Axes run from the innermost outwards. The innermost is dense, so ``strides_bytes`` leaves it
+    out and is one shorter than the other three.
+    """
+    rank = len(dims)
+    if (len(strides_bytes), len(box), len(element_strides)) != (rank - 1, rank, rank):
+        raise ValueError(
+            f"{rank} dims need {rank - 1} strides_bytes (none for the innermost axis) and {rank} "
+            f"each of box and element_strides; got {strides_bytes}, {box} and {element_strides}"
+        )
+    library = _library_with_context()
+    # The driver wants 64-byte alignment, and CUDA 13's header declares 128.
+    storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    offset = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
+    code = library.cuTensorMapEncodeTiled(
+        ctypes.addressof(storage) + offset,
+        _MAP_UINT16,
+        rank,
+        address,
+        (c_uint64 * rank)(*dims),
+        (c_uint64 * rank)(*strides_bytes),
+        (c_uint32 * rank)(*box),
+        (c_uint32 * rank)(*element_strides),
+        _MAP_INTERLEAVE_NONE,
+        _MAP_SWIZZLE_64B,
+        _MAP_L2_PROMOTION_128B,
+        _MAP_FILL_ZERO,
+    )
+    if code:
+        layout = f"address {address:#x}, dims {dims}, strides {strides_bytes}, box {box}"
+        raise _error(library, f"cuTensorMapEncodeTiled ({layout}, steps {element_strides})", code)
+    return storage.raw[offset : offset + _TENSOR_MAP_BYTES]

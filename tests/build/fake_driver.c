@@ -1,0 +1,158 @@
+// A CUDA driver that runs nothing and records what it is asked, as lines of JSON.
+//
+// It is compiled against the real cuda.h, so symbol names, struct layouts and enumerators are
+// NVIDIA's. Every handle has high bits set, so that one cut to 32 bits shows.
+#include <cuda.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+#define HANDLE(type, number) ((type)(0x7f0000000000 + (uintptr_t)(number)))
+#define NUMBER(handle) ((uintptr_t)(handle))
+#define NEEDS_CONTEXT if (!contexts[depth]) return CUDA_ERROR_INVALID_CONTEXT
+
+// Set by the tests.
+int capabilities[2] = {90, 86};
+int driver_version = 13000;
+int init_result, load_result, launch_result;
+int parameter_bytes;
+
+char calls[1 << 20];
+static int handles;
+static __thread CUcontext contexts[8];
+static __thread int depth;
+
+static void record(const char* format, ...) {
+  const size_t used = strlen(calls);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(calls + used, sizeof calls - used, format, arguments);
+  va_end(arguments);
+}
+
+static int current_device(void) { return NUMBER(contexts[depth]) & 1; }
+
+CUresult cuInit(unsigned flags) { return init_result; }
+
+CUresult cuGetErrorName(CUresult code, const char** name) {
+  switch (code) {
+#define NAME(error) case error: *name = #error; return CUDA_SUCCESS;
+    NAME(CUDA_ERROR_INVALID_VALUE) NAME(CUDA_ERROR_OUT_OF_MEMORY) NAME(CUDA_ERROR_NO_DEVICE)
+    NAME(CUDA_ERROR_INVALID_DEVICE) NAME(CUDA_ERROR_INVALID_IMAGE) NAME(CUDA_ERROR_INVALID_CONTEXT)
+    default: *name = NULL; return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDriverGetVersion(int* version) { return *version = driver_version, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetCount(int* count) { return *count = 2, CUDA_SUCCESS; }
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = 40 + index;
+  return index == 0 || index == 1 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  return snprintf(name, size, "Card %d", device - 40), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int capability = capabilities[device - 40];
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      *value = capability == 90 ? 232448 : 101376;
+      break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return *context = HANDLE(CUcontext, device), CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = contexts[depth], CUDA_SUCCESS; }
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (NUMBER(context) >> 40 != 0x7f) return CUDA_ERROR_INVALID_CONTEXT;
+  return contexts[depth] = context, CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) { return ++depth, cuCtxSetCurrent(context); }
+
+CUresult cuCtxPopCurrent(CUcontext* context) { return *context = contexts[depth--], CUDA_SUCCESS; }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  NEEDS_CONTEXT;
+  if (load_result) return load_result;
+  const int is_cubin = memcmp(image, "\177ELF", 4) == 0;
+  if (!is_cubin && !strstr(image, ".entry")) return CUDA_ERROR_INVALID_IMAGE;
+  record("{\"call\": \"load\", \"device\": %d, \"image\": \"%s\"}\n", current_device(),
+         is_cubin ? "cubin" : "ptx");
+  return *module = HANDLE(CUmodule, ++handles), CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if (module != HANDLE(CUmodule, handles)) return CUDA_ERROR_INVALID_VALUE;
+  *function = HANDLE(CUfunction, ++handles);
+  record("{\"call\": \"get\", \"name\": \"%s\", \"function\": %zu}\n", name, NUMBER(*function));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = 1024;
+  return attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+  record("{\"call\": \"allow\", \"function\": %zu, \"bytes\": %d}\n", NUMBER(function), value);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** params,
+                          void** extra) {
+  NEEDS_CONTEXT;
+  if (launch_result) return launch_result;
+  if (extra || c->numAttrs > 1) return CUDA_ERROR_INVALID_VALUE;
+  if (c->numAttrs && c->attrs->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+    return CUDA_ERROR_INVALID_VALUE;
+  record("{\"call\": \"launch\", \"device\": %d, \"function\": %zu, \"grid\": [%u, %u, %u], "
+         "\"block\": [%u, %u, %u], \"shared\": %u, \"stream\": %zu, \"cluster\": [",
+         current_device(), NUMBER(function), c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
+         c->blockDimY, c->blockDimZ, c->sharedMemBytes, NUMBER(c->hStream));
+  if (c->numAttrs)
+    record("%u, %u, %u", c->attrs->value.clusterDim.x, c->attrs->value.clusterDim.y,
+           c->attrs->value.clusterDim.z);
+  record("], \"params\": \"");
+  for (int i = 0; i < parameter_bytes; ++i) record("%02x", ((unsigned char*)params[0])[i]);
+  record("\"}\n");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream,
+                        void** params, void** extra) {
+  const CUlaunchConfig config = {x, y, z, block_x, block_y, block_z, shared, stream};
+  return cuLaunchKernelEx(&config, function, params, extra);
+}
+
+// For rank 3, the map is the address, then dims, strides, box and element strides.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* dims, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  NEEDS_CONTEXT;
+  if (NUMBER(map) % _Alignof(CUtensorMap) || NUMBER(address) % 16 || rank != 3 ||
+      type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
+      swizzle != CU_TENSOR_MAP_SWIZZLE_64B || promotion != CU_TENSOR_MAP_L2_PROMOTION_L2_128B ||
+      fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+    return CUDA_ERROR_INVALID_VALUE;
+  *map = (CUtensorMap){{NUMBER(address), dims[0], dims[1], dims[2], strides[0], strides[1], box[0],
+                        box[1], box[2], steps[0], steps[1], steps[2], 0, 0, 0, 99}};
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,68 @@
+"""The cache survives other writers, damage and a folder that cannot be written."""
+
+import errno
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from halo_support import ROOT
+
+from comfy_halo.kernels_native import _cache
+
+
+def test_the_default_folder_is_the_users_not_the_packs(monkeypatch, tmp_path):
+    monkeypatch.delenv("HALO_KERNEL_CACHE")
+    for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.delenv(name, raising=False)
+    assert not _cache.directory().is_relative_to(ROOT)
+    for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert _cache.directory() == tmp_path / "comfyui-halo" / "kernels"
+
+
+def test_a_finding_lasts_until_the_source_changes(monkeypatch):
+    assert _cache.recall("card/a") is None
+    _cache.remember("card/a", {"faster": [1.5, None]})
+    assert _cache.recall("card/a") == {"faster": [1.5, None]}
+    assert _cache.recall("card/b") is None
+    monkeypatch.setattr(_cache, "_source_digest", lambda: "edited")
+    assert _cache.recall("card/a") is None
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
+def test_a_damaged_entry_is_a_miss(cache, caplog, damage):
+    _cache.write("key", b"payload")
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert _cache.read("key") is None
+    assert "damaged" in caplog.text
+
+
+def test_readers_never_see_half_of_a_write(cache, caplog):
+    payloads = [bytes([value]) * 2**20 for value in range(4)]
+    start = threading.Barrier(len(payloads))
+
+    def churn(payload):
+        start.wait()
+        return all(
+            _cache.write("key", payload) and _cache.read("key") in payloads for _ in range(20)
+        )
+
+    with ThreadPoolExecutor(len(payloads)) as pool:
+        assert all(pool.map(churn, payloads))
+    assert len(list(cache.iterdir())) == 1
+    assert not caplog.text
+
+
+def test_a_read_only_cache_still_serves_and_warns_once(monkeypatch, caplog):
+    def refuse(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    _cache.remember("old", 1)
+    # Permission bits would not stop root, who runs the tests in a container.
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    _cache.remember("new", 2)
+    _cache.remember("newer", 3)
+    assert [_cache.recall(key) for key in ("old", "new", "newer")] == [1, 2, 3]
+    assert caplog.text.count("Set HALO_KERNEL_CACHE") == 1
