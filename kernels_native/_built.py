@@ -57,7 +57,9 @@ def architecture(variant: Variant, capability: int, driver_version: int) -> str:
         raise BuiltModuleError(f"the built module needs a driver for CUDA {major} or later")
     if variant.family not in built.families:
         raise BuiltModuleError(f"the built module leaves out the {variant.family} kernels")
-    digest, images = built.kernels.get(variant.name, (None, []))
+    if variant.name not in built.kernels:
+        raise BuiltModuleError(f"the built module lacks {variant.name}")
+    digest, images = built.kernels[variant.name]
     if digest != _sources.digest(variant.source()):
         raise BuiltModuleError(f"the built module's {variant.family} kernels are out of date")
     image = _best_image(images, capability)

@@ -44,7 +44,9 @@ class Choice:
 @functools.cache
 def compiler() -> _nvrtc.Nvrtc:
     """The NVRTC of torch's own CUDA release, which the driver is known to run."""
-    major = int(str(torch.version.cuda).split(".")[0])
+    if not torch.version.cuda:
+        raise _nvrtc.NvrtcError("this torch has no CUDA, and so no NVRTC")
+    major = int(torch.version.cuda.split(".")[0])
     roots = [Path(torch.__file__).parents[1], *map(Path, filter(None, sys.path))]
     return _nvrtc.Nvrtc(_nvrtc.locate(major, roots))
 

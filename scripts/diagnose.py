@@ -1,0 +1,122 @@
+"""Says which kernels this machine runs, where they come from and why, and tests each one.
+
+    python scripts/diagnose.py [--no-self-test]
+
+Run it with the Python that runs ComfyUI. It exits with 1 if a kernel fails its self-test.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import platform
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+_ROOT = Path(__file__).resolve().parents[1]
+_SWITCHES = ("HALO_DISABLE_KERNELS", "HALO_COMPILE_ROUTE", "HALO_KERNEL_CACHE")
+
+
+def _load_pack() -> None:
+    """Imports the folder above as comfy_halo, whatever it is called."""
+    if "comfy_halo" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("comfy_halo", _ROOT / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules["comfy_halo"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["comfy_halo"])
+
+
+def _show(label: str, text: object) -> None:
+    print(f"{label:<15} {text}", flush=True)
+
+
+def _cuda_release(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}"
+
+
+def _describe_machine() -> None:
+    from comfy_halo._version import __version__
+    from comfy_halo.kernels_native import _built, _cache, _driver, _loader, _nvrtc
+
+    _show("Halo", f"{__version__} in {_ROOT}")
+    _show("Python", f"{platform.python_version()} on {platform.platform()}")
+    _show("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+    try:
+        _show("Driver", f"runs up to {_cuda_release(_driver.version())}")
+    except _driver.DriverError as error:
+        _show("Driver", error)
+    try:
+        built = _built.library()
+    except _built.BuiltModuleError as error:
+        _show("Built module", error)
+    else:
+        architectures = " ".join(f"sm_{capability}" for capability in built.architectures)
+        _show("Built module", f"{built.version}, {_cuda_release(built.cuda_version)}")
+        _show("", f"for {architectures}, with {', '.join(sorted(built.families))}")
+    try:
+        _show("NVRTC", f"{_loader.compiler().version} from {_loader.compiler().path}")
+    except _nvrtc.NvrtcError as error:
+        _show("NVRTC", error)
+    _show("Kernel cache", _cache.directory())
+    switches = [f"{name}={os.environ[name]}" for name in _SWITCHES if name in os.environ]
+    _show("Switches", " ".join(switches) or "none set")
+
+
+def _describe_card(index: int) -> None:
+    from comfy_halo.kernels_native import _driver, _loader
+    from comfy_halo.kernels_native._variants import VARIANTS
+
+    print()
+    try:
+        card = _driver.card(index)
+    except _driver.DriverError:
+        _show(f"Card {index}", "none that the NVIDIA driver reports")
+    else:
+        shared = f"{card.shared_bytes // 1024} KB of shared memory a block"
+        _show(f"Card {index}", f"{card.name}, sm_{card.capability}, {shared}")
+    _show("Route", _loader.route(index))
+    families = defaultdict(list)
+    for name, choice in _loader.choices(index).items():
+        if VARIANTS[name].family not in families[choice]:
+            families[choice].append(VARIANTS[name].family)
+    for choice, names in families.items():
+        source = f"{choice.route} for {choice.architecture}" if choice.route else "off"
+        _show(
+            "", f"{', '.join(names)}: {source}{', since ' if choice.reason else ''}{choice.reason}"
+        )
+
+
+def _self_test(index: int) -> bool:
+    from comfy_halo.kernels_native import _loader, _selftest
+
+    if _loader.route(index) == "none":
+        _show("Self-test", "no kernel to test; the reference ops run instead")
+        return True
+    results = _selftest.run(index)
+    passed = sum(failure is None for failure in results.values())
+    _show("Self-test", f"{passed} of {len(results)} kernels match their reference")
+    for name, failure in results.items():
+        _show("", f"{name}: {'ok' if failure is None else f'FAILED: {failure}'}")
+    return passed == len(results)
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--no-self-test", action="store_true", help="compile and run nothing")
+    arguments = parser.parse_args()
+    _load_pack()
+    _describe_machine()
+    healthy = True
+    for index in range(torch.cuda.device_count() or 1):
+        _describe_card(index)
+        if not arguments.no_self_test:
+            healthy &= _self_test(index)
+    return 0 if healthy else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
