@@ -65,8 +65,7 @@ def publish(record: CallRecord, owner: str | None) -> None:
         if len(_history) > MAX_PROMPTS:
             del _history[next(iter(_history))]
 
-    # Importing `server` would load all of ComfyUI's nodes into a script that has no use for them.
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = running_server()
     if server is not None and server.client_id is not None:
         server.send_sync(EVENT, entry, server.client_id)
 
@@ -75,3 +74,17 @@ def history(prompt_id: str | None = None) -> dict[str, list[dict[str, Any]]]:
     """The kept records by prompt id, oldest first. Calls made outside a prompt are under ""."""
     with _lock:
         return {key: list(kept) for key, kept in _history.items() if prompt_id in (None, key)}
+
+
+def latest() -> dict[str, Any] | None:
+    """The newest record of the prompt that is running."""
+    context = get_executing_context()
+    with _lock:
+        kept = _history.get(context.prompt_id if context else "")
+        return kept[-1] if kept else None
+
+
+def running_server() -> Any:
+    """ComfyUI's PromptServer, or None in a script."""
+    # Importing `server` would load all of ComfyUI's nodes into a script that has no use for them.
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
