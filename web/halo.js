@@ -1,0 +1,64 @@
+// Puts Halo's panels on its nodes, and feeds them from the server's messages.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { ComparePanel, PatchPanel } from "./panels.js";
+
+const PANEL_TYPES = { HaloPatchVAE: PatchPanel, HaloCompareVAE: ComparePanel };
+const WIDGET_MARGIN = 10;
+const panels = new WeakMap();
+
+function attach(node, panel) {
+  const height = () => panel.height + 2 * WIDGET_MARGIN;
+  const widget = node.addDOMWidget("halo_panel", "halo_panel", panel.element, {
+    serialize: false, // keeps it out of the prompt
+    margin: WIDGET_MARGIN,
+    getMinHeight: height,
+    getMaxHeight: height,
+  });
+  widget.serialize = false; // and this, out of the saved workflow
+
+  const grow = () => {
+    const needed = node.computeSize();
+    node.setSize([Math.max(node.size[0], panel.width), Math.max(node.size[1], needed[1])]);
+    node.setDirtyCanvas(true, true);
+  };
+  panel.onResize = grow;
+  grow();
+
+  const onExecuted = node.onExecuted;
+  node.onExecuted = function (output) {
+    onExecuted?.apply(this, arguments);
+    if (output?.text) panel.showOutput(output);
+  };
+  panels.set(node, panel);
+}
+
+// Inside subgraphs, the server's id for a node is a path such as "12:3".
+function findNode(executionId) {
+  let graph = app.rootGraph ?? app.graph;
+  let node;
+  for (const id of executionId.split(":")) {
+    node = graph?.getNodeById(id);
+    graph = node?.subgraph;
+  }
+  return node;
+}
+
+app.registerExtension({
+  name: "halo.panels",
+
+  setup() {
+    const href = new URL("halo.css", import.meta.url).href;
+    document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+
+    // A record comes from the node that decodes, long after the patch node ran or was cached.
+    api.addEventListener("halo.record", ({ detail: record }) => {
+      if (record.owner) panels.get(findNode(record.owner))?.showRecord?.(record);
+    });
+  },
+
+  nodeCreated(node) {
+    const Panel = PANEL_TYPES[node.comfyClass];
+    if (Panel) attach(node, new Panel());
+  },
+});
