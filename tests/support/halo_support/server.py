@@ -85,7 +85,8 @@ class Server:
         self.output = directory / "output"
         self.vaes = directory / "models" / "vae"
         self.url = ""
-        self._flags = [*flags] if torch.cuda.is_available() else [*flags, "--cpu"]
+        self.gpu = torch.cuda.is_available() and "--cpu" not in flags
+        self._flags = [*flags] if self.gpu else [*flags, "--cpu"]
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         custom_nodes = directory / "custom_nodes"
@@ -142,6 +143,10 @@ class Server:
 
     def get(self, path: str) -> Any:
         return json.loads(self.fetch(path))
+
+    def records(self, run: Run) -> list[dict[str, Any]]:
+        """What Halo recorded of the run's calls, in order."""
+        return self.get(f"/halo/records?prompt_id={run.prompt_id}").get(run.prompt_id, [])
 
     def add_vae(self, name: str, state: dict[str, torch.Tensor]) -> None:
         safetensors.torch.save_file(state, self.vaes / name)

@@ -1,0 +1,145 @@
+"""What a new user meets: the nodes' help, the example workflows, the client and the demo."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import av
+import pytest
+import safetensors.torch
+import torch
+from halo_support import ROOT, comfyui_path, seeded_latent, seeded_state_dict, synthetic_clip
+from halo_support.server import PACK_FOLDER, Graph, Server
+from PIL import Image
+
+from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
+
+pytestmark = pytest.mark.slow
+
+NODES = ["HaloPatchVAE", "HaloDecodeToVideo", "HaloCompareVAE"]
+EXAMPLES = sorted(path.stem for path in ROOT.glob("api_examples/*.json"))
+SMALL = {"width": 48, "height": 32, "amount": 5, "length": 5, "scale_by": 1}
+
+
+def write_clip(path: Path, frames: int, height: int, width: int) -> None:
+    writer = VideoWriter(path, VideoSettings(16, "h264", 70, {}))
+    writer.write(synthetic_clip(frames, height, width))
+    writer.close()
+
+
+@pytest.fixture(scope="module")
+def furnished(cpu_server: Server) -> Server:
+    """The server, with a file under each name that the examples use."""
+    (cpu_server.vaes / "wan_2.1_vae.safetensors").symlink_to("wan21.safetensors")
+    (cpu_server.vaes / "seedvr2_ema_vae_fp16.safetensors").symlink_to("seedvr2.safetensors")
+    for name in (
+        "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
+        "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
+    ):
+        (cpu_server.vaes.parent / name).parent.mkdir(exist_ok=True)
+        (cpu_server.vaes.parent / name).touch()
+    Image.new("RGB", (64, 64), "teal").save(cpu_server.input / "example.png")
+    write_clip(cpu_server.input / "clip.mp4", 1, 16, 32)
+    latent = {"latent_tensor": seeded_latent(2, 4, 6), "latent_format_version_0": torch.tensor([])}
+    safetensors.torch.save_file(latent, cpu_server.input / "clip.latent")
+    return cpu_server
+
+
+def example(name: str) -> Graph:
+    """An example, made small enough for a CPU."""
+    graph = json.loads((ROOT / "api_examples" / f"{name}.json").read_text())
+    for entry in graph.values():
+        entry["inputs"] = {key: SMALL.get(key, value) for key, value in entry["inputs"].items()}
+    return graph
+
+
+@pytest.mark.parametrize("node_id", NODES)
+def test_every_input_is_explained(cpu_server: Server, node_id: str) -> None:
+    info = cpu_server.get(f"/object_info/{node_id}")[node_id]
+    help_page = cpu_server.fetch(f"/extensions/{PACK_FOLDER}/docs/{node_id}.md").decode()
+
+    assert info["description"]
+    assert info["search_aliases"]
+    assert set(info["input"]["required"]) <= {"vae", "samples"}
+    for name, (_, options) in (info["input"]["required"] | info["input"]["optional"]).items():
+        assert options["tooltip"]
+        assert f"`{name}`" in help_page
+
+
+def test_every_example_is_among_the_templates(cpu_server: Server) -> None:
+    assert len(EXAMPLES) >= 4
+    assert sorted(cpu_server.get("/workflow_templates")[PACK_FOLDER]) == EXAMPLES
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_validates_and_runs(furnished: Server, name: str) -> None:
+    graph = example(name)
+    for key, entry in graph.items():
+        if entry["class_type"] == "KSampler":
+            # Valid as it stands, and then stopped by the empty model files. Go on without them.
+            assert furnished.run(graph, check=False).error
+            graph[key] = graph[entry["inputs"]["latent_image"][0]]
+    run = furnished.run(graph)
+
+    assert any("images" in output for output in run.outputs.values())
+    assert {record["ran_stock"] for record in furnished.records(run)} == {False}
+
+
+def client(server: Server, graph: Graph, folder: Path) -> subprocess.CompletedProcess[str]:
+    (folder / "graph.json").write_text(json.dumps(graph))
+    command = [sys.executable, ROOT / "api_examples" / "client.py", "graph.json"]
+    command += ["--server", server.url]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+def test_the_client_shows_progress_and_fetches_the_file(furnished: Server, tmp_path: Path) -> None:
+    graph = example("long_clip_to_file")
+    graph["4"]["inputs"]["filename_prefix"] = "client"
+    result = client(furnished, graph, tmp_path)
+
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"^node 4: (\d+)/\1$", result.stdout, re.MULTILINE)
+    assert '"operation": "decode"' in result.stdout
+    (fetched,) = tmp_path.rglob("*.mp4")
+    assert fetched.read_bytes() == (furnished.output / "client_00001_.mp4").read_bytes()
+
+
+def test_the_client_says_why_a_workflow_is_refused(furnished: Server, tmp_path: Path) -> None:
+    graph = example("compare")
+    graph["1"]["inputs"]["vae_name"] = "absent.safetensors"
+    result = client(furnished, graph, tmp_path)
+    assert result.returncode == 1
+    assert "absent.safetensors" in result.stderr
+
+
+def demo(folder: Path, *arguments: Any) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {"PYTHON": sys.executable, "COMFYUI_PATH": str(comfyui_path())}
+    command = [ROOT / "scripts" / "demo.sh", *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_the_demo_takes_the_users_vae_and_clip(tmp_path: Path) -> None:
+    safetensors.torch.save_file(seeded_state_dict("wan21", dim=16), tmp_path / "my vae.safetensors")
+    write_clip(tmp_path / "my clip.mp4", 7, 64, 128)
+    result = demo(
+        tmp_path,
+        "--cpu",
+        "--vae",
+        "my vae.safetensors",
+        "--clip",
+        "my clip.mp4",
+        "--size",
+        "64x64x9",
+    )
+
+    assert result.returncode == 0, result.stderr
+    figures = re.findall(r"^(encode|decode): .* worst frame (\S+) dB", result.stdout, re.MULTILINE)
+    assert [operation for operation, psnr in figures if float(psnr) >= 80] == ["encode", "decode"]
+    (video,) = (tmp_path / "halo_demo").iterdir()
+    with av.open(str(video)) as container:
+        sizes = [(frame.width, frame.height) for frame in container.decode(video=0)]
+    assert sizes == [(3 * 64, 32)] * 5
