@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Set everything up and run the tests. Arguments go to pytest, with paths relative to the repository.
+set -euo pipefail
+source "$(dirname "$0")/_setup.sh"
+
+# An existing Python needs only the first: without Playwright, the editor's tests are skipped.
+set_up pytest playwright
+cd "$root"
+exec "$python" -m pytest "$@"
