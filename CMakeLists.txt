@@ -65,7 +65,7 @@ file(GLOB generator_inputs "${HALO_CSRC}/*.cuh" cmake/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs}
              kernels_native/_sources.py kernels_native/_variants.py _version.py)
 
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # each unit has its own -gencode flags
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # each unit has its own list
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so the module imports with no toolkit and no driver
 enable_language(CXX CUDA)
 halo_use_ccache()

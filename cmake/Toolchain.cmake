@@ -46,10 +46,8 @@ function(halo_use_ccache)
     return()
   endif()
   message(STATUS "Halo: using ${ccache}")
-  # A base directory makes paths relative, so that other checkouts hit. Depend mode spares a miss
-  # a second run of the preprocessor.
-  set(launcher "${CMAKE_COMMAND}" -E env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_DEPEND=1
-      "${ccache}")
+  # A base directory makes paths relative, so that other checkouts hit.
+  set(launcher "${CMAKE_COMMAND}" -E env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${ccache}")
   foreach(language CXX CUDA)
     if(NOT CMAKE_${language}_COMPILER_LAUNCHER)
       set(CMAKE_${language}_COMPILER_LAUNCHER "${launcher}" PARENT_SCOPE)

@@ -103,4 +103,5 @@ def images(capabilities: Collection[int], lowest: int, architecture_specific: bo
 
 
 def gencode(image: str) -> str:
-    return f"-gencode=arch={image.replace('sm_', 'compute_')},code={image}"
+    # ccache takes the short form, -gencode, for a debug flag, and then misses in other checkouts.
+    return f"--generate-code=arch={image.replace('sm_', 'compute_')},code={image}"

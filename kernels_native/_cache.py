@@ -20,7 +20,7 @@ from typing import Any
 from . import _sources
 from ._variants import VARIANTS
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("halo")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritable: set[Path] = set()
 #: Findings that could not be written, so that they last at least as long as the process.

@@ -21,7 +21,7 @@ import torch
 from . import _built, _driver, _nvrtc
 from ._variants import VARIANTS, Variant
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("halo")
 _BUILT = "built module"
 _MAX_COMPILE_THREADS = 16
 

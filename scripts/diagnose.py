@@ -79,7 +79,7 @@ def _describe_card(index: int) -> None:
         shared = f"{card.shared_bytes // 1024} KB of shared memory a block"
         _show(f"Card {index}", f"{card.name}, sm_{card.capability}, {shared}")
     _show("Route", _loader.route(index))
-    families = defaultdict(list)
+    families: dict[_loader.Choice, list[str]] = defaultdict(list)
     for name, choice in _loader.choices(index).items():
         if VARIANTS[name].family not in families[choice]:
             families[choice].append(VARIANTS[name].family)

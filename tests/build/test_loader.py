@@ -6,20 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from build_support import TOY_HEADER
 
 from comfy_halo.kernels_native import _built, _driver, _loader, _nvrtc, _sources
 from comfy_halo.kernels_native._variants import Variant
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
-HEADER = """#include "common.cuh"
-template <int kValue>
-struct Fill {
-  struct Params { int* out; };
-  static constexpr int kThreads = 32, kMinBlocks = 1;
-  static HALO_DEVICE void run(const Params& p) { *p.out = kValue; }
-};
-"""
 TOYS = {
     variant.name: variant
     for variant in (
@@ -36,7 +29,7 @@ BUILT_FUNCTION = 0x7F00_1234_5678
 @pytest.fixture(autouse=True)
 def sources(monkeypatch, driver):
     """The text of each header, for a table of toy kernels. There is no built module."""
-    texts = {"common.cuh": _sources._read("common.cuh"), "toy.cuh": HEADER}
+    texts = {"common.cuh": _sources._read("common.cuh"), "toy.cuh": TOY_HEADER}
     monkeypatch.setattr(_sources, "_read", texts.__getitem__)
     monkeypatch.setattr(_loader, "VARIANTS", TOYS)
     monkeypatch.setattr(_built, "_import", lambda: "there is no built module")
@@ -188,7 +181,7 @@ def test_nvrtc_covers_for_a_module_that_does_not_fit(
     driver, module, sources, monkeypatch, fault, reason
 ):
     {
-        "stale": lambda: sources.update({"toy.cuh": HEADER + "// edited\n"}),
+        "stale": lambda: sources.update({"toy.cuh": TOY_HEADER + "// edited\n"}),
         "old driver": lambda: driver.set(driver_version=12080),
         "old card": lambda: driver.set(capabilities=75),
         "slim": lambda: module.families.clear(),
