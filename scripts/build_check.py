@@ -1,0 +1,95 @@
+"""Compiles every variant for every architecture with NVRTC, and checks what it needs. No GPU.
+
+    python scripts/build_check.py [--nvrtc MAJOR DIR] [--caps LIST] [--match TEXT]
+
+It exits with 1 if a kernel does not compile, spills registers, or is too large for a card.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(_ROOT / "tests" / "support"), str(_ROOT / "cmake")]
+
+import architectures  # noqa: E402
+import halo_support  # noqa: E402
+
+halo_support.load_pack()
+
+from comfy_halo.kernels_native import _loader, _nvrtc  # noqa: E402
+from comfy_halo.kernels_native._variants import VARIANTS, Variant  # noqa: E402
+
+
+def _number(pattern: str, log: str) -> int:
+    return sum(map(int, re.findall(pattern, log)))
+
+
+def _check(nvrtc: _nvrtc.Nvrtc, variant: Variant, architecture: str) -> tuple[str, list[str]]:
+    """A line of the report, and what is wrong."""
+    start = time.thread_time()
+    label = f"{variant.name:<36} {architecture:<8}"
+    try:
+        # ptxas itself refuses a kernel whose registers or static shared memory exceed the card's.
+        log = nvrtc.compile(variant, architecture, "--ptxas-options=--verbose").log
+    except _nvrtc.NvrtcError as error:
+        return label, [str(error)]
+    registers = _number(r"Used (\d+) registers", log)
+    problems = []
+    if not registers:
+        problems.append(f"ptxas reported nothing: {log}")
+    if spilled := _number(r"(\d+) bytes spill stores", log):
+        problems.append(f"spills {spilled} bytes")
+    problems += re.findall(r"Potential Performance Loss.*", log)
+    stack = _number(r"(\d+) bytes stack frame", log)
+    seconds = time.thread_time() - start
+    return f"{label} {registers:>3} registers {stack:>4} stack bytes {seconds:>5.1f} s", problems
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--nvrtc",
+        nargs=2,
+        metavar=("MAJOR", "DIR"),
+        help="use the NVRTC of this CUDA release from this site-packages folder, not torch's",
+    )
+    parser.add_argument("--caps", default="all", metavar="LIST", help="default: all")
+    parser.add_argument("--match", default="", metavar="TEXT", help="only variants with this name")
+    arguments = parser.parse_args()
+    try:
+        if arguments.nvrtc:
+            major, folder = arguments.nvrtc
+            nvrtc = _nvrtc.Nvrtc(_nvrtc.locate(int(major), [Path(folder).resolve()]))
+        else:
+            nvrtc = _loader.compiler()
+        capabilities = architectures.parse(arguments.caps, nvrtc.capabilities, "--caps")
+    except (_nvrtc.NvrtcError, architectures.ArchitectureError) as error:
+        parser.error(str(error))
+
+    jobs = [
+        (variant, architecture)
+        for variant in VARIANTS.values()
+        for capability in capabilities
+        if arguments.match in variant.name
+        and (architecture := nvrtc.architecture(variant, capability))
+    ]
+    if not jobs:
+        parser.error("no variant matches")
+    failed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for line, problems in pool.map(lambda job: _check(nvrtc, *job), jobs):
+            print(line, *(f"FAILED: {problem}" for problem in problems), flush=True)
+            failed += bool(problems)
+    print(f"NVRTC {nvrtc.version}: {len(jobs) - failed} of {len(jobs)} kernels are clean")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
