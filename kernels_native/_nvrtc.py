@@ -154,4 +154,5 @@ class Nvrtc:
 
 
 def _options(architecture: str) -> tuple[str, ...]:
-    return (*_sources.OPTIONS, f"--gpu-architecture={architecture}")
+    # Unlike nvcc, NVRTC takes a generic lambda for host code unless told that there is none.
+    return (*_sources.OPTIONS, "-default-device", f"--gpu-architecture={architecture}")
