@@ -23,8 +23,11 @@ import halo_support  # noqa: E402
 
 halo_support.load_pack()
 
-from comfy_halo.kernels_native import _loader, _nvrtc  # noqa: E402
+from comfy_halo.kernels_native import _conv_tiles, _loader, _nvrtc  # noqa: E402
 from comfy_halo.kernels_native._variants import VARIANTS, Variant  # noqa: E402
+
+#: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
+_SMALLEST_SHARED_BYTES = 99 * 1024
 
 
 def _number(pattern: str, log: str) -> int:
@@ -46,6 +49,10 @@ def _check(nvrtc: _nvrtc.Nvrtc, variant: Variant, architecture: str) -> tuple[st
         problems.append(f"ptxas reported nothing: {log}")
     if spilled := _number(r"(\d+) bytes spill stores", log):
         problems.append(f"spills {spilled} bytes")
+    if variant.family == "conv_mma":
+        shared = _number(r"(\d+) bytes smem", log) + _conv_tiles.MMA_SHARED_LIMIT
+        if shared > _SMALLEST_SHARED_BYTES:
+            problems.append(f"may need {shared} bytes of shared memory, more than sm_86 has")
     problems += re.findall(r"Potential Performance Loss.*", log)
     stack = _number(r"(\d+) bytes stack frame", log)
     seconds = time.thread_time() - start

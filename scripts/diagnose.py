@@ -8,6 +8,7 @@ Run it with the Python that runs ComfyUI. It exits with 1 if a kernel fails its 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import platform
@@ -18,7 +19,6 @@ from pathlib import Path
 import torch
 
 _ROOT = Path(__file__).resolve().parents[1]
-_SWITCHES = ("HALO_DISABLE_KERNELS", "HALO_COMPILE_ROUTE", "HALO_KERNEL_CACHE")
 
 
 def _load_pack() -> None:
@@ -62,7 +62,7 @@ def _describe_machine() -> None:
     except _nvrtc.NvrtcError as error:
         _show("NVRTC", error)
     _show("Kernel cache", _cache.directory())
-    switches = [f"{name}={os.environ[name]}" for name in _SWITCHES if name in os.environ]
+    switches = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("HALO_")]
     _show("Switches", " ".join(switches) or "none set")
 
 
@@ -96,7 +96,14 @@ def _self_test(index: int) -> bool:
     if _loader.route(index) == "none":
         _show("Self-test", "no kernel to test; the reference ops run instead")
         return True
+    usable = [name for name, choice in _loader.choices(index).items() if choice.route]
+    with contextlib.suppress(_loader.KernelUnavailable):  # reported below
+        _loader.prepare(usable, index)
     results = _selftest.run(index)
+    # A kernel that did not compile or load has just lost its route.
+    results |= {
+        n: c.reason for n, c in _loader.choices(index).items() if n in usable and not c.route
+    }
     passed = sum(failure is None for failure in results.values())
     _show("Self-test", f"{passed} of {len(results)} kernels match their reference")
     for name, failure in results.items():
