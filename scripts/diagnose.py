@@ -94,7 +94,7 @@ def _self_test(index: int) -> bool:
     from comfy_halo.kernels_native import _loader, _selftest
 
     if _loader.route(index) == "none":
-        _show("Self-test", "no kernel to test; the reference ops run instead")
+        _show("Self-test", "there is no kernel to test")
         return True
     usable = [name for name, choice in _loader.choices(index).items() if choice.route]
     with contextlib.suppress(_loader.KernelUnavailable):  # reported below

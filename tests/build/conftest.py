@@ -18,7 +18,7 @@ from comfy_halo.kernels_native import _driver, _loader
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+def kernel_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     """An empty kernel cache, and none of the user's switches."""
     monkeypatch.setenv("HALO_KERNEL_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("HALO_DISABLE_KERNELS", raising=False)

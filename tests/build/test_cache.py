@@ -31,15 +31,15 @@ def test_a_finding_lasts_until_the_source_changes(monkeypatch):
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
-def test_a_damaged_entry_is_a_miss(cache, caplog, damage):
+def test_a_damaged_entry_is_a_miss(kernel_cache, caplog, damage):
     _cache.write("key", b"payload")
-    (entry,) = cache.iterdir()
+    (entry,) = kernel_cache.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert _cache.read("key") is None
     assert "damaged" in caplog.text
 
 
-def test_readers_never_see_half_of_a_write(cache, caplog):
+def test_readers_never_see_half_of_a_write(kernel_cache, caplog):
     payloads = [bytes([value]) * 2**20 for value in range(4)]
     start = threading.Barrier(len(payloads))
 
@@ -51,7 +51,7 @@ def test_readers_never_see_half_of_a_write(cache, caplog):
 
     with ThreadPoolExecutor(len(payloads)) as pool:
         assert all(pool.map(churn, payloads))
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(kernel_cache.iterdir())) == 1
     assert not caplog.text
 
 

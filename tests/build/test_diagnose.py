@@ -17,7 +17,7 @@ def test_it_explains_kernels_that_are_off(tmp_path):
     output = run(sys.executable, SCRIPT, cwd=tmp_path, HALO_DISABLE_KERNELS="1")
     assert torch.__version__ in output
     assert "off, since HALO_DISABLE_KERNELS is set" in output
-    assert "the reference ops run instead" in output
+    assert "there is no kernel to test" in output
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")

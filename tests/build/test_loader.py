@@ -99,9 +99,9 @@ def test_only_a_changed_source_or_card_compiles_again(driver, sources, caplog):
     assert compiles()
 
 
-def test_a_damaged_entry_is_compiled_again(cache):
+def test_a_damaged_entry_is_compiled_again(kernel_cache):
     _loader.function("one", 0)
-    (entry,) = cache.iterdir()
+    (entry,) = kernel_cache.iterdir()
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-100])
     restart()
@@ -109,8 +109,8 @@ def test_a_damaged_entry_is_compiled_again(cache):
     assert entry.read_bytes() == whole
 
 
-def test_an_unwritable_cache_costs_no_kernel(cache):
-    cache.write_text("a file, where the folder should be")
+def test_an_unwritable_cache_costs_no_kernel(kernel_cache):
+    kernel_cache.write_text("a file, where the folder should be")
     assert _loader.function("one", 0)
 
 
