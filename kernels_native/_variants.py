@@ -53,9 +53,8 @@ CONV_TILES = (
     ConvTile("wgmma", 32, 16, 1),
     ConvTile("wgmma", 96, 16, 1),
     ConvTile("wgmma", 128, 16, 1),
-    ConvTile("wgmma", 192, 16, 1),
-    ConvTile("wgmma", 96, 16, 2),
-    ConvTile("wgmma", 64, 16, 2),
+    ConvTile("wgmma", 96, 8, 2),
+    ConvTile("wgmma", 128, 8, 2),
     ConvTile("wgmma", 96, 8, 4),
     ConvTile("wgmma", 64, 8, 4),
     ConvTile("mma", 32, 24, 1),
@@ -81,6 +80,7 @@ VARIANTS: dict[str, Variant] = {
     variant.name: variant
     for variant in (
         *map(_conv_variant, CONV_TILES),
+        Variant("halo_conv_pack", "conv_pack", "conv_pack.cuh", "halo::ConvPack", 80),
         Variant("halo_norm_f1", "norm", "norm.cuh", "halo::Norm<1>", 75),
         Variant("halo_norm_f4", "norm", "norm.cuh", "halo::Norm<4>", 75),
         Variant("halo_norm_f6", "norm", "norm.cuh", "halo::Norm<6>", 75),

@@ -94,25 +94,47 @@ HALO_DEVICE Vector pack(const float (&values)[8], i32 dtype) {
   return vector;
 }
 
-HALO_DEVICE Vector load_vector(u64 address) {
-  Vector v;
-  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.pair[0]), "=r"(v.pair[1]), "=r"(v.pair[2]), "=r"(v.pair[3])
-               : "l"(address));
+// Zeros, and no read, when not `valid`.
+HALO_DEVICE Vector load_vector(u64 address, bool valid) {
+  Vector v{};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(v.pair[0]), "+r"(v.pair[1]), "+r"(v.pair[2]), "+r"(v.pair[3])
+               : "l"(address), "r"(u32(valid)));
   return v;
 }
 
-HALO_DEVICE void store_vector(u64 address, const Vector& v) {
-  asm volatile("st.global.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(v.pair[0]), "r"(v.pair[1]),
-               "r"(v.pair[2]), "r"(v.pair[3]), "l"(address));
+HALO_DEVICE void store_vector(u64 address, const Vector& v, bool valid) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3};}"
+               :
+               : "r"(v.pair[0]), "r"(v.pair[1]), "r"(v.pair[2]), "r"(v.pair[3]), "l"(address),
+                 "r"(u32(valid)));
 }
 
-// Eight floats that no kernel in flight writes, from a 16-byte aligned address.
-HALO_DEVICE void load_constants(u64 address, float (&values)[8]) {
-  HALO_UNROLL for (int i = 0; i < 8; i += 4)
-    asm("ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4];"
-        : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
-        : "l"(address + 4 * i));
+HALO_DEVICE float load_element(u64 base, i64 index, i32 dtype) {
+  if (dtype == kFloat) return __ldg(reinterpret_cast<const float*>(base) + index);
+  const u32 bits = __ldg(reinterpret_cast<const u16*>(base) + index);
+  float value, unused;
+  dtype == kBFloat ? unpack_pair<true>(bits, value, unused) : unpack_pair<false>(bits, value, unused);
+  return value;
+}
+
+// Floats that no kernel in flight writes, from a 16-byte aligned address.
+template <int kCount>
+HALO_DEVICE void load_constants(const float* from, float (&values)[kCount]) {
+  HALO_UNROLL for (int i = 0; i < kCount; i += 4)
+    asm volatile("ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
+                 : "l"(from + i));
+}
+
+HALO_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Keeps the compiler from moving any use of the accumulators across this point.
+template <int kSize>
+HALO_DEVICE void pin_registers(float (&values)[kSize]) {
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // Where the pixels of a frame lie, in bytes; channels are contiguous.

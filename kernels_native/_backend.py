@@ -1,0 +1,96 @@
+"""The frame-level operations on a chosen back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from . import (
+    _conv_launch,
+    _conv_pack,
+    _conv_reference,
+    _conv_tiles,
+    _ends_launch,
+    _ends_reference,
+    _norm_launch,
+    _norm_reference,
+)
+from ._frames import ConvJob, EmitJob, FilterShape, FilterValues, IngestJob, NormJob, NormShape
+
+#: Fastest first. "cudnn" is our norm and end kernels around torch's convolution.
+NAMES = ("wgmma", "mma", "cudnn", "torch")
+TENSOR_CORE = NAMES[:2]
+
+
+def packed_bytes(shape: FilterShape) -> int:
+    if shape.backend in TENSOR_CORE:
+        return _conv_pack.packed_layout(shape).size
+    return _conv_reference.packed_bytes(shape)
+
+
+def stats_slots(shape: FilterShape, height: int, width: int) -> int:
+    """The partial statistics that a job can leave for each four channels; 0 if it leaves none."""
+    return _conv_tiles.stats_slots(shape, height, width) if shape.backend in TENSOR_CORE else 0
+
+
+def transient_bytes(
+    shape: FilterShape, jobs: int, inputs: Sequence[int], out: Sequence[int]
+) -> int:
+    """What a call takes from torch's allocator while it runs, given its frames' sizes."""
+    if shape.backend in TENSOR_CORE:
+        return 0
+    stacked = (jobs + shape.kernel[0]) * math.prod(inputs)
+    return (stacked + 2 * jobs * math.prod(out)) * shape.dtype.itemsize
+
+
+def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
+    (_conv_pack if shape.backend in TENSOR_CORE else _conv_reference).pack(shape, values, data)
+
+
+def convolve(jobs: Sequence[ConvJob]) -> None:
+    native = jobs[0].filter.shape.backend in TENSOR_CORE
+    (_conv_launch if native else _conv_reference).convolve(jobs)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    #: Why no faster back end is in use, when that is a loss the user should hear of.
+    reason: str = ""
+
+    @property
+    def is_native(self) -> bool:
+        return self.name != "torch"
+
+    def normalise(self, job: NormJob) -> None:
+        (_norm_launch if self.is_native else _norm_reference).normalise(job)
+
+    def partial_slots(self, height: int, width: int, channels: int) -> int:
+        norms = _norm_launch if self.is_native else _norm_reference
+        return int(norms.partial_slots(height, width, channels))
+
+    def accumulate(self, frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
+        """Sums each frame, or band of one, into its fp32 ``[units, slots, 2]``."""
+        (_norm_launch if self.is_native else _norm_reference).accumulate(frames, partials)
+
+    def finish(
+        self, shape: NormShape, partials: Sequence[Tensor], stats: Sequence[Tensor], values: int
+    ) -> None:
+        """Turns the contiguous partial sums of frames of ``values`` values into statistics."""
+        (_norm_launch if self.is_native else _norm_reference).finish(shape, partials, stats, values)
+
+    def measure(self, shape: NormShape, frames: Sequence[Tensor], stats: Sequence[Tensor]) -> None:
+        units = shape.units(frames[0].shape[2])
+        size = (len(frames), units, self.partial_slots(*frames[0].shape), 2)
+        partials = stats[0].new_empty(size).unbind()
+        self.accumulate(frames, partials)
+        self.finish(shape, partials, stats, frames[0].numel())
+
+    def ingest(self, job: IngestJob) -> None:
+        (_ends_launch if self.is_native else _ends_reference).ingest(job)
+
+    def emit(self, job: EmitJob) -> None:
+        (_ends_launch if self.is_native else _ends_reference).emit(job)

@@ -1,0 +1,194 @@
+"""Turns convolution jobs into launches, on either back end (csrc/conv_job.cuh)."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from . import _driver
+from ._conv_pack import Layout, packed_layout
+from ._conv_tiles import BOX_COLUMNS, CHUNK
+from ._frames import ConvJob, ceil_div, first_frame
+from ._launch import DTYPE_CODES, addresses, card, launch, layout
+from ._variants import CONV_TILE_COLUMNS
+from ._winograd import FAR, NEAR
+
+_MAX_JOBS, _MAX_SEGMENTS = 16, 62
+_SOURCE = struct.Struct("<Qq5i2H2i")
+_SEGMENT = struct.Struct("<QIi2b4BH")
+_JOB = struct.Struct("<13Q2i16s")
+_PARAMS = struct.Struct(
+    f"<128s128s48s48sq2iq2i8i4f6i{_MAX_JOBS * _JOB.size}s{_MAX_SEGMENTS * _SEGMENT.size}s40x"
+)
+_MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
+
+_CLUSTER = 2
+_STAGGER_CYCLES = 1500
+
+_tensor_map = lru_cache(maxsize=1024)(_driver.tensor_map)
+
+
+class _Source(NamedTuple):
+    """Frames of one size, addressed as ``base + (index << shift)``."""
+
+    base: int
+    shift: int
+    packed: bytes
+    tensor_map: bytes
+
+
+_NO_SOURCE = _Source(0, 0, b"", b"")
+
+
+def convolve(jobs: Sequence[ConvJob]) -> None:
+    where = packed_layout(jobs[0].filter.shape)
+    skips = len(jobs[0].skips)
+    most = max(len(job.inputs) for job in jobs) * len(where.planes) + skips
+    launches = ceil_div(len(jobs), min(_MAX_JOBS, _MAX_SEGMENTS // most))
+    size = ceil_div(len(jobs), launches)
+    for start in range(0, len(jobs), size):
+        _launch_jobs(jobs[start : start + size], where)
+
+
+def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
+    model, tile = jobs[0], where.tile
+    out = first_frame(model.outputs)
+    height, width, channels = out.shape
+    inputs = [frame for job in jobs for frame in job.inputs if frame is not None]
+    skips = [frame for job in jobs for frame in job.skips if frame is not None]
+    box_rows = tile.rows + where.planes[0][0].rows - 1
+    sources = (
+        _source(inputs, model.filter.shape.stride, box_rows, tile.backend),
+        _source(skips, (1, 1), tile.rows, tile.backend),
+    )
+    segments: list[bytes] = []
+    packed_jobs = b"".join([_pack_job(job, sources, segments) for job in jobs])
+
+    column_tiles = ceil_div(width, CONV_TILE_COLUMNS)
+    pixel_tiles = column_tiles * ceil_div(height, tile.rows)
+    cluster, threads = (_CLUSTER, 384) if tile.backend == "wgmma" else (1, 256)
+    blocks = where.channel_tiles * len(jobs) * ceil_div(pixel_tiles, cluster) * cluster
+    if tile.backend == "wgmma":
+        blocks = min(blocks, card(out.device.index).multiprocessors // cluster * cluster)
+
+    params = _PARAMS.pack(
+        sources[0].tensor_map,
+        sources[1].tensor_map,
+        sources[0].packed,
+        sources[1].packed,
+        *layout(out),
+        *layout(first_frame(model.residuals) if model.residuals else out),
+        height,
+        width,
+        channels,
+        len(jobs),
+        where.channel_tiles,
+        column_tiles,
+        pixel_tiles,
+        first_frame(model.partials).stride(0) // 2 if model.partials else 0,
+        *_MIX,
+        *where.pipeline[:4],
+        cluster,
+        _STAGGER_CYCLES,
+        packed_jobs,
+        b"".join(segments),
+    )
+    shared = where.pipeline.shared_bytes
+    launch(tile.name, out.device, (blocks, 1, 1), threads, params, shared, cluster)
+
+
+def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backend: str) -> _Source:
+    if not frames:
+        return _NO_SOURCE
+    starts = [frame.data_ptr() for frame in frames]
+    base = min(starts)
+    # A 32-bit index reaches 32 GiB in the smallest unit, so take the largest that all frames share.
+    shared_bits = 1 << 20
+    for start in starts:
+        shared_bits |= start - base
+    unit = shared_bits & -shared_bits
+    shift = unit.bit_length() - 1
+
+    height, width, channels = frames[0].shape
+    row_stride, pixel_stride, dtype = layout(frames[0])
+    packed = _SOURCE.pack(
+        base, row_stride, pixel_stride, dtype, height, width, channels, *stride, shift, box_rows
+    )
+    if backend != "wgmma":
+        return _Source(base, shift, packed, b"")
+    # The outer dimension overlaps the inner ones: it is only a way to reach any frame's start.
+    tensor_map = _tensor_map(
+        base,
+        (channels, width, height, (max(starts) - base) // unit + 1),
+        (pixel_stride if width > 1 else 16, row_stride if height > 1 else 16, unit),
+        (CHUNK, BOX_COLUMNS * stride[1], box_rows * stride[0], 1),
+        (1, stride[1], stride[0], 1),
+    )
+    return _Source(base, shift, packed, tensor_map)
+
+
+def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[bytes]) -> bytes:
+    """Appends the job's segments, list by list in the order that run_job takes them."""
+    shape, weights = job.filter.shape, job.filter.data.data_ptr()
+    where = packed_layout(shape)
+
+    def add_slice(index: int) -> None:
+        frame = job.inputs[index]
+        if frame is None:
+            return
+        for plane, offset in where.planes:
+            segments.append(
+                _SEGMENT.pack(
+                    weights + index * where.slice_pitch + offset,
+                    where.tile_pitch,
+                    (frame.data_ptr() - sources[0].base) >> sources[0].shift,
+                    plane.first_row - job.padding[0],
+                    plane.first_column - job.padding[1],
+                    plane.rows,
+                    plane.columns,
+                    0,
+                    DTYPE_CODES[shape.dtype],
+                    where.chunks,
+                )
+            )
+
+    def add_skip(index: int) -> None:
+        frame = job.skips[index] if job.skips else None
+        if frame is None:
+            return
+        start = (frame.data_ptr() - sources[1].base) >> sources[1].shift
+        depth = DTYPE_CODES[shape.skip_dtype], ceil_div(shape.skip_channels, CHUNK)
+        segments.append(
+            _SEGMENT.pack(
+                weights + where.skip_offset, where.tile_pitch, start, 0, 0, 1, 1, 1, *depth
+            )
+        )
+
+    begins = [len(segments)]
+    if shape.frames == 1:
+        for index in range(shape.slices):
+            add_slice(index)
+        add_skip(0)
+        begins.append(len(segments))
+    else:
+        for index in range(1, shape.frames + 1):
+            add_slice(index)
+            begins.append(len(segments))
+        for frame in range(shape.frames):
+            if frame in (0, shape.frames - 1) and job.outputs[frame] is not None:
+                add_slice(0 if frame == 0 else shape.frames + 1)
+            add_skip(frame)
+            begins.append(len(segments))
+
+    return _JOB.pack(
+        weights + where.affine_offset,
+        *addresses(job.outputs, 4),
+        *addresses(job.residuals, 4),
+        *addresses(job.partials, 4),
+        *job.edge,
+        bytes(begins),
+    )

@@ -1,0 +1,81 @@
+"""Which convolution kernel a filter gets, and how it divides shared memory. Needs no GPU."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+from ._frames import FilterShape, ceil_div, round_up
+from ._variants import CONV_TILE_COLUMNS, CONV_TILES, ConvTile
+
+CHUNK = 32
+BOX_COLUMNS = CONV_TILE_COLUMNS + 2
+MMA_SHARED_LIMIT = 99 * 1024
+_WGMMA_SHARED_LIMIT = 227 * 1024
+_WGMMA_BARRIER_BYTES = 2048  # with the alignment of the rings after them
+_MAX_STAGES = 16
+# A tile costs its channels plus this many, for reading its pixels again.
+_TILE_OVERHEAD = 24
+
+
+class Plane(NamedTuple):
+    """The taps of a filter that fall on one parity of a strided input; stride 1 has one plane."""
+
+    first_row: int
+    first_column: int
+    rows: int
+    columns: int
+
+
+class Pipeline(NamedTuple):
+    pixel_stages: int
+    pixel_stage_bytes: int
+    weight_stages: int
+    weight_stage_bytes: int
+    shared_bytes: int
+
+
+def planes(shape: FilterShape) -> list[Plane]:
+    """The largest comes first."""
+    (_, rows, columns), (step_y, step_x) = shape.kernel, shape.stride
+    return [
+        Plane(y, x, ceil_div(rows - y, step_y), ceil_div(columns - x, step_x))
+        for y in range(min(step_y, rows))
+        for x in range(min(step_x, columns))
+    ]
+
+
+def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
+    plane = planes(shape)[0]
+    pixels = (tile.rows + plane.rows - 1) * BOX_COLUMNS * 2 * CHUNK
+    column = plane.rows * tile.channels * 2 * CHUNK
+    if tile.backend == "mma":
+        weights = plane.columns * column
+        return Pipeline(2, pixels, 2, weights, 2 * (pixels + weights))
+
+    pixels = round_up(pixels, 1024)
+    room = _WGMMA_SHARED_LIMIT - _WGMMA_BARRIER_BYTES
+    pixel_stages = min(max(3, round(room / (pixels + plane.columns * column) + 0.2)), _MAX_STAGES)
+    weight_stages = min((room - pixel_stages * pixels) // column, _MAX_STAGES)
+    used = _WGMMA_BARRIER_BYTES + pixel_stages * pixels + weight_stages * column
+    return Pipeline(pixel_stages, pixels, weight_stages, column, used)
+
+
+@cache
+def choose_tile(shape: FilterShape) -> ConvTile:
+    fitting = [
+        tile
+        for tile in CONV_TILES
+        if (tile.backend, tile.frames, tile.half_accumulate)
+        == (shape.backend, shape.frames, shape.half_accumulate)
+        and (tile.backend != "mma" or pipeline(shape, tile).shared_bytes <= MMA_SHARED_LIMIT)
+    ]
+    return min(
+        fitting,
+        key=lambda t: ceil_div(shape.out_channels, t.channels) * (t.channels + _TILE_OVERHEAD),
+    )
+
+
+def stats_slots(shape: FilterShape, height: int, width: int) -> int:
+    """The partial statistics a job leaves for each unit of channels: one a warp and tile."""
+    return 8 * ceil_div(height, choose_tile(shape).rows) * ceil_div(width, CONV_TILE_COLUMNS)

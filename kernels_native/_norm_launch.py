@@ -1,0 +1,104 @@
+"""Launches the norm and statistics kernels (csrc/norm.cuh, csrc/stats.cuh)."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+
+from torch import Tensor
+
+from . import _winograd
+from ._frames import NormJob, NormShape, ceil_div, first_frame
+from ._launch import address, addresses, launch, layout
+
+MAX_CHANNELS = 2048
+MAX_ROWS = 65535
+
+_TABLE = 48
+_NORM = struct.Struct(f"<q2iq2i2Q9i3f144s{3 * _TABLE}Q")
+_PARTIAL = struct.Struct(f"<q2i6i{2 * _TABLE}Q")
+_FINISH = struct.Struct(f"<dif{2 * _TABLE}Q")
+_KINDS = {"none": 0, "group": 1, "rms": 2}
+_BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
+_STATS_ROWS = 32
+
+
+@cache
+def _transform(frames: int) -> bytes:
+    rows = _winograd.transforms(frames).input if frames > 1 else ()
+    return b"".join(struct.pack("<6f", *row, *[0.0] * (6 - len(row))) for row in rows)
+
+
+def _block(channels: int) -> tuple[int, int]:
+    """The pixels and threads of a block whose threads each own eight channels."""
+    pixels = 256 // (channels // 8)
+    return pixels, pixels * (channels // 8)
+
+
+def normalise(job: NormJob) -> None:
+    source, out = first_frame(job.inputs), first_frame(job.outputs)
+    run = job.frames + 2 if job.frames > 1 else 1
+    pixels, threads = _block(source.shape[2])
+    columns = ceil_div(out.shape[1], pixels * (4 if run == 1 else 1))
+    for start in range(0, len(job.inputs), _TABLE):
+        inputs = job.inputs[start : start + _TABLE]
+        params = _NORM.pack(
+            *layout(source),
+            *layout(out),
+            address(job.gain),
+            address(job.shift),
+            *source.shape,
+            out.shape[1],
+            *job.padding,
+            _BORDERS[job.border],
+            _KINDS[job.shape.kind],
+            job.shape.silu,
+            job.shape.groups / source.shape[2],
+            job.shape.eps,
+            job.shape.floor,
+            _transform(job.frames),
+            *addresses(inputs, _TABLE),
+            *addresses(job.outputs[start : start + _TABLE], _TABLE),
+            *addresses(job.stats[start : start + _TABLE], _TABLE),
+        )
+        grid = (columns, out.shape[0], len(inputs) // run)
+        launch(f"halo_norm_f{run}", out.device, grid, threads, params)
+
+
+def partial_slots(height: int, width: int, channels: int) -> int:
+    return ceil_div(width, _block(channels)[0]) * ceil_div(height, _STATS_ROWS)
+
+
+def accumulate(frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
+    height, width, channels = frames[0].shape
+    pixels, threads = _block(channels)
+    for start in range(0, len(frames), _TABLE):
+        inputs = frames[start : start + _TABLE]
+        params = _PARTIAL.pack(
+            *layout(frames[0]),
+            *frames[0].shape,
+            channels // len(partials[0]),
+            partials[0].stride(0) // 2,
+            _STATS_ROWS,
+            *addresses(inputs, _TABLE),
+            *addresses(partials[start : start + _TABLE], _TABLE),
+        )
+        grid = (ceil_div(width, pixels), ceil_div(height, _STATS_ROWS), len(inputs))
+        launch("halo_stats_partial", frames[0].device, grid, threads, params)
+
+
+def finish(
+    shape: NormShape, partials: Sequence[Tensor], stats: Sequence[Tensor], frame_values: int
+) -> None:
+    units, slots, _ = partials[0].shape
+    for start in range(0, len(partials), _TABLE):
+        inputs = partials[start : start + _TABLE]
+        params = _FINISH.pack(
+            shape.groups / frame_values,
+            units // shape.groups * slots,
+            shape.eps,
+            *addresses(inputs, _TABLE),
+            *addresses(stats[start : start + _TABLE], _TABLE),
+        )
+        launch("halo_stats_finish", inputs[0].device, (shape.groups, len(inputs), 1), 1024, params)

@@ -1,0 +1,41 @@
+"""Registers an op with torch in its two forms, so that torch.compile can trace either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def register(
+    name: str,
+    arguments: str,
+    allocate: Callable[..., Tensor],
+    run: Callable[..., None],
+    allocation: str = "",
+) -> None:
+    """Defines ``halo::name``, which allocates its result, and the mutating ``halo::name_out``.
+
+    ``run`` takes the arguments and ``out``. ``allocate`` takes the arguments, and one more if
+    ``allocation`` declares it; it is also the fake. Defining an op again replaces it, which is
+    what happens when the pack is imported under two names.
+    """
+
+    def run_allocating(*values: object) -> Tensor:
+        out = allocate(*values)
+        run(*(values[:-1] if allocation else values), out)
+        return out
+
+    schema = f"({', '.join(filter(None, (arguments, allocation)))}) -> Tensor"
+    allocating = torch.library.custom_op(
+        f"halo::{name}", run_allocating, mutates_args=(), schema=schema
+    )
+    allocating.register_fake(allocate)
+    mutating = torch.library.custom_op(
+        f"halo::{name}_out",
+        run,
+        mutates_args=("out",),
+        schema=f"({arguments}, Tensor(a!) out) -> ()",
+    )
+    mutating.register_fake(lambda *values: None)

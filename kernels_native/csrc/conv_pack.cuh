@@ -1,0 +1,113 @@
+// Turns a convolution's weights into the image that conv_job.cuh describes, one block an output
+// channel: Winograd's filter transform in fp32, a power-of-two scale, and the epilogue's table.
+//
+// The scale brings the channel's largest weight just under 2^-4. That keeps small weights clear of
+// fp16's subnormals, and a run of fp16 sums clear of overflow.
+#pragma once
+#include "conv_job.cuh"
+
+namespace halo {
+
+struct PackSource {
+  u64 weights;
+  i64 out_stride, in_stride, slice_stride;  // in elements
+  i32 channels, dtype;
+  i32 packed_dtype;
+  i32 taps;
+  i32 slices, packed_slices;
+  u32 slice_pitch;
+  struct Tap {
+    i32 from;  // in elements
+    u32 to, chunk_pitch;
+  } tap[9];
+};
+
+struct PackParams {
+  PackSource sources[2];  // the filter and its skip
+  u64 packed, affine, bias;
+  i32 bias_rows, bias_dtype;
+  i32 channels, tile_channels;
+  u32 tile_pitch;
+  i32 transformed;
+  float transform[6][3];
+};
+static_assert(sizeof(PackParams) == 456, "_conv_pack.py packs this layout");
+
+struct ConvPack {
+  using Params = PackParams;
+  static constexpr int kThreads = 256, kMinBlocks = 2;
+
+  HALO_DEVICE static float read(const PackSource& s, int in_channel, int slice, int tap) {
+    return load_element(s.weights,
+                        blockIdx.x * s.out_stride + in_channel * s.in_stride +
+                            slice * s.slice_stride + s.tap[tap].from,
+                        s.dtype);
+  }
+
+  HALO_DEVICE static float largest_weight(const Params& p) {
+    __shared__ float warps[kThreads / 32];
+    float largest = 0;
+    for (const PackSource& s : p.sources) {
+      for (int i = threadIdx.x; i < s.channels * s.taps; i += kThreads) {
+        for (int slice = 0; slice < s.slices; ++slice)
+          largest = fmaxf(largest, fabsf(read(s, i / s.taps, slice, i % s.taps)));
+      }
+    }
+    for (int step = 16; step; step /= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, step));
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = largest;
+    __syncthreads();
+    for (const float other : warps) largest = fmaxf(largest, other);
+    return largest;
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    const int channel = blockIdx.x;
+    const bool real = channel < p.channels;
+    const int exponent = real ? min(max(__float_as_int(largest_weight(p)) >> 23, 27), 227) : 122;
+    const float scale = __int_as_float((249 - exponent) << 23);
+
+    if (threadIdx.x < 5) {
+      const int row = int(threadIdx.x) - 1;
+      float value = row < 0 ? __int_as_float((exponent + 5) << 23) : 0;
+      if (real && row >= 0 && row < p.bias_rows)
+        value = load_element(p.bias, row * p.channels + channel, p.bias_dtype);
+      reinterpret_cast<float*>(p.affine)[threadIdx.x * gridDim.x + channel] = value;
+    }
+
+    // The accumulator column that conv_epilogue.cuh stores as this channel.
+    const int within = channel % p.tile_channels;
+    const int column = (within & ~30) | (within >> 1 & 3) << 3 | (within >> 3 & 3) << 1;
+    const u64 tile = p.packed + u64(channel / p.tile_channels) * p.tile_pitch + 16 * column;
+
+    HALO_NO_UNROLL for (int index = 0; index < 2; ++index) {
+      const PackSource& s = p.sources[index];
+      const int octets = (s.channels + kChunk - 1) / kChunk * 4;
+      for (int item = threadIdx.x; item < octets * s.taps; item += kThreads) {
+        const int octet = item / s.taps, tap = item % s.taps;
+        float values[3][8];
+        HALO_UNROLL for (int slice = 0; slice < 3; ++slice) {
+          HALO_UNROLL for (int i = 0; i < 8; ++i) {
+            const bool exists = real && slice < s.slices && 8 * octet + i < s.channels;
+            values[slice][i] = exists ? scale * read(s, 8 * octet + i, slice, tap) : 0;
+          }
+        }
+        const u64 to = tile + s.tap[tap].to + octet / 4 * s.tap[tap].chunk_pitch +
+                       octet % 4 * 16 * p.tile_channels;
+        for (int slice = 0; slice < s.packed_slices; ++slice) {
+          float mixed[8];
+          HALO_UNROLL for (int i = 0; i < 8; ++i) {
+            mixed[i] = slice == 0 ? values[0][i] : slice == 1 ? values[1][i] : values[2][i];
+            if (p.transformed && index == 0) {
+              const float(&row)[3] = p.transform[slice];
+              mixed[i] = row[0] * values[0][i] + row[1] * values[1][i] + row[2] * values[2][i];
+            }
+          }
+          store_vector(to + slice * s.slice_pitch, pack(mixed, s.packed_dtype), true);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace halo

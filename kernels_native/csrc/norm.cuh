@@ -1,0 +1,173 @@
+// Norm, SiLU, padding and Winograd's input transform in one pass over the frames.
+//
+// A thread owns eight channels and keeps four or six vectors in flight. With kFrames == 1 they
+// are different pixels of one frame, and the frame may be padded. Otherwise they are one pixel of
+// kFrames frames, which are normalised and then mixed by `transform` into as many fp16 frames.
+// A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+enum NormKind : i32 { kNoNorm = 0, kGroupNorm = 1, kRmsNorm = 2 };
+enum Border : i32 { kZeroBorder = 0, kReflect = 1, kReplicate = 2 };
+
+struct NormParams {
+  FrameLayout in_layout, out_layout;
+  u64 gain, shift;  // fp32 [channels]
+  i32 height, width, channels;
+  i32 out_width, top, left, border;
+  i32 kind, silu;
+  float groups_per_channel;
+  float eps;    // added to the mean square
+  float floor;  // the least that the root mean square counts as
+  float transform[6][6];
+  u64 in[48];  // zero for a frame of zeros
+  u64 out[48];
+  u64 stats[48];  // fp32 [groups][mean, 1 / deviation]
+};
+static_assert(sizeof(NormParams) == 1392, "_norm_launch.py packs this layout");
+
+HALO_DEVICE float silu(float x) {
+  float exponential, reciprocal;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + exponential));
+  return x * reciprocal;
+}
+
+template <int kFrames>
+struct Norm {
+  using Params = NormParams;
+  static constexpr int kThreads = 256, kMinBlocks = kFrames == 1 ? 4 : 3;
+  static constexpr int kItems = kFrames == 1 ? 4 : kFrames;
+
+  // The source of padded position `at`, or -1 for a zero.
+  HALO_DEVICE static int source_of(int at, int size, int border) {
+    if (u32(at) < u32(size)) return at;
+    if (border == kZeroBorder) return -1;
+    if (border == kReplicate) return at < 0 ? 0 : size - 1;
+    return at < 0 ? -at : 2 * size - 2 - at;
+  }
+
+  // Each item's 1 / root mean square over its pixel's channels, summed in a fixed order.
+  template <bool kIsBFloat>
+  HALO_DEVICE static void rms_scales(const Params& p, const Vector (&vectors)[kItems], int lanes,
+                                     int pixel, int pixels, float (&scales)[kItems]) {
+    __shared__ float partial[kItems][kThreads + 1], total[kItems * kThreads];
+    HALO_UNROLL for (int item = 0; item < kItems; ++item) {
+      float sum = 0;
+      HALO_UNROLL for (int i = 0; i < 4; ++i) {
+        float low, high;
+        unpack_pair<kIsBFloat>(vectors[item].pair[i], low, high);
+        sum = fmaf(low, low, fmaf(high, high, sum));
+      }
+      partial[item][threadIdx.x] = sum;
+    }
+    __syncthreads();
+    for (int task = threadIdx.x; task < kItems * pixels; task += blockDim.x) {
+      const float* from = partial[task % kItems] + task / kItems * lanes;
+      float sum = 0;
+      _Pragma("unroll 4") for (int i = 0; i < lanes; ++i) sum += from[i];
+      total[task] = rsqrtf(fmaxf(__fdividef(sum, p.channels) + p.eps, p.floor * p.floor));
+    }
+    __syncthreads();
+    HALO_UNROLL for (int item = 0; item < kItems; ++item) scales[item] = total[pixel * kItems + item];
+  }
+
+  template <bool kInBFloat, bool kOutBFloat>
+  HALO_DEVICE static void process(const Params& p) {
+    const int lanes = p.channels / 8, pixels = blockDim.x / lanes;
+    const int pixel = threadIdx.x / lanes, channel = 8 * (threadIdx.x - pixel * lanes);
+    const int y = source_of(int(blockIdx.y) - p.top, p.height, p.border);
+    auto frame_of = [&](int item) { return kFrames == 1 ? blockIdx.z : blockIdx.z * kFrames + item; };
+    auto column_of = [&](int item) {
+      return int(kFrames == 1 ? blockIdx.x * kItems + item : blockIdx.x) * pixels + pixel;
+    };
+
+    Vector vectors[kItems];
+    bool real[kItems];  // padding applies after the norm, so a zero must stay a zero
+    HALO_UNROLL for (int item = 0; item < kItems; ++item) {
+      const int x = source_of(column_of(item) - p.left, p.width, p.border);
+      const u64 frame = p.in[frame_of(item)];
+      real[item] = frame && x >= 0 && y >= 0 && column_of(item) < p.out_width;
+      vectors[item] = load_vector(frame + p.in_layout.offset(y, x) + 2 * channel, real[item]);
+    }
+
+    float means[kItems], scales[kItems];
+    HALO_UNROLL for (int item = 0; item < kItems; ++item) means[item] = 0, scales[item] = 1;
+    if (p.kind == kRmsNorm) rms_scales<kInBFloat>(p, vectors, lanes, pixel, pixels, scales);
+
+    HALO_UNROLL for (int quad = 0; quad < 2; ++quad) {
+      const int first = channel + 4 * quad;
+      float gain[4] = {1, 1, 1, 1}, shift[4] = {};
+      if (p.gain) load_constants(reinterpret_cast<const float*>(p.gain) + first, gain);
+      if (p.shift) load_constants(reinterpret_cast<const float*>(p.shift) + first, shift);
+      if (p.kind == kGroupNorm) {
+        if constexpr (kFrames == 1) {
+          HALO_UNROLL for (int i = 0; i < 4; ++i) {
+            const float2 stats = group_stats(p, blockIdx.z, first + i);
+            gain[i] *= stats.y;
+            shift[i] = fmaf(-stats.x, gain[i], shift[i]);
+          }
+        } else {  // the launcher sees to it that four channels never straddle two groups
+          HALO_UNROLL for (int item = 0; item < kItems; ++item) {
+            const float2 stats = group_stats(p, frame_of(item), first);
+            means[item] = stats.x * stats.y, scales[item] = stats.y;
+          }
+        }
+      }
+
+      HALO_UNROLL for (int pair = 0; pair < 2; ++pair) {
+        float values[kItems][2];
+        HALO_UNROLL for (int item = 0; item < kItems; ++item) {
+          unpack_pair<kInBFloat>(vectors[item].pair[2 * quad + pair], values[item][0],
+                                 values[item][1]);
+          HALO_UNROLL for (int i = 0; i < 2; ++i) {
+            float value = fmaf(values[item][i], scales[item], -means[item]);
+            value = fmaf(value, gain[2 * pair + i], shift[2 * pair + i]);
+            if (p.silu) value = silu(value);
+            values[item][i] = real[item] ? value : 0;
+          }
+        }
+        HALO_UNROLL for (int item = 0; item < kItems; ++item)
+          vectors[item].pair[2 * quad + pair] =
+              pack_pair<kOutBFloat>(mixed(p, values, item, 0), mixed(p, values, item, 1));
+      }
+    }
+
+    HALO_UNROLL for (int item = 0; item < kItems; ++item) {
+      const u64 frame = p.out[frame_of(item)];
+      store_vector(frame + p.out_layout.offset(blockIdx.y, column_of(item)) + 2 * channel,
+                   vectors[item], frame && column_of(item) < p.out_width);
+    }
+  }
+
+  HALO_DEVICE static float2 group_stats(const Params& p, int frame, int channel) {
+    if (!p.stats[frame]) return make_float2(0, 0);
+    const int group = (channel + 0.5f) * p.groups_per_channel;
+    return __ldg(reinterpret_cast<const float2*>(p.stats[frame]) + group);
+  }
+
+  // Row 0 of the transform reads only the even frames and the last row only the odd ones; the
+  // rows between never read the first frame or the last.
+  HALO_DEVICE static float mixed(const Params& p, const float (&values)[kItems][2], int row, int i) {
+    if constexpr (kFrames == 1) return values[row][i];
+    float sum = 0;
+    HALO_UNROLL for (int f = 0; f < kFrames; ++f) {
+      const bool outer = row == 0 || row == kFrames - 1;
+      if (outer ? f % 2 == row % 2 : f > 0 && f < kFrames - 1)
+        sum = fmaf(p.transform[row][f], values[f][i], sum);
+    }
+    return sum;
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    const bool in_bfloat = p.in_layout.dtype == kBFloat;
+    if (kFrames == 1 && p.out_layout.dtype == kBFloat)
+      in_bfloat ? process<true, true>(p) : process<false, true>(p);
+    else
+      in_bfloat ? process<true, false>(p) : process<false, false>(p);
+  }
+};
+
+}  // namespace halo

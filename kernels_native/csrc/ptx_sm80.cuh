@@ -1,0 +1,46 @@
+// Ampere's asynchronous copies and warp-level matrix products.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+// Sixteen bytes to shared memory; zeros, and no read, when not `valid`.
+HALO_DEVICE void copy_async(u32 to, u64 from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+HALO_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+HALO_DEVICE void load_matrices(u32 address, u32 (&fragment)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address));
+}
+
+#define HALO_MMA_FLOAT(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "             \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+      : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)                                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <bool kIsBFloat>
+HALO_DEVICE void mma_float(float& d0, float& d1, float& d2, float& d3, const u32 (&a)[4], u32 b0,
+                           u32 b1) {
+  if constexpr (kIsBFloat)
+    HALO_MMA_FLOAT("bf16");
+  else
+    HALO_MMA_FLOAT("f16");
+}
+
+#undef HALO_MMA_FLOAT
+
+HALO_DEVICE void mma_half(u32& d0, u32& d1, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+      "{%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(d0), "+r"(d1)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace halo

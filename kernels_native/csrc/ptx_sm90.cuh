@@ -1,0 +1,132 @@
+// Hopper's barriers, bulk copies and warpgroup matrix products.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+HALO_DEVICE void barrier_init(u32 barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count));
+}
+
+HALO_DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      " @!done bra again;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+HALO_DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+HALO_DEVICE void barrier_arrive(u32 barrier, bool take_part) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+          barrier),
+      "r"(u32(take_part))
+      : "memory");
+}
+
+// Arrives at the same barrier in the cluster's block `rank`.
+HALO_DEVICE void barrier_arrive_at(u32 barrier, u32 rank, bool take_part) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0;"
+      " @p mapa.shared::cluster.u32 remote, %0, %1;"
+      " @p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier),
+      "r"(rank), "r"(u32(take_part))
+      : "memory");
+}
+
+HALO_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+HALO_DEVICE void copy_box(u32 to, const void* map, u32 barrier, int c0, int c1, int c2, int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
+HALO_DEVICE void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// The same bytes to the same address and barrier in each block whose bit is set in `blocks`.
+HALO_DEVICE void copy_bulk_to_blocks(u32 to, u64 from, u32 bytes, u32 barrier, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+// A position in a ring of stages, with the parity that its barriers have on this lap.
+struct Ring {
+  u32 index = 0, parity = 0;
+
+  HALO_DEVICE void advance(u32 stages) {
+    if (++index == stages) index = 0, parity ^= 1;
+  }
+};
+
+// A shared-memory matrix: the bytes between its 8x8 blocks along K and along M or N.
+HALO_DEVICE u64 matrix_descriptor(u32 address, u32 along_k, u32 along_rows, bool swizzle_64) {
+  const u32 low = (address & 0x3ffff) >> 4 | along_k >> 4 << 16;
+  return u64(along_rows >> 4 | u32(swizzle_64) << 31) << 32 | low;
+}
+
+HALO_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+HALO_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+HALO_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+#define HALO_REGISTERS_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, " \
+  "%8, %9, %10, %11, %12, %13, %14, %15"
+#define HALO_REGISTERS_64 \
+  HALO_REGISTERS_32 ", " "%16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31"
+#define HALO_REGISTERS_96 \
+  HALO_REGISTERS_64 ", " "%32, %33, %34, %35, %36, %37, %38, %39, " \
+  "%40, %41, %42, %43, %44, %45, %46, %47"
+#define HALO_REGISTERS_128 \
+  HALO_REGISTERS_96 ", " "%48, %49, %50, %51, %52, %53, %54, %55, " \
+  "%56, %57, %58, %59, %60, %61, %62, %63"
+#define HALO_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define HALO_BIND_16(i) HALO_BIND_4(i), HALO_BIND_4(i + 4), HALO_BIND_4(i + 8), HALO_BIND_4(i + 12)
+#define HALO_OPERANDS_32 HALO_BIND_16(0)
+#define HALO_OPERANDS_64 HALO_OPERANDS_32, HALO_BIND_16(16)
+#define HALO_OPERANDS_96 HALO_OPERANDS_64, HALO_BIND_16(32)
+#define HALO_OPERANDS_128 HALO_OPERANDS_96, HALO_BIND_16(48)
+#define HALO_WGMMA_OF(type, n, matrices)                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" HALO_REGISTERS_##n "}, " matrices ", 1, 1, 1, 0, 0;"    \
+               : HALO_OPERANDS_##n                                          \
+               : "l"(a), "l"(b))
+#define HALO_WGMMA(n, matrices)                                             \
+  if constexpr (kChannels == n && kIsBFloat) HALO_WGMMA_OF("bf16", n, matrices); \
+  if constexpr (kChannels == n && !kIsBFloat) HALO_WGMMA_OF("f16", n, matrices)
+
+// d[64 x kChannels] += a[64 x 16] * b[16 x kChannels]; a thread holds kChannels / 2 of d.
+template <int kChannels, bool kIsBFloat>
+HALO_DEVICE void wgmma(float* d, u64 a, u64 b) {
+  static_assert(kChannels % 32 == 0 && kChannels <= 128);
+  HALO_WGMMA(32, "%16, %17");
+  HALO_WGMMA(64, "%32, %33");
+  HALO_WGMMA(96, "%48, %49");
+  HALO_WGMMA(128, "%64, %65");
+}
+
+}  // namespace halo

@@ -1,0 +1,114 @@
+// GroupNorm statistics, in two steps and a fixed order, without atomics.
+//
+// Partial results are fp32 [unit of channels][slot][sum, sum of squares], each over a short run of
+// pixels. They come from StatsPartial or from a convolution's epilogue. StatsFinish adds them in
+// fp64, so a mean hundreds of times the deviation still leaves the variance intact.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+struct StatsPartialParams {
+  FrameLayout layout;
+  i32 height, width, channels;
+  i32 unit;   // channels a unit: 1 or 4
+  i32 pitch;  // slots a unit; this launch fills one a block
+  i32 rows;   // rows a block
+  u64 in[48];
+  u64 partials[48];
+};
+static_assert(sizeof(StatsPartialParams) == 808, "_norm_launch.py packs this layout");
+
+struct StatsPartial {
+  using Params = StatsPartialParams;
+  static constexpr int kThreads = 256, kMinBlocks = 4;
+
+  HALO_DEVICE static void run(const Params& p) {
+    __shared__ float moments[16][kThreads];
+    const int lanes = p.channels / 8, pixels = blockDim.x / lanes;
+    const int pixel = threadIdx.x / lanes, lane = threadIdx.x - pixel * lanes;
+    const int x = blockIdx.x * pixels + pixel, top = blockIdx.y * p.rows;
+    const int bottom = x < p.width ? min(top + p.rows, p.height) : 0;
+    const u64 column = p.in[blockIdx.z] + p.layout.offset(0, x) + 16 * lane;
+
+    float sums[8] = {}, squares[8] = {};
+    for (int y = top; y < bottom; y += 4) {
+      Vector vectors[4];
+      HALO_UNROLL for (int n = 0; n < 4; ++n)
+        vectors[n] = load_vector(column + p.layout.offset(y + n, 0), y + n < bottom);
+      HALO_UNROLL for (int n = 0; n < 4; ++n) {
+        float values[8];
+        unpack(vectors[n], p.layout.dtype, values);
+        HALO_UNROLL for (int i = 0; i < 8; ++i)
+          sums[i] += values[i], squares[i] = fmaf(values[i], values[i], squares[i]);
+      }
+    }
+    HALO_UNROLL for (int i = 0; i < 8; ++i)
+      moments[2 * i][threadIdx.x] = sums[i], moments[2 * i + 1][threadIdx.x] = squares[i];
+    __syncthreads();
+
+    float* partials = reinterpret_cast<float*>(p.partials[blockIdx.z]);
+    const int slot = blockIdx.y * gridDim.x + blockIdx.x;
+    for (int task = threadIdx.x; task < 2 * p.channels / p.unit; task += blockDim.x) {
+      const int unit = task / 2, which = task % 2;
+      float total = 0;
+      for (int channel = unit * p.unit; channel < (unit + 1) * p.unit; ++channel) {
+        float part = 0;
+        for (int n = 0; n < pixels; ++n)
+          part += moments[channel % 8 * 2 + which][n * lanes + channel / 8];
+        total += part;
+      }
+      partials[(i64(unit) * p.pitch + slot) * 2 + which] = total;
+    }
+  }
+};
+
+struct StatsFinishParams {
+  double inverse_count;  // of the values in a group
+  i32 run;               // partial results a group
+  float eps;
+  u64 partials[48];
+  u64 stats[48];  // fp32 [groups][mean, 1 / deviation]
+};
+static_assert(sizeof(StatsFinishParams) == 784, "_norm_launch.py packs this layout");
+
+// One block a group and frame.
+struct StatsFinish {
+  using Params = StatsFinishParams;
+  static constexpr int kThreads = 1024, kMinBlocks = 1;
+
+  HALO_DEVICE static void add_across_warp(double& sum, double& square) {
+    HALO_UNROLL for (int step = 16; step; step /= 2) {
+      sum += __shfl_xor_sync(kFullWarp, sum, step);
+      square += __shfl_xor_sync(kFullWarp, square, step);
+    }
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    __shared__ double warps[2][32];
+    const float2* partials =
+        reinterpret_cast<const float2*>(p.partials[blockIdx.y]) + i64(blockIdx.x) * p.run;
+    double sum = 0, square = 0;
+    for (int first = threadIdx.x; first < p.run; first += 8 * kThreads) {
+      // Eight are first added in fp32, because GeForce cards are slow at fp64.
+      float2 parts[8];
+      HALO_UNROLL for (int n = 0; n < 8; ++n)
+        parts[n] = first + n * kThreads < p.run ? partials[first + n * kThreads] : make_float2(0, 0);
+      HALO_UNROLL for (int n = 1; n < 8; ++n) parts[0].x += parts[n].x, parts[0].y += parts[n].y;
+      sum += parts[0].x, square += parts[0].y;
+    }
+    add_across_warp(sum, square);
+    if (threadIdx.x % 32 == 0) warps[0][threadIdx.x / 32] = sum, warps[1][threadIdx.x / 32] = square;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    sum = warps[0][threadIdx.x], square = warps[1][threadIdx.x];
+    add_across_warp(sum, square);
+    if (threadIdx.x) return;
+    const double mean = sum * p.inverse_count;
+    const double variance = square * p.inverse_count - mean * mean;
+    const float deviation = sqrtf(float(variance < 0 ? 0 : variance) + p.eps);
+    reinterpret_cast<float2*>(p.stats[blockIdx.y])[blockIdx.x] = make_float2(mean, 1 / deviation);
+  }
+};
+
+}  // namespace halo
