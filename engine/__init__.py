@@ -1,0 +1,1 @@
+"""Runs a VAE as a program: rewrite, schedule, place in one arena, execute. Private."""

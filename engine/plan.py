@@ -1,0 +1,135 @@
+"""A plan: the steps of one call, where every buffer lies, and the memory that it all takes.
+
+Planning is a pure function of program, size, target and budget, and needs no GPU.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..kernels_native import _backend
+from ..kernels_native._frames import round_up
+from . import steps
+from .arena import Placement, Uses, place
+from .filters import derive_bytes
+from .program import Program, Size, sizes
+from .schedule import Cuts, schedule
+from .steps import Step
+from .target import Target
+from .transfer import staging_bytes
+
+_MIB = 1 << 20
+# Norm gains, library handles' workspaces and the allocator's rounding.
+_SUNDRY_BYTES = 64 * _MIB
+
+
+class Call(NamedTuple):
+    """What is to be run."""
+
+    program: Program
+    size: Size
+    clips: int
+    target: Target
+
+
+class Outside(NamedTuple):
+    """What a schedule needs beside its arena."""
+
+    input_block: int
+    output_block: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    size: Size
+    target: Target
+    cuts: Cuts
+    steps: list[Step]
+    placement: Placement
+    outside: Outside
+
+    @property
+    def bytes(self) -> int:
+        """All the VRAM that the call takes, beyond the host's own weights."""
+        return self.placement.arena_bytes + self.outside.bytes
+
+    def __str__(self) -> str:
+        parts = [f"{self.cuts.step} frames a step"]
+        if self.target.winograd > 1:
+            parts.append(f"Winograd F({self.target.winograd},3)")
+        if self.cuts.band_rows:
+            scale = (
+                max(size.height for size in sizes(self.program, self.size))
+                // lowest_size(self.program, self.size).height
+            )
+            parts.append(f"bands of {self.cuts.band_rows * scale} rows")
+        if self.placement.host_bytes:
+            parts.append(f"{self.placement.host_bytes / 2**30:.2f} GiB waiting in RAM")
+        return ", ".join(parts)
+
+
+def lowest_size(program: Program, size: Size) -> Size:
+    found = sizes(program, size)
+    return Size(*map(min, zip(*(found[index] for index in program.live()), strict=True)))
+
+
+def output_size(program: Program, size: Size) -> Size:
+    return sizes(program, size)[program.output.source]
+
+
+class Draft(NamedTuple):
+    """A schedule that has no places yet."""
+
+    call: Call
+    cuts: Cuts
+    uses: Uses
+    outside: Outside
+
+    def finish(self, budget: int | None) -> Plan:
+        """Raises DoesNotFit."""
+        placement = place(self.uses, None if budget is None else budget - self.outside.bytes)
+        program, size, _, target = self.call
+        return Plan(
+            program, size, target, self.cuts, list(self.uses.steps), placement, self.outside
+        )
+
+
+def draft(call: Call, cuts: Cuts) -> Draft:
+    done = schedule(*call, cuts)
+    return Draft(call, cuts, Uses(done), _outside(call, done))
+
+
+def _outside(call: Call, done: list[Step]) -> Outside:
+    program, size = call.program, call.size
+    rows_in = rows_out = transient = 0
+    for step in done:
+        if isinstance(step, steps.Load):
+            rows_in = max(rows_in, len(step.frames) * min(len(step.rows) + 2, size.height))
+        elif isinstance(step, steps.Emit):
+            rows_out = max(rows_out, len(step.frames) * len(step.rows))
+        else:
+            transient = max(transient, _transient_bytes(step, call.target))
+    block_in = rows_in * size.width * program.input.channels
+    block_out = rows_out * output_size(program, size).width * program.output.channels
+    total = staging_bytes(4 * (block_in + block_out)) + transient + _SUNDRY_BYTES
+    return Outside(block_in, block_out, round_up(total, 2 * _MIB))
+
+
+def _transient_bytes(step: Step, target: Target) -> int:
+    """What a step takes from torch's allocator while it runs."""
+    if isinstance(step, steps.Pack):
+        return derive_bytes(step.conv, step.shape)
+    if isinstance(step, steps.Attend):
+        # The result, and the fp32 sums behind it.
+        return 3 * step.outputs[0].buffer.bytes
+    if isinstance(step, steps.Convolve):
+        job = step.jobs[0]
+        ends = [next(view for view in views if view).shape for views in (job.inputs, job.outputs)]
+        return _backend.transient_bytes(job.shape, len(step.jobs), *ends)
+    if isinstance(step, steps.Normalise) and not target.backend.is_native:
+        return 16 * math.prod(next(view for view in step.outputs if view).shape)
+    return 0

@@ -1,0 +1,60 @@
+"""Runs a plan from a tensor to a consumer, and leaves nothing behind however it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels_native._frames import ValueMap
+from ..kernels_native._views import on_device
+from .executor import execute
+from .filters import Weights
+from .plan import Plan, output_size
+from .transfer import Consumer, Sink, Source
+
+
+class Destination(NamedTuple):
+    consume: Consumer
+    dtype: torch.dtype
+    #: Whether blocks are wanted on the CPU, rather than on the device that makes them.
+    on_host: bool
+    values: ValueMap = ValueMap()
+
+
+def into(result: Tensor, values: ValueMap = ValueMap()) -> Destination:  # noqa: B008
+    """Fills ``[N, T, H, W, C]``, whatever its strides."""
+
+    def consume(clip: int, frames: range, rows: range, block: Tensor) -> None:
+        result[clip, frames.start : frames.stop, rows.start : rows.stop] = block
+
+    return Destination(consume, result.dtype, result.device.type == "cpu", values)
+
+
+def run(
+    plan: Plan,
+    weights: Weights,
+    device: torch.device,
+    clips: Tensor,
+    destination: Destination,
+    input_values: ValueMap = ValueMap(),  # noqa: B008
+    on_progress: Callable[[float], None] = lambda done: None,
+) -> bool:
+    """Takes ``[N, T, H, W, C]`` on any device. Returns whether every result was finite."""
+    row = output_size(plan.program, plan.size).width, plan.program.output.channels
+    consume, dtype, on_host, values = destination
+    with ExitStack() as cleanup, torch.no_grad():
+        cleanup.enter_context(on_device(device))
+        cleanup.enter_context(
+            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+        )
+        source = Source(clips, device, plan.outside.input_block)
+        cleanup.callback(source.close)
+        sink = Sink(consume, row, dtype, device, plan.outside.output_block, on_host)
+        cleanup.callback(sink.close)
+        finite = execute(plan, weights, source, sink, (input_values, values), on_progress)
+        sink.drain()
+        return finite

@@ -1,0 +1,83 @@
+"""Schedules group-norm statistics: partial sums for each band, finished once a frame is whole."""
+
+from __future__ import annotations
+
+import torch
+
+from ..kernels_native import _backend
+from ..kernels_native._frames import FilterShape
+from . import steps
+from .bands import Bands
+from .program import Conv, Program, Size
+from .steps import Buffer, Step, View
+from .target import Target, stored_channels
+
+
+class Statistics:
+    def __init__(
+        self,
+        program: Program,
+        sizes: list[Size],
+        bands: dict[int, Bands],
+        target: Target,
+        done: list[Step],
+    ) -> None:
+        self._program, self._sizes, self._bands = program, sizes, bands
+        self._backend, self._steps = target.backend, done
+        #: The group norm that reads each stage that has one.
+        self.norms = {
+            conv.source: conv.norm
+            for index in bands
+            if isinstance(conv := program.stages[index], Conv)
+            if conv.norm and conv.norm.shape.kind == "group"
+        }
+        #: By (stage, frame), as are the rest.
+        self.finished: dict[tuple[int, int], View] = {}
+        self._partials: dict[tuple[int, int], Buffer] = {}
+        self._fused: set[tuple[int, int]] = set()
+
+    def fused(
+        self, index: int, frame: int, band: int, shape: FilterShape, phase: int
+    ) -> View | None:
+        """Where a convolution's epilogue leaves its sums, if it can and a norm wants them."""
+        norm, conv = self.norms.get(index), self._program.stages[index]
+        if not (norm and norm.shape.in_quads(shape.out_channels)):
+            return None
+        if shape.backend not in _backend.TENSOR_CORE:
+            return None
+        self._fused.add((index, frame))
+        scale = 2 if isinstance(conv, Conv) and conv.upsample else 1
+        width = self._sizes[index].width // scale
+        slots = [_backend.stats_slots(shape, rows // scale, width) for rows in self._heights(index)]
+        shares = [count for count in slots for _ in range(scale**2)]
+        return self._share(index, frame, shares, band * scale**2 + phase)
+
+    def measure(self, index: int, frames: range, band: int, outputs: list[View]) -> None:
+        """Called after each band of a stage's frames has been made."""
+        norm, edges = self.norms.get(index), self._bands[index].edges
+        if norm is None:
+            return
+        row = self._sizes[index].width, stored_channels(self._program, index)
+        if (index, frames[0]) not in self._fused:
+            slots = [self._backend.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
+            shares = [self._share(index, frame, slots, band) for frame in frames]
+            self._steps.append(steps.Accumulate(outputs, shares))
+        if edges[band + 1] == edges[-1]:
+            partials = [View(self._partials.pop((index, frame))) for frame in frames]
+            for frame in frames:
+                self.finished[index, frame] = View(Buffer((norm.shape.groups, 2), torch.float32))
+            stats = [self.finished[index, frame] for frame in frames]
+            self._steps.append(steps.Finish(norm, edges[-1] * row[0] * row[1], partials, stats))
+
+    def _heights(self, index: int) -> list[int]:
+        bands = self._bands[index]
+        return [len(bands.rows(band)) for band in range(len(bands.edges) - 1)]
+
+    def _share(self, index: int, frame: int, shares: list[int], which: int) -> View:
+        units = self.norms[index].shape.units(stored_channels(self._program, index))
+        if (index, frame) not in self._partials:
+            self._partials[index, frame] = Buffer((units, sum(shares), 2), torch.float32)
+        start = sum(shares[:which])
+        return View(
+            self._partials[index, frame], ((0, units, 1), (start, start + shares[which], 1))
+        )

@@ -1,0 +1,171 @@
+"""The ends of a run: frames come from the host and go back to it in blocks, behind the compute.
+
+Blocks pass through a short ring of staging slots, each with a pinned half and a device half, so
+neither VRAM nor pinned memory grows with the clip.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+SLOTS = 3
+_DEVICE_SLOTS = 2
+
+#: Takes (clip, frames, rows, a ``[frames, rows, W, C]`` block that is valid during the call).
+Consumer = Callable[[int, range, range, Tensor], None]
+
+
+def staging_bytes(block_bytes: int) -> int:
+    """The VRAM that one end takes, given its largest block."""
+    return _DEVICE_SLOTS * block_bytes
+
+
+class _Ring:
+    def __init__(self, values: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.compute, self.side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        self._values, self._dtype = values, dtype
+        self._near = torch.empty((_DEVICE_SLOTS, values), dtype=dtype, device=device)
+        self._far: list[Tensor] = []
+        self.turn = 0
+        # The slots may have been in use on the compute stream until now.
+        self.side.wait_stream(self.compute)
+
+    def take(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The next slot's device half and host half."""
+        if len(self._far) < SLOTS:
+            try:
+                slot = torch.empty(self._values, dtype=self._dtype, device="cpu", pin_memory=True)
+            except RuntimeError:
+                slot = torch.empty(self._values, dtype=self._dtype, device="cpu")
+            self._far.append(slot)
+        halves = self._near[self.turn % _DEVICE_SLOTS], self._far[self.turn % SLOTS]
+        self.turn += 1
+        return halves[0][: math.prod(shape)].view(shape), halves[1][: math.prod(shape)].view(shape)
+
+
+class Source:
+    """Hands out blocks of ``[N, T, H, W, C]`` clips, on the device."""
+
+    def __init__(self, clips: Tensor, device: torch.device, block_values: int) -> None:
+        self.device, self._clips = device, clips
+        self._dtype = (
+            clips.dtype if clips.dtype in (torch.float16, torch.bfloat16) else torch.float32
+        )
+        staged = device.type == "cuda" and clips.device.type == "cpu"
+        self._ring = _Ring(block_values, self._dtype, device) if staged else None
+        self._sent: deque[torch.cuda.Event] = deque(maxlen=SLOTS)
+        self._read: deque[torch.cuda.Event] = deque(maxlen=_DEVICE_SLOTS)
+
+    def fetch(self, clip: int, frames: range, rows: range) -> Tensor:
+        """Valid until the next call."""
+        block = self._clips[clip, frames.start : frames.stop, rows.start : rows.stop]
+        if (ring := self._ring) is None:
+            return block.to(self.device, self._dtype)
+        # Stage in the block's own memory order, so that the host only copies and never transposes.
+        order = sorted(range(4), key=lambda axis: -block.stride(axis))
+        block = block.permute(order)
+        near, far = ring.take(block.shape)
+        if len(self._sent) == SLOTS:
+            self._sent[0].synchronize()
+        far.copy_(block)
+        self._read.append(ring.compute.record_event())
+        ring.side.wait_event(self._read[0])
+        with torch.cuda.stream(ring.side):
+            near.copy_(far, non_blocking=True)
+        self._sent.append(ring.side.record_event())
+        ring.compute.wait_event(self._sent[-1])
+        return near.permute([order.index(axis) for axis in range(4)])
+
+    def close(self) -> None:
+        if self._ring:
+            self._ring.side.synchronize()
+        self._ring = None
+
+
+class Sink:
+    """Takes finished blocks and gives them to ``consume``, in order.
+
+    With ``to_host`` the blocks arrive on the CPU, on a worker thread. An error there is raised
+    from a later ``receive``, or from ``drain``.
+    """
+
+    def __init__(
+        self,
+        consume: Consumer,
+        row_shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        block_values: int,
+        to_host: bool,
+    ) -> None:
+        self._consume, self._row_shape, self._dtype, self._device = (
+            consume,
+            row_shape,
+            dtype,
+            device,
+        )
+        self._ring = (
+            _Ring(block_values, dtype, device) if to_host and device.type == "cuda" else None
+        )
+        self._worker = ThreadPoolExecutor(1, "halo-frames") if to_host else None
+        self._pending: deque[Future[None]] = deque()
+        self._sent: deque[torch.cuda.Event] = deque(maxlen=_DEVICE_SLOTS)
+        self._failed = False
+
+    @contextmanager
+    def receive(self, clip: int, frames: range, rows: range) -> Iterator[Tensor]:
+        """Lends a device block to write into."""
+        while len(self._pending) >= SLOTS or (self._pending and self._pending[0].done()):
+            self._pending.popleft().result()
+        shape, sent = (len(frames), len(rows), *self._row_shape), None
+        if (ring := self._ring) is None:
+            block = torch.empty(shape, dtype=self._dtype, device=self._device)
+            yield block
+            if self._worker is None:
+                self._consume(clip, frames, rows, block)
+                return
+            block = block.cpu()
+        else:
+            near, block = ring.take(shape)
+            if len(self._sent) == _DEVICE_SLOTS:
+                ring.compute.wait_event(self._sent[0])
+            yield near
+            ring.side.wait_stream(ring.compute)
+            with torch.cuda.stream(ring.side):
+                block.copy_(near, non_blocking=True)
+            sent = ring.side.record_event(torch.cuda.Event(blocking=True))
+            self._sent.append(sent)
+        assert self._worker is not None
+        self._pending.append(self._worker.submit(self._deliver, sent, clip, frames, rows, block))
+
+    def _deliver(
+        self, sent: torch.cuda.Event | None, clip: int, frames: range, rows: range, block: Tensor
+    ) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        if sent is not None:
+            sent.synchronize()
+        with torch.inference_mode():
+            self._consume(clip, frames, rows, block)
+        self._failed = False
+
+    def drain(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+
+    def close(self) -> None:
+        """Lets the blocks that are already finished arrive, and frees the rest."""
+        if self._worker:
+            self._worker.shutdown()
+        if self._ring:
+            self._ring.side.synchronize()
+        self._ring = None
+        self._pending.clear()

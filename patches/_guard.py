@@ -1,0 +1,58 @@
+"""Checks a reader against the host's own code, once for each loaded model.
+
+Readers go by parameter names, and ComfyUI can change what a network computes without renaming
+anything. A tiny clip through both shows that before a user's picture does.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..engine.budget import fit
+from ..engine.plan import Call, output_size
+from ..engine.program import Size
+from ..engine.run import into, run
+from ..engine.target import Target
+from ._weights import HostWeights
+from .families.reader import Half
+
+_PROBES = {"decode": Size(2, 4, 4), "encode": Size(5, 32, 32)}
+# Of the result's root mean square; stock's own rounding is a fifth of these or less.
+_TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.02, torch.float32: 0.02}
+
+_verdicts: WeakKeyDictionary[torch.nn.Module, dict[object, str | None]] = WeakKeyDictionary()
+
+
+def disagreement(
+    model: torch.nn.Module, operation: str, half: Half, target: Target, device: torch.device
+) -> str | None:
+    """How the two differ, or None. The model must be loaded."""
+    verdicts = _verdicts.setdefault(model, {})
+    if operation not in verdicts:
+        verdicts[operation] = _compare(model, operation, half, target, device)
+    return verdicts[operation]
+
+
+def _compare(
+    model: torch.nn.Module, operation: str, half: Half, target: Target, device: torch.device
+) -> str | None:
+    size, program = _PROBES[operation], half.program
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.rand((1, program.input.channels, *size), generator=generator, device="cpu")
+    probe = (2 * probe - 1).to(device, target.dtype)
+    with torch.no_grad():
+        theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
+
+    ours = theirs.new_empty((1, *output_size(program, size), program.output.channels))
+    plan = fit(Call(program, size, 1, target), None)
+    run(plan, HostWeights(model, device, target.dtype), device, probe.movedim(1, -1), into(ours))
+    ours = half.leave(ours.movedim(-1, 1))
+    if ours.shape != theirs.shape:
+        return f"ComfyUI's {operation} gives shape {list(theirs.shape)}, not {list(ours.shape)}"
+    error = ((ours - theirs).norm() / theirs.norm()).item()
+    # A result that is not finite proves nothing about the reader, and is caught on the real call.
+    if error > _TOLERANCES[target.dtype] and ours.isfinite().all():
+        return f"on a test clip, its {operation} differs from ComfyUI's by {error:.0%}"
+    return None

@@ -1,0 +1,37 @@
+"""The choices that a user makes on the patch node."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+PRECISIONS = ("full", "fp16_accumulate")
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "full"
+    encode_precision: str = "full"
+    vram_budget_gb: float = 0
+
+    def __post_init__(self) -> None:
+        for name in ("precision", "encode_precision"):
+            if (value := getattr(self, name)) not in PRECISIONS:
+                raise ValueError(f"{name} is {value!r}; choose from {', '.join(PRECISIONS)}")
+        budget = self.vram_budget_gb
+        if (
+            isinstance(budget, bool)
+            or not isinstance(budget, int | float)
+            or not 0 <= budget < math.inf
+        ):
+            raise ValueError(
+                f"vram_budget_gb is {budget!r}; give a size in GiB, or 0 for automatic"
+            )
+
+    def precision_of(self, operation: str) -> str:
+        return self.precision if operation == "decode" else self.encode_precision
+
+    @property
+    def budget_bytes(self) -> int:
+        return int(self.vram_budget_gb * GIB)

@@ -1,0 +1,93 @@
+"""SeedVR2's VAE: GroupNorm over each frame, and the first frame repeated before itself."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torch import Tensor
+
+from ...engine.program import Input, Norm, Program
+from ...kernels_native._frames import NormShape, ValueMap
+from .reader import TRAILING, Builder, Family, Half, Tree
+
+NAME = "SeedVR2"
+
+# Decoding divides by this; the wrapper's format_encoded multiplies by it.
+_LATENT_SCALE = 0.9152
+
+
+def matches(tree: Tree) -> bool:
+    return tree.has("decoder.up_blocks.2.upsamplers.0.upscale_conv.weight")
+
+
+def read(tree: Tree) -> Family:
+    decoder = _decoder(tree)
+    return Family(
+        NAME,
+        Half(decoder, enter=partial(_uncollapsed, decoder.input.channels)),
+        Half(_encoder(tree), enter=_with_time, leave=_without_single_time),
+    )
+
+
+def _uncollapsed(channels: int, latent: Tensor) -> Tensor:
+    """A latent may come as ``[N, C * T, H, W]``."""
+    collapsed = latent.dim() == 4 and latent.shape[1] % channels == 0
+    return latent.unflatten(1, (channels, -1)) if collapsed else latent
+
+
+def _with_time(pixels: Tensor) -> Tensor:
+    return pixels.unsqueeze(2) if pixels.dim() == 4 else pixels
+
+
+def _without_single_time(latent: Tensor) -> Tensor:
+    return latent.squeeze(2)
+
+
+def _norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
+    return net.norm(layer, x, NormShape("group", silu, groups=32, eps=1e-6))
+
+
+def _block(net: Builder, name: str, x: int) -> int:
+    skip = net.conv(x, f"{name}.conv_shortcut") if net.tree.has(f"{name}.conv_shortcut") else x
+    x = net.conv(x, f"{name}.conv1", norm=_norm(net, f"{name}.norm1", x))
+    return net.conv(x, f"{name}.conv2", norm=_norm(net, f"{name}.norm2", x), residual=skip)
+
+
+def _middle(net: Builder, name: str, x: int) -> int:
+    x = _block(net, f"{name}.resnets.0", x)
+    attention = f"{name}.attentions.0"
+    norm = _norm(net, f"{attention}.group_norm", x, silu=False)
+    x = net.attention(x, norm, tuple(f"{attention}.to_{n}" for n in "qkv"), f"{attention}.to_out.0")
+    return _block(net, f"{name}.resnets.1", x)
+
+
+def _decoder(tree: Tree) -> Program:
+    first = Input(tree.shape("decoder.conv_in.weight")[1], ValueMap(1 / _LATENT_SCALE))
+    net = Builder(tree, first, "replicate")
+    x = _middle(net, "decoder.mid_block", net.conv(0, "decoder.conv_in"))
+    for level in tree.children("decoder.up_blocks"):
+        for name in tree.children(f"{level}.resnets"):
+            x = _block(net, name, x)
+        for name in tree.children(f"{level}.upsamplers"):
+            frames = tree.shape(f"{name}.upscale_conv.weight")[0] // (4 * net.channels(x))
+            x = net.conv(net.upsample(x, frames, f"{name}.upscale_conv"), f"{name}.conv")
+    x = net.conv(x, "decoder.conv_out", norm=_norm(net, "decoder.conv_norm_out", x))
+    return net.finish(x, ("decoder.", "post_quant_conv."))
+
+
+def _encoder(tree: Tree) -> Program:
+    net = Builder(tree, Input(tree.shape("encoder.conv_in.weight")[1]), "replicate")
+    x = net.conv(0, "encoder.conv_in")
+    for level in tree.children("encoder.down_blocks"):
+        for name in tree.children(f"{level}.resnets"):
+            x = _block(net, name, x)
+        for name in tree.children(f"{level}.downsamplers"):
+            in_time = tree.shape(f"{name}.conv.weight")[2] > 1
+            x = net.conv(x, f"{name}.conv", stride=(2 if in_time else 1, 2), padding=TRAILING)
+    x = _middle(net, "encoder.mid_block", x)
+    norm = _norm(net, "encoder.conv_norm_out", x)
+    # The mean; the log-variance half is never used.
+    x = net.conv(
+        x, "encoder.conv_out", norm=norm, channels=tree.shape("encoder.conv_out.weight")[0] // 2
+    )
+    return net.finish(x, ("encoder.", "quant_conv."))
