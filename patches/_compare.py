@@ -4,7 +4,6 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 import comfy.model_management
@@ -45,13 +44,13 @@ def compare(
             reference, reference_name = exact, row.name
             stock_row.score(stock, reference)
 
-    chosen = halo.options.precision
+    chosen, budget = halo.options.precision, halo.options.vram_budget_gb
     others = [name for name in PRECISIONS if every_precision and name != chosen]
     shown = None
     for precision in [chosen, *others]:
         patched = vae
         if precision != chosen:
-            patched = patch_vae(halo.stock, **asdict(halo.options) | {"precision": precision})
+            patched = patch_vae(halo.stock, precision=precision, vram_budget_gb=budget)
         row, frames = _measure(f"Halo {precision}", patched, latent)
         row.score(frames, reference)
         if stock_row.seconds and row.seconds:

@@ -143,8 +143,8 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     seeded = (
-        f"seeded {arguments.family} weights, as --vae is not given. The times hold for trained "
-        "weights too,\n         but the decoded picture is a pattern and not the clip."
+        f"seeded {arguments.family} weights, as --vae is not given. The arithmetic is the real "
+        "model's,\n         but the decoded picture is a pattern and not the clip."
     )
     cpu = "the CPU, where Halo runs plain torch: this shows the same picture, not the speed."
     print(f"ComfyUI: {halo_support.use_comfyui()}")

@@ -6,4 +6,6 @@ source "$(dirname "$0")/_setup.sh"
 # An existing Python needs only the first: without Playwright, the editor's tests are skipped.
 set_up pytest playwright
 cd "$root"
+# The tests run several processes that use torch, whose idle threads would otherwise spin.
+export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-PASSIVE}
 exec "$python" -m pytest "$@"

@@ -28,7 +28,8 @@ def test_it_finds_and_shows_a_planted_error(stock: Any, monkeypatch: pytest.Monk
 
     def spoiled(z: torch.Tensor) -> torch.Tensor:
         frames = decode(z)
-        frames[:, :, 3] += 0.02  # 0.01 of the range, which is 40 dB
+        if z.shape == latent.shape:  # and not the small clip on which Halo checks itself
+            frames[:, :, 3] += 0.02  # 0.01 of the range, which is 40 dB
         return frames
 
     patched = patch_vae(stock)
@@ -73,9 +74,11 @@ def test_stock_running_out_of_memory_is_a_result(
 ) -> None:
     latent = seeded_latent(2, 4, 6)
     expected = stock.decode(latent)[0, 0]
-    calls = []
+    decode, calls = stock.first_stage_model.decode, []
 
     def exhausted(z: torch.Tensor) -> torch.Tensor:
+        if z.shape != latent.shape:
+            return decode(z)
         calls.append(z.shape)
         raise torch.OutOfMemoryError
 
@@ -102,7 +105,7 @@ def test_the_figures_reach_the_history_and_the_output(server: Server) -> None:
     graph = {
         "stock": node("VAELoader", vae_name="wan21.safetensors"),
         "halo": node("HaloPatchVAE", vae=["stock", 0]),
-        "input": server.load(seeded_latent(9, *((30, 52) if server.gpu else (4, 6)))),
+        "input": server.load(seeded_latent(9, *((30, 52) if server.gpu else (2, 4)))),
         "compare": node("HaloCompareVAE", samples=["input", 1], vae=["halo", 0], against_fp32=True),
         "json": node("PreviewAny", source=["compare", 1]),
     }

@@ -118,14 +118,14 @@ def test_sound_is_in_step_and_as_long_as_the_clip(
 
 
 def test_the_writers_ram_is_flat(tmp_path: Path) -> None:
-    clip = synthetic_clip(4, 192, 256)
+    clip = synthetic_clip(4, 128, 192)
     writer = VideoWriter(tmp_path / "a.mp4", VideoSettings(16, "h264", 0, {}))
     used = []
     for _ in range(500):
         writer.write(clip)
         used.append(psutil.Process().memory_info().rss)
     writer.close()
-    assert used[-1] - used[50] < 32 * 2**20  # those frames are 127 MiB even as 8-bit YUV
+    assert used[-1] - used[50] < 24 * 2**20  # those frames are 63 MiB even as 8-bit YUV
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -182,7 +182,7 @@ def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) ->
 
 
 def test_a_failure_before_the_first_frame_leaves_nothing(output: Path, stock: Any) -> None:
-    with pytest.raises((ValueError, RuntimeError), match="channels"):
+    with pytest.raises(ValueError, match="another model"):
         decode_to_video(patch_vae(stock), seeded_latent(1, 2, 2, channels=4), "clip", SETTINGS)
     assert list(output.iterdir()) == []
 

@@ -117,7 +117,7 @@ def test_the_panel_shows_the_last_call_even_when_cached(page: Any, cpu_server: S
     page.evaluate("name => app.graph.getNodeById(3).widgets[0].value = name", name)
     assert "2" in run(page)
     expect(panel).to_contain_text("decode 1x16x1x4x6 in")
-    expect(panel.locator(".halo-warning")).to_have_count(0)
+    expect(panel.locator(".halo-warning")).to_have_text([re.compile("NVIDIA GPU")])
     assert_nothing_is_cut_off(page)
 
 
@@ -171,7 +171,7 @@ def test_the_comparison_is_readable_in_both_themes(
         page.screenshot(path=tmp_path / f"{theme}.png")
 
 
-def test_the_video_plays_on_its_node(page: Any, cpu_server: Server) -> None:
+def test_the_video_plays_on_its_node_and_holds_the_workflow(page: Any, cpu_server: Server) -> None:
     graph = graph_for(cpu_server, "HaloDecodeToVideo")
     graph["4"]["inputs"]["codec"] = "vp9"  # some builds of Chromium have no H.264
     open_graph(page, graph)
@@ -179,6 +179,16 @@ def test_the_video_plays_on_its_node(page: Any, cpu_server: Server) -> None:
     page.wait_for_function("document.querySelector('video')?.readyState >= 2")
     video = page.locator("video").evaluate("v => [v.videoWidth, v.videoHeight, v.duration]")
     assert video == pytest.approx([96, 64, 5 / 16], abs=0.01)
+
+    types = page.evaluate(
+        """async () => {
+            const blob = await (await fetch(document.querySelector("video").currentSrc)).blob();
+            app.graph.clear();
+            await app.handleFile(new File([blob], "dropped.mp4", {type: "video/mp4"}));
+            return app.graph.nodes.map(node => node.type);
+        }"""
+    )
+    assert sorted(types) == sorted(entry["class_type"] for entry in graph.values())
 
 
 @pytest.mark.parametrize(
@@ -196,3 +206,17 @@ def test_a_template_opens_as_its_api_twin(page: Any, cpu_server: Server, name: s
     assert {
         key: node(value["class_type"], **value["inputs"]) for key, value in prompt.items()
     } == twin
+
+
+# Last, because the editor does not load another workflow cleanly from inside a subgraph.
+def test_a_panel_inside_a_subgraph_gets_its_record(page: Any, cpu_server: Server) -> None:
+    open_graph(page, graph_for(cpu_server, "VAEDecode"))
+    page.evaluate(
+        """() => {
+            const patch = app.graph.getNodeById(2);
+            const {subgraph, node} = app.graph.convertToSubgraph(new Set([patch]));
+            app.canvas.openSubgraph(subgraph, node);
+        }"""
+    )
+    run(page)
+    expect(page.locator(".halo-title")).to_contain_text("decode 1x16x2x8x12 in")

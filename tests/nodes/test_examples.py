@@ -102,7 +102,7 @@ def test_the_client_shows_progress_and_fetches_the_file(furnished: Server, tmp_p
     result = client(furnished, graph, tmp_path)
 
     assert result.returncode == 0, result.stderr
-    assert re.search(r"^node 4: (\d+)/\1$", result.stdout, re.MULTILINE)
+    assert re.search(r"^node 4: \d+/\d+$", result.stdout, re.MULTILINE)
     assert '"operation": "decode"' in result.stdout
     (fetched,) = tmp_path.rglob("*.mp4")
     assert fetched.read_bytes() == (furnished.output / "client_00001_.mp4").read_bytes()

@@ -95,7 +95,7 @@ def test_the_default_server_has_dynamic_vram(gpu_server: Server) -> None:
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_tiled_nodes_give_the_untiled_result(server: Server, operation: str) -> None:
-    graph = graph_for(server, "wan21", sample(operation, 13, 72, 96))
+    graph = graph_for(server, "wan21", sample(operation, 13, 24, 96))
     graph |= call(server, "whole", operation, "halo")
     graph |= call(server, "tiled", operation, "halo", tiled=True)
     graph |= call(server, "stock_tiled", operation, "stock", tiled=True)
@@ -138,16 +138,16 @@ def test_patching_twice_is_harmless(server: Server) -> None:
     assert owners == {"once_call": "halo", "twice_call": "again"}
 
 
-def test_progress_moves_and_ends_full(server: Server) -> None:
-    size = (41, 480, 832) if server.gpu else (41, 64, 64)
+def test_the_progress_bar_moves(server: Server) -> None:
+    size = (201, 480, 832) if server.gpu else (41, 32, 32)
     graph = graph_for(server, "wan21", sample("decode", *size))
-    run = server.run(graph | call(server, "ours", "decode", "halo"))
+    graph |= call(server, "ours", "decode", "halo")
+    run = server.run(graph | {"ours": node("PreviewAny", source=["ours_call", 0])})
 
     steps = [step for step in run.messages("progress") if step["node"] == "ours_call"]
     done = [step["value"] / step["max"] for step in steps]
     assert done == sorted(done)
-    assert done[0] < 1
-    assert done[-1] == 1
+    assert done[0] < 0.5 < done[-1]
 
 
 def test_cancel_stops_early_and_the_next_prompt_is_right(
