@@ -157,7 +157,7 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
             )
 
     def add_skip(index: int) -> None:
-        frame = job.skips[index] if job.skips else None
+        frame = job.skips[index] if index < len(job.skips) else None
         if frame is None:
             return
         start = (frame.data_ptr() - sources[1].base) >> sources[1].shift

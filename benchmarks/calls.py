@@ -1,0 +1,86 @@
+"""Whole `vae.decode` and `vae.encode` calls, CPU tensor to CPU tensor: stock beside each back end."""
+
+import functools
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import timing
+import torch
+from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+
+from comfy_halo.patches import _records, patch_vae
+
+
+class Case(NamedTuple):
+    family: str
+    width: int
+    height: int
+    frames: int
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.width}x{self.height}x{self.frames}"
+
+    def input(self, operation: str) -> torch.Tensor:
+        if operation == "encode":
+            return synthetic_clip(self.frames, self.height, self.width)
+        return seeded_latent(1 + self.frames // 4, self.height // 8, self.width // 8)
+
+
+LARGE = (Case("wan21", 1280, 720, 81), Case("seedvr2", 1280, 720, 33))
+SMALL = tuple(
+    Case(family, *size)
+    for family in ("wan21", "seedvr2")
+    for size in ((512, 512, 1), (832, 480, 17))
+)
+
+
+@functools.lru_cache(maxsize=2)
+def vae_of(family: str, dtype: torch.dtype | None = None) -> Any:
+    return seeded_vae(family, dtype=dtype)
+
+
+def psnr(operation: str, result: torch.Tensor, exact: torch.Tensor) -> float:
+    """The worst frame's. For a latent, the peak is the fp32 latent's range."""
+    if operation == "decode":
+        return round(worst_frame_psnr(result, exact), 1)
+    peak = (exact.max() - exact.min()).item()
+    return round(worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak), 1)
+
+
+def run(cases: tuple[Case, ...]) -> list[dict[str, Any]]:
+    backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma", "cudnn"]
+    return [
+        row
+        for case in cases
+        for operation in ("decode", "encode")
+        for row in _compare(case, operation, backends, large=case in LARGE)
+    ]
+
+
+def _compare(case: Case, operation: str, backends: list[str], large: bool) -> list[dict[str, Any]]:
+    x, stock = case.input(operation), vae_of(case.family)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = getattr(vae_of(case.family, torch.float32), operation)(x)
+    comfy.model_management.unload_all_models()
+
+    rows: list[dict[str, Any]] = []
+    for name in ("stock", *backends):
+        work = functools.partial(
+            getattr(stock if name == "stock" else patch_vae(stock), operation), x
+        )
+        with timing.backend(backends[0] if name == "stock" else name):
+            row, result = timing.whole_call(work, 3 if large else 7)
+            row = {"case": str(case), "operation": operation, "runner": name} | row
+            row["psnr_db"] = psnr(operation, result, exact)
+            if name != "stock":
+                record = _records.latest() or {}
+                if record["backend"] != name:
+                    raise RuntimeError(f"{name} did not run: {record['fallbacks']}")
+                row["speedup"] = round(rows[0]["seconds"] / row["seconds"], 2)
+                row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
+                row["route"], row["plan"] = record["route"], record["plan"]
+            if large and name not in ("stock", "cudnn"):
+                row["gpu_milliseconds"] = timing.where_time_goes(work)
+        print(row, flush=True)
+        rows.append(row)
+    return rows

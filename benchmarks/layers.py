@@ -1,0 +1,146 @@
+"""One layer (norm, SiLU, 3x3x3 convolution, bias, residual) and the norm alone, beside the peers."""
+
+import importlib.metadata
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import timing
+import torch
+import torch.nn.functional as F
+
+from comfy_halo.kernels_native import _backend
+from comfy_halo.kernels_native._frames import (
+    ConvJob,
+    Filter,
+    FilterShape,
+    FilterValues,
+    NormJob,
+    NormShape,
+)
+
+SHAPES = (
+    (96, 720, 1280),
+    (192, 360, 640),
+    (384, 180, 320),
+    (128, 720, 1280),
+    (256, 360, 640),
+    (512, 180, 320),
+)
+FRAMES = 4
+NATIVE = _backend.Backend("mma")
+
+
+class Layer:
+    """Four new frames, and the two before them. Widths that Wan uses get its norm."""
+
+    def __init__(self, channels: int, height: int, width: int) -> None:
+        options: dict[str, Any] = {"device": "cuda", "dtype": torch.float16}
+        self.channels = channels
+        self.x = torch.randn(FRAMES + 2, height, width, channels, **options)
+        self.scratch, self.out = torch.empty_like(self.x), torch.empty_like(self.x[2:])
+        self.weight = torch.randn(channels, channels, 3, 3, 3, **options) / (27 * channels) ** 0.5
+        self.gain, self.bias = torch.ones(channels, **options), torch.randn(channels, **options)
+        self.stats = torch.empty(FRAMES + 2, 32, 2, device="cuda")
+        self.group_norm = NormShape("group", True, 32, 1e-6)
+        NATIVE.measure(self.group_norm, self.x.unbind(), self.stats.unbind())
+        self.norm = self.group_norm if channels % 96 else NormShape("rms", True, eps=1e-6)
+
+    def ours(self, backend: str, half_accumulate: bool = False) -> Callable[[], None]:
+        """With GroupNorm, the time includes making the statistics that the next layer needs."""
+        size = (self.channels, self.channels, (3, 3, 3), torch.float16)
+        shape = FilterShape(backend, *size, frames=FRAMES, half_accumulate=half_accumulate)
+        packed = Filter(shape, self.x.new_empty(_backend.packed_bytes(shape), dtype=torch.uint8))
+        _backend.pack(shape, FilterValues(self.weight, self.bias), packed.data)
+        frames, scratch, stats = self.x.unbind(), self.scratch.unbind(), self.stats.unbind()
+        norm = NormJob(self.norm, frames, scratch, self.gain.float(), None, stats, FRAMES)
+        job = ConvJob(packed, scratch, self.out.unbind(), (1, 1), frames[2:])
+        if self.norm.kind == "group":
+            slots = _backend.stats_slots(shape, *self.x.shape[1:3])
+            job = job._replace(
+                partials=self.stats.new_empty(FRAMES, self.channels // 4, slots, 2).unbind()
+            )
+        next_stats = torch.empty_like(self.stats[2:]).unbind()
+
+        def step() -> None:
+            NATIVE.normalise(norm)
+            _backend.convolve([job])
+            if job.partials:
+                NATIVE.finish(self.norm, job.partials, next_stats, frames[0].numel())  # type: ignore[arg-type]
+
+        return step
+
+    def peer(self, kitchen: Any, convolution: str) -> Callable[[], None]:
+        """Only the four new frames are normalised, straight into a buffer that holds the halo."""
+        frames, height, width, channels = self.x.shape
+        border = int(convolution == "kitchen")
+        size = (1, frames, height + 2 * border, width + 2 * border, channels)
+        padded = self.x.new_zeros(size).movedim(-1, 1)
+        new, out = self.x[None, 2:].movedim(-1, 1), self.out[None].movedim(-1, 1)
+        weight = self.weight.contiguous(memory_format=torch.channels_last_3d)
+        pad = (border,) * 4 + (0,)
+
+        def step() -> None:
+            kitchen.group_norm_silu_pad3d(
+                new, self.gain, self.bias, pad=pad, zero_pad=True, out=padded[:, :, 2:]
+            )
+            if convolution == "kitchen":
+                kitchen.fp16_conv3d(padded, weight, self.bias, new, out=out)
+            else:
+                torch.add(F.conv3d(padded, weight, self.bias, padding=(0, 1, 1)), new, out=out)
+
+        return step
+
+    def norm_alone(self, kind: str) -> Callable[[], None]:
+        """SiLU and a border of zeros too, with statistics given."""
+        frames, height, width, channels = self.x.shape
+        out = self.x.new_empty(frames, height + 2, width + 2, channels).unbind()
+        shape = self.group_norm if kind == "group" else NormShape("rms", True, eps=1e-6)
+        affine = self.gain.float(), self.bias.float()
+        job = NormJob(shape, self.x.unbind(), out, *affine, self.stats.unbind(), padding=(1, 1))
+        return lambda: NATIVE.normalise(job)
+
+
+def _kitchen() -> Any:
+    import comfy_kitchen
+
+    return comfy_kitchen if hasattr(comfy_kitchen, "fp16_conv3d") else None
+
+
+def _row(layer: Layer, kitchen: Any) -> dict[str, Any]:
+    backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma"]
+    seconds = {name: timing.kernel_seconds(layer.ours(name)) for name in backends}
+    seconds["mma, fp16 sums"] = timing.kernel_seconds(layer.ours("mma", half_accumulate=True))
+    if kitchen:
+        with timing.backend("cudnn"):
+            for name in ("cudnn", "kitchen"):
+                seconds[name] = timing.kernel_seconds(layer.peer(kitchen, name))
+    copy = timing.kernel_seconds(lambda: layer.scratch.copy_(layer.x))
+    row: dict[str, Any] = {
+        "shape": "x".join(map(str, layer.x.shape[1:])),
+        "milliseconds": {name: round(1000 * value, 3) for name, value in seconds.items()},
+        "copy_tb_per_second": round(2 * layer.x.nbytes / copy / 1e12, 2),
+    }
+    for kind in ("group", "rms"):
+        row[f"{kind}_norm_share_of_copy"] = round(
+            copy / timing.kernel_seconds(layer.norm_alone(kind)), 2
+        )
+    if kitchen:
+        row["best_over_cudnn"] = round(seconds["cudnn"] / seconds[backends[0]], 2)
+        row["mma_over_kitchen"] = round(seconds["kitchen"] / seconds["mma"], 2)
+    print(row, flush=True)
+    return row
+
+
+def run() -> dict[str, Any]:
+    kitchen = _kitchen()
+    if kitchen is None:
+        print("This comfy-kitchen has no fp16_conv3d, so the peers are left out.")
+    rows = [_row(Layer(*shape), kitchen) for shape in SHAPES]
+    means = {
+        key: round(statistics.geometric_mean(row[key] for row in rows), 2)
+        for key in ("best_over_cudnn", "mma_over_kitchen")
+        if kitchen
+    }
+    version = importlib.metadata.version("comfy-kitchen")
+    return {"comfy_kitchen": version, "layers": rows, "geometric_means": means}

@@ -1,0 +1,76 @@
+"""The benchmark: `python benchmarks/run.py` on a GPU. docs/benchmarks.md gives the method."""
+
+import argparse
+import datetime
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+SUITES = ("calls", "small", "layers", "budgets")
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
+    found = subprocess.run(command, capture_output=True, text=True, check=False)
+    return found.stdout.strip() or "unknown"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
+    parser.add_argument("--commit", help="what to record, in a copy that has no git history")
+    parser.add_argument("--allocator", choices=("native", "cudaMallocAsync"), default="native")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"backend:{arguments.allocator}"
+
+    import torch
+
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU")
+    sys.path.insert(0, str(ROOT / "tests" / "support"))
+    import halo_support
+
+    halo_support.load_pack()
+    halo_support.use_comfyui_on_demand()
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for suite in arguments.suites or SUITES:
+        with torch.inference_mode():
+            rows = _run(suite)
+        report = {
+            "card": torch.cuda.get_device_name(),
+            "commit": arguments.commit or _commit(),
+            "date": datetime.date.today().isoformat(),
+            "torch": torch.__version__,
+            "cudnn": torch.backends.cudnn.version(),
+            "allocator": arguments.allocator,
+            "weights": "seeded",
+            "results": rows,
+        }
+        suffix = "" if arguments.allocator == "native" else "-async"
+        (arguments.out / f"{suite}{suffix}.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _run(suite: str) -> Any:
+    if suite == "layers":
+        import layers
+
+        return layers.run()
+    if suite == "budgets":
+        import budgets
+
+        return budgets.run()
+    import calls
+
+    return calls.run(calls.LARGE if suite == "calls" else calls.SMALL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""How the benchmark takes its measurements."""
+
+import contextlib
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+GIB = 2**30
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces a back end. cuDNN gets to autotune, so that it is the strongest baseline."""
+    tuned = torch.backends.cudnn.flags(enabled=True, benchmark=name == "cudnn")
+    with mock.patch.dict(os.environ, HALO_BACKEND=name), tuned:
+        yield
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def whole_call(work: Callable[[], torch.Tensor], repeats: int) -> tuple[dict[str, Any], Any]:
+    """The first call, then the median of `repeats` more and their peak beyond what was held."""
+    first, result = timed(work)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    times = []
+    for _ in range(repeats):
+        del result
+        seconds, result = timed(work)
+        times.append(seconds)
+    figures = {
+        "seconds": round(statistics.median(times), 4),
+        "all_seconds": [round(seconds, 4) for seconds in times],
+        "first_call_seconds": round(first, 3),
+        "peak_gib": round((torch.cuda.max_memory_allocated() - allocated) / GIB, 3),
+        "peak_reserved_gib": round((torch.cuda.max_memory_reserved() - reserved) / GIB, 3),
+    }
+    return figures, result
+
+
+def kernel_seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    """The median GPU time of work that is queued back to back, once the card is under load."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(repeats):
+        work()
+    for event in events:
+        event.record()
+        work()
+    torch.cuda.synchronize()
+    times = [events[index].elapsed_time(events[index + 1]) for index in range(repeats)]
+    return float(statistics.median(times)) / 1000
+
+
+def where_time_goes(work: Callable[[], object], rows: int = 12) -> dict[str, float]:
+    """GPU milliseconds by kernel, largest first. Copies overlap the rest, and are left out of it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds, _ = timed(work)
+    spent: Counter[str] = Counter()
+    for event in profile.key_averages():
+        if not event.key.startswith("Memcpy"):
+            spent[event.key[:60]] += event.device_time_total
+    table = {name: total / 1000 for name, total in spent.most_common(rows)}
+    table["other kernels"] = spent.total() / 1000 - sum(table.values())
+    table["no kernel running"] = 1000 * seconds - spent.total() / 1000
+    return {name: round(milliseconds, 1) for name, milliseconds in table.items()}

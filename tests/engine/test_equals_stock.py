@@ -1,0 +1,102 @@
+"""Every plan, on the reference ops, gives stock ComfyUI's fp32 result."""
+
+import functools
+import random
+
+import pytest
+import torch
+from halo_support import worst_frame_psnr
+
+from comfy_halo.engine.plan import Call, draft, output_size
+from comfy_halo.engine.program import Size
+from comfy_halo.engine.run import into, run
+from comfy_halo.engine.schedule import Cuts
+from comfy_halo.engine.target import Target
+from comfy_halo.kernels_native._backend import Backend
+from comfy_halo.patches._weights import HostWeights
+from comfy_halo.patches.families import recognise
+
+CPU = torch.device("cpu")
+OPERATIONS = ("decode", "encode")
+
+
+@functools.cache
+def _case(vae, operation, frames, height, width, clips):
+    """An input, and stock's result. Sizes are in latent pixels and video frames."""
+    generator = torch.Generator().manual_seed(frames)
+    if operation == "decode":
+        x = torch.randn(clips, 16, 1 + frames // 4, height, width, generator=generator)
+    else:
+        x = torch.rand(clips, 3, frames, 8 * height, 8 * width, generator=generator) * 2 - 1
+    expected = getattr(vae.first_stage_model, operation)(x)
+    return x, expected if expected.dim() == 5 else expected.unsqueeze(2)
+
+
+def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips=1, squeeze=None):
+    x, expected = _case(vae, operation, frames, height, width, clips)
+    program = getattr(recognise(vae.first_stage_model), operation).program
+    target = Target(Backend("torch"), torch.float32, torch.float32, winograd)
+    size = Size(*x.shape[2:])
+    drafted = draft(Call(program, size, clips, target), cuts)
+    budget = None
+    if squeeze is not None:
+        floor, peak = drafted.uses.floor, drafted.uses.peak
+        budget = drafted.outside.bytes + floor + int(squeeze * (peak - floor))
+    plan = drafted.finish(budget)
+    assert budget is None or plan.bytes <= budget
+
+    result = torch.full((clips, *output_size(program, size), program.output.channels), torch.nan)
+    weights = HostWeights(vae.first_stage_model, CPU, torch.float32)
+    assert run(plan, weights, CPU, x.movedim(1, -1), into(result))
+    expected = expected.movedim(1, -1)
+    assert worst_frame_psnr(result, expected, peak=2) >= 80
+    # No single value stands out either, as one would at a band's edge or a step's boundary.
+    assert (result - expected).abs().max() < 2e-4
+    return plan
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_memory(monkeypatch):
+    """Fills the arena with NaN, so that reading what was never written shows."""
+    empty = torch.empty
+
+    def poisoned(*size, **options):
+        tensor = empty(*size, **options)
+        return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("frames", [1, 5, 9, 21])
+@pytest.mark.parametrize("winograd", [1, 2, 4])
+def test_clip_lengths(vae, operation, frames, winograd):
+    _check(vae, operation, frames, Cuts(), winograd=winograd)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("step", [1, 2, 3, 5, 6, 7, 8, 20])
+def test_step_lengths(vae, operation, step):
+    _check(vae, operation, 21, Cuts(step), winograd=(1, 4)[step % 3 != 1])
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_clips_of_a_batch_share_their_filters(vae, operation):
+    one, two = (_check(vae, operation, 5, Cuts(), clips=clips) for clips in (1, 2))
+    packs = [sum(type(step).__name__ == "Pack" for step in plan.steps) for plan in (one, two)]
+    assert packs[0] == packs[1]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("seed", range(5))
+def test_any_bands_and_any_spills(vae, operation, seed):
+    pick = random.Random(seed).choice
+    cuts = Cuts(pick([1, 3, 4]), band_rows=[1, 2, 3, 4, 6][seed], segment=pick([1, 2, 8]))
+    options = {"winograd": pick([1, 2, 4]), "squeeze": pick([0, 0.1, 0.4])}
+    plan = _check(vae, operation, 9, cuts, height=7, width=1 + seed % 2, **options)
+    assert plan.placement.host_bytes > 0
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_bands_taller_than_the_networks_reach(vae, operation):
+    _check(vae, operation, 5, Cuts(4, 8, 1), winograd=4, height=33, width=1)

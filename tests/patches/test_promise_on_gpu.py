@@ -1,0 +1,101 @@
+"""The `full` promise, on the real widths with seeded weights, against stock ComfyUI in fp32."""
+
+import functools
+
+import pytest
+import torch
+from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+
+from comfy_halo.patches import _records, patch_vae
+
+pytestmark = pytest.mark.gpu
+FRAMES, HEIGHT, WIDTH = 25, 264, 328
+
+
+@pytest.fixture(autouse=True)
+def _exact_fp32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.inference_mode():
+        yield
+
+
+def _psnr(operation, result, exact):
+    if operation == "decode":
+        return worst_frame_psnr(result, exact)
+    peak = (exact.max() - exact.min()).item()
+    return worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak)
+
+
+@functools.cache
+def _vaes(family, harsh):
+    return seeded_vae(family, harsh=harsh), seeded_vae(family, harsh=harsh, dtype=torch.float32)
+
+
+@functools.cache
+def _case(family, harsh, operation, frames):
+    """The stock VAE, an input, the fp32 result, and stock's own PSNR."""
+    stock, in_fp32 = _vaes(family, harsh)
+    x = synthetic_clip(frames, HEIGHT, WIDTH)
+    if operation == "decode":
+        x = seeded_latent(1 + frames // 4, HEIGHT // 8, WIDTH // 8)
+    exact = getattr(in_fp32, operation)(x)
+    return stock, x, exact, _psnr(operation, getattr(stock, operation)(x), exact)
+
+
+def _force(backend, monkeypatch):
+    if backend == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setenv("HALO_BACKEND", backend)
+
+
+@pytest.mark.parametrize("backend", ["wgmma", "mma"])
+@pytest.mark.parametrize("frames", [1, FRAMES])
+@pytest.mark.parametrize("operation", ["decode", "encode"])
+@pytest.mark.parametrize("harsh", [False, True])
+@pytest.mark.parametrize("family", ["wan21", "seedvr2"])
+def test_full_precision(family, harsh, operation, frames, backend, monkeypatch, record_property):
+    _force(backend, monkeypatch)
+    stock, x, exact, stock_psnr = _case(family, harsh, operation, frames)
+    call = getattr(patch_vae(stock), operation)
+    result, record = call(x), _records.latest()
+    assert record["backend"] == backend and "redone" not in str(record["fallbacks"])
+    psnr = _psnr(operation, result, exact)
+    record_property("psnr", f"{psnr:.1f} dB, stock {stock_psnr:.1f} dB")
+    assert psnr >= min(stock_psnr - 1, 65)
+    assert torch.equal(result, call(x))
+
+
+@pytest.mark.parametrize("backend", ["wgmma", "mma", "cudnn"])
+@pytest.mark.parametrize("operation", ["decode", "encode"])
+@pytest.mark.parametrize("family", ["wan21", "seedvr2"])
+def test_a_small_budget_keeps_the_promise_and_the_budget(family, operation, backend, monkeypatch):
+    _force(backend, monkeypatch)
+    stock, x, exact, stock_psnr = _case(family, False, operation, FRAMES)
+    getattr(patch_vae(stock), operation)(x)
+    budget = int(0.5 * _records.latest()["peak_bytes"])
+    call = getattr(patch_vae(stock, vram_budget_gb=budget / 2**30), operation)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = call(x)
+    assert torch.cuda.max_memory_allocated() - before <= _records.latest()["peak_bytes"] <= budget
+    assert torch.cuda.memory_allocated() == before
+    assert _psnr(operation, result, exact) >= min(stock_psnr - 1, 65)
+
+
+def test_fp16_accumulation(monkeypatch, record_property):
+    _force("mma", monkeypatch)
+    monkeypatch.setenv("HALO_FORCE_FP16_ACCUMULATE", "1")
+    stock, x, exact, _ = _case("seedvr2", False, "decode", FRAMES)
+    psnr = _psnr("decode", patch_vae(stock, precision="fp16_accumulate").decode(x), exact)
+    assert _records.latest()["precision"] == "fp16_accumulate"
+    record_property("psnr", f"{psnr:.1f} dB")
+    assert psnr >= 62
+
+
+def test_an_overflow_is_redone_in_the_hosts_dtype():
+    stock, in_fp32 = (seeded_vae("wan21", dim=32, dtype=d) for d in (torch.bfloat16, torch.float32))
+    latent = seeded_latent(2, 8, 8).bfloat16().float() * 2.0**20
+    result = patch_vae(stock).decode(latent)
+    assert "redone" in str(_records.latest()["fallbacks"])
+    exact = in_fp32.decode(latent)
+    assert worst_frame_psnr(result, exact) >= worst_frame_psnr(stock.decode(latent), exact) - 1
