@@ -50,6 +50,9 @@ class Patch:
     def summary(self) -> str:
         if self.family is None:
             return f"Not patched: {self.reason}. ComfyUI's own code runs."
+        facts = self.stock.device, self.stock.vae_dtype, self.options.budget_bytes
+        if reason := _targets.slower_than_stock(*facts):
+            return f"{self.family.name}: ComfyUI's own code runs, because {reason}."
         return f"{self.family.name}: decode and encode run on Halo."
 
     def half(self, operation: str) -> Half:
@@ -86,14 +89,10 @@ def describe(
     size = Size(*x.shape[2:])
     if not x.numel() or min(lowest_size(half.program, size)) < 1:
         raise ValueError(f"This {what} is too small to {operation}: its shape is {given}.")
-    if device.type not in ("cuda", "cpu") or torch.version.hip:
-        raise Declined("Halo needs an NVIDIA GPU to be faster than ComfyUI")
-    target, notes = _targets.choose(
-        half.program, device, dtype, patch.options.precision_of(operation)
-    )
-    # Without kernels the engine still keeps a budget, but on a GPU it is slower than stock.
-    if device.type == "cuda" and not target.backend.is_native and not patch.options.budget_bytes:
-        raise Declined(target.backend.reason)
+    if reason := _targets.slower_than_stock(device, dtype, patch.options.budget_bytes):
+        raise Declined(reason)
+    precision = patch.options.precision_of(operation)
+    target, notes = _targets.choose(half.program, device, dtype, precision)
     return Call(half.program, size, len(x), target), x.movedim(1, -1), notes
 
 
@@ -137,11 +136,12 @@ class Work:
         ):
             raise Declined(f"Halo misreads this VAE: {problem}")
         call, weights = self.call, HostWeights(self.model, self.device, self.dtype)
-        safest = _targets.safest(call.target)
+        safest, progress = _targets.safest(call.target), _progress()
+        budget = self.patch.options.budget_bytes or int(management.get_free_memory(self.device))
         while True:
             ends = self.clips, destination(call.target == safest), input_values
             try:
-                finite = run(plan, weights, self.device, *ends, _progress())
+                finite = run(plan, weights, self.device, *ends, progress)
             except Exception as error:
                 smaller = _memory.smaller(call, plan) if _is_out_of_memory(error) else None
                 if smaller is None:
@@ -162,9 +162,10 @@ class Work:
             _memory.check_ram(plan, 0, self.operation)
         if not finite:
             self.notes.append(f"the result is not finite in {self.dtype}")
-        self._publish(plan)
+        progress(1.0)
+        self._publish(plan, max(budget, plan.bytes))
 
-    def _publish(self, plan: Plan) -> None:
+    def _publish(self, plan: Plan, budget: int) -> None:
         assert self.patch.family is not None
         backend = plan.target.backend
         record = CallRecord(
@@ -177,7 +178,7 @@ class Work:
             str(plan),
             time.perf_counter() - self.start,
             plan.bytes,
-            self.patch.options.budget_bytes,
+            budget,
             tuple(self.notes),
             ran_stock=False,
         )

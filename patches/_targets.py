@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,20 @@ from ..engine.target import Target
 from ..kernels_native import _speed
 from ..kernels_native._backend import TENSOR_CORE
 from ..kernels_native._select import select
+
+
+def slower_than_stock(device: torch.device, dtype: torch.dtype, budget: int) -> str | None:
+    """Why the host's own code is the better choice, if it is.
+
+    Without kernels the engine is slower than stock, so it runs only to keep a budget, or when
+    ``HALO_BACKEND=torch`` asks for it.
+    """
+    if device.type not in ("cuda", "cpu"):
+        return f"the kernels need an NVIDIA GPU, and the device is {device.type}"
+    backend = select(device, dtype)
+    if backend.is_native or budget or os.environ.get("HALO_BACKEND") == "torch":
+        return None
+    return backend.reason
 
 
 def choose(
