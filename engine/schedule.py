@@ -127,7 +127,8 @@ class _Scheduler:
         if gathers:
             band = self._band_count(index) - 1
         elif band and self.made.get((index, band - 1), 0) <= frame:
-            self._need(index, frame, band - 1)
+            for earlier in range(band):
+                self._need(index, frame, earlier)
         while (start := self.made.get((index, band), 0)) <= frame:
             if gathers:
                 stop = self._segment_end(index, start)
