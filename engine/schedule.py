@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels_native._frames import ceil_div
+from ..kernels_native._frames import ceil_div, round_up
 from . import steps
-from .bands import cut
-from .filters import causal_window, recipe_for
+from .bands import coarser, cut, finer
+from .blocks import Blocks
+from .filters import causal_window, origin, recipe_for
 from .lowering import Filters, Lowering
-from .program import Attention, Conv, Input, Program, Size, sizes
+from .program import Attention, Conv, Input, Modulate, Pool, Program, Size, sizes
 from .statistics import Statistics
 from .steps import Buffer, Step, View, Views
 from .target import Target, stored_channels
@@ -40,10 +41,6 @@ def schedule(program: Program, size: Size, clips: int, target: Target, cuts: Cut
 
 def _present(views: Views) -> list[View]:
     return [view for view in views if view is not None]
-
-
-def _last_read(conv: Conv, frames: range) -> int:
-    return recipe_for(conv, frames[-1])[1][-1]
 
 
 class _Piece(NamedTuple):
@@ -73,12 +70,15 @@ class _Scheduler:
         self.steps: list[Step] = []
         self.statistics = Statistics(program, self.sizes, self.bands, target, self.steps)
         self.lowering = Lowering(program, self.sizes, target, filters, self.statistics, self.steps)
+        self.blocks = Blocks(program, self.sizes, cuts.step)
         #: Whether a band can go through many frames before the next band starts.
         self.band_major = not self.statistics.norms
         # Keyed by (stage, band), and by (stage, frame, band).
         self.made: dict[tuple[int, int], int] = {}
         self.pieces: dict[tuple[int, int, int], _Piece] = {}
-        self.carried: dict[tuple[int, int, int], Buffer] = {}
+        self.carried: dict[tuple[int, int, int], View] = {}
+        #: What each attention over the whole clip reads.
+        self.contexts: dict[int, Buffer] = {}
 
     def run(self) -> list[Step]:
         last = self.program.output.source
@@ -87,7 +87,7 @@ class _Scheduler:
             stop = self._segment_end(last, start)
             self._make_whole_stages(last, stop)
             for band in range(self._band_count(last)):
-                for frames in self._blocks(start, stop):
+                for frames in self.blocks.within(last, start, stop):
                     self._emit(frames, band)
             start = stop
         return self.steps
@@ -97,21 +97,15 @@ class _Scheduler:
     def _band_count(self, index: int) -> int:
         return len(self.bands[index].edges) - 1
 
-    def _blocks(self, start: int, stop: int) -> list[range]:
-        later = range(start or 1, stop, self.cuts.step)
-        return [range(1)] * (start == 0) + [range(t, min(t + self.cuts.step, stop)) for t in later]
-
     def _rate(self, index: int) -> int:
         """A stage's frames for each one at the lowest frame rate."""
         slowest = min(self.sizes[other].frames for other in self.bands)
         return max(1, (self.sizes[index].frames - 1) // max(1, slowest - 1))
 
     def _segment_end(self, index: int, start: int) -> int:
-        length = self.cuts.step
-        if self._band_count(index) > 1 and self.band_major:
-            length *= ceil_div(self.cuts.segment * self._rate(index), self.cuts.step)
-        elif start == 0:
-            return 1
+        if self._band_count(index) == 1 or not self.band_major:
+            return self.blocks.end(index, start)
+        length = round_up(self.cuts.segment * self._rate(index), self.cuts.step)
         return min((start or 1) + length, self.sizes[index].frames)
 
     def _make_whole_stages(self, last: int, stop: int) -> None:
@@ -130,12 +124,9 @@ class _Scheduler:
             for earlier in range(band):
                 self._need(index, frame, earlier)
         while (start := self.made.get((index, band), 0)) <= frame:
-            if gathers:
-                stop = self._segment_end(index, start)
-            else:
-                stop = min(start + self.cuts.step if start else 1, self.sizes[index].frames)
+            stop = (self._segment_end if gathers else self.blocks.end)(index, start)
             for each in range(band + 1) if gathers else (band,):
-                for frames in self._blocks(start, stop):
+                for frames in self.blocks.within(index, start, stop):
                     self._make(index, frames, each)
                 self.made[index, each] = stop
 
@@ -165,23 +156,66 @@ class _Scheduler:
 
         if isinstance(stage, Input):
             if held:
-                self.steps.append(
-                    steps.Load(self.clip, frames, held, [p.view(held) for p in pieces])
-                )
+                views = [piece.view(held) for piece in pieces]
+                self.steps.append(steps.Load(self.clip, frames, finer(held, stage.patch), views))
             return None
         outputs = [piece.view(rows) for piece in pieces]
         if rows and isinstance(stage, Attention):
-            inputs = _present(self._read(stage.source, frames, band, rows))
-            self.steps.append(steps.Attend(inputs, outputs))
+            self._attend(stage, frames, rows, outputs)
+        elif rows and isinstance(stage, Pool):
+            self._pool(stage, frames, band, rows, outputs)
+        elif rows and isinstance(stage, Modulate):
+            self._modulate(stage, frames, band, rows, outputs)
         elif rows and isinstance(stage, Conv):
-            if stage.source in self.statistics.norms:
-                self._need(
-                    stage.source, _last_read(stage, frames), self._band_count(stage.source) - 1
-                )
+            if stage.norm and stage.source in self.statistics.norms:
+                tapped = recipe_for(stage, frames[-1], self.sizes[stage.source].frames)[1]
+                self._need_statistics(stage.source, tapped[-1])
             self.lowering.convolve(index, frames, band, rows, outputs, self._read)
         if rows:
             self.statistics.measure(index, frames, band, outputs)
         return self._carry(index, frames, band)
+
+    def _need_statistics(self, index: int, frame: int) -> None:
+        self._need(index, self.statistics.sharing(index, frame)[-1], self._band_count(index) - 1)
+
+    def _attend(self, stage: Attention, frames: range, rows: range, outputs: list[View]) -> None:
+        source, height = stage.source, len(rows)
+        if not stage.whole_clip:
+            self.steps.append(steps.Attend(_present(self._read(source, frames, 0, rows)), outputs))
+            return
+        if source not in self.contexts:
+            total, _, width = self.sizes[source]
+            shape = (total * height, width, stored_channels(self.program, source))
+            self.contexts[source] = Buffer(shape, self.target.dtype)
+            for block in self.blocks.within(source, 0, total):
+                inputs = _present(self._read(source, block, 0, rows))
+                places = [finer(range(frame, frame + 1), height) for frame in block]
+                clip = _Piece(self.contexts[source], 0)
+                self.steps.append(steps.Copy(inputs, [clip.view(place) for place in places]))
+        own = _Piece(self.contexts[source], 0).view(finer(frames, height))
+        self.steps.append(steps.Attend([own], outputs, View(own.buffer)))
+
+    def _pool(
+        self, stage: Pool, frames: range, band: int, rows: range, outputs: list[View]
+    ) -> None:
+        residuals = () if stage.residual is None else self._read(stage.residual, frames, band, rows)
+        inputs = []
+        for frame in frames:
+            length = stage.frames if frame or stage.history else 1
+            cell = causal_window(frame * stage.frames, length, stage.history or "zero")
+            inputs.append(self._read(stage.source, cell, band, finer(rows, stage.side)))
+        self.steps.append(steps.Average(stage, inputs, residuals, outputs))
+
+    def _modulate(
+        self, stage: Modulate, frames: range, band: int, rows: range, outputs: list[View]
+    ) -> None:
+        self._need_statistics(stage.source, frames[-1])
+        times = [origin(frame, stage.frames)[0] for frame in frames]
+        by = _present(self._read(stage.by, times, band, coarser(rows, stage.side)))
+        inputs = self._read(stage.source, frames, band, rows)
+        stats = [self.statistics.finished[stage.source, frame] for frame in frames]
+        self.steps.append(steps.Normalise(stage.norm, 1, inputs, stats, outputs, together=False))
+        self.steps.append(steps.Rescale(by, outputs, rows.start % stage.side))
 
     def _pass_through(self, index: int, conv: Conv, band: int) -> None:
         """Frame 0 is its source's piece: an alias where the two are cut alike, else a copy."""
@@ -209,17 +243,20 @@ class _Scheduler:
         below = range(starts[band + 1], edges[band + 1]) if band + 1 < len(starts) else range(0)
         inputs, outputs = [], []
         for frame in frames if above else ():
-            inputs.append(View(self.carried.pop((index, frame, band))))
+            inputs.append(self.carried.pop((index, frame, band)))
             outputs.append(self.pieces[index, frame, band].view(above))
         if above and below and below.start < above.stop:
             self.steps.append(steps.Copy(inputs, outputs))
             inputs, outputs = [], []
-        for frame in frames if below else ():
-            piece = self.pieces[index, frame, band]
-            kept = Buffer((len(below), *piece.buffer.shape[1:]), piece.buffer.dtype)
-            self.carried[index, frame, band + 1] = kept
-            inputs.append(piece.view(below))
-            outputs.append(View(kept))
+        if below:
+            # One buffer for the block, so that it goes to the host and back as one transfer.
+            pieces = [self.pieces[index, frame, band] for frame in frames]
+            model, count = pieces[0].buffer, len(below)
+            kept = _Piece(Buffer((len(frames) * count, *model.shape[1:]), model.dtype), 0)
+            for at, (frame, piece) in enumerate(zip(frames, pieces, strict=True)):
+                inputs.append(piece.view(below))
+                outputs.append(kept.view(range(at * count, (at + 1) * count)))
+                self.carried[index, frame, band + 1] = outputs[-1]
         if inputs:
             self.steps.append(steps.Copy(inputs, outputs))
 
@@ -229,4 +266,4 @@ class _Scheduler:
         if rows:
             windows = [causal_window(t, output.time_taps, output.history) for t in frames]
             inputs = [self._read(output.source, window, band, rows) for window in windows]
-            self.steps.append(steps.Emit(self.clip, frames, rows, inputs))
+            self.steps.append(steps.Emit(self.clip, frames, finer(rows, output.patch), inputs))
