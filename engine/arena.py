@@ -1,24 +1,17 @@
-"""Gives every buffer a place in one allocation, for as long as some step still names it.
-
-Under a capacity, buffers that do not fit wait in host memory. The whole schedule is known, so the
-ones to go are those needed latest; each leaves as soon as it is written, and comes back a few
-steps early. Nothing is rounded on the way: the result does not depend on what was moved.
-"""
+"""Gives every buffer a place in one allocation, for as long as some step still names it."""
 
 from __future__ import annotations
 
-import heapq
-from bisect import bisect_left, insort
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from .steps import Buffer, Normalise, Step, overwritable, reads, writes
+from ..kernels_native._frames import ceil_div, round_up
+from .steps import ALIGNMENT, Buffer, Normalise, Step, overwritable, reads, writes
 
-# Small buffers would splinter the space of large ones, so they fill the arena from its far end.
-_SMALL_SHARE = 3
-_PREFETCH_STEPS = 8
-# The room for fragmentation that is tried when nothing may leave the arena.
-_HEADROOMS = (1.0, 1.02, 1.04, 1.07, 1.1, 1.15, 1.25, 1.5, 2, 4)
+_UNITS = 256
 
 
 class Moves:
@@ -43,10 +36,6 @@ class Placement(NamedTuple):
     host_offsets: dict[Buffer, int]
     host_bytes: int
     fetched_bytes: int
-
-
-class DoesNotFit(Exception):
-    pass
 
 
 class Uses:
@@ -78,207 +67,62 @@ class Uses:
         return self.times[new][0] == index == self.times[old][-1]
 
 
-def place(uses: Uses, capacity: int | None = None) -> Placement:
-    """In the least room that needs no host memory, if ``capacity`` allows that; else within it."""
-    for headroom in _HEADROOMS:
-        size = int(uses.peak * headroom) // 256 * 256
-        if capacity is not None and size > capacity:
-            break
-        try:
-            return _Placer(uses, size, may_spill=False).run()
-        except DoesNotFit:
-            continue
-    size = 4 * uses.peak if capacity is None else capacity // 256 * 256
-    return _Placer(uses, size, may_spill=True).run()
+def place(uses: Uses) -> Placement:
+    """Keeps everything in the arena. Buffers choose in order of size times lifetime, each the
+    lowest place that is free for its whole life, so the small and brief ones fill the gaps."""
+    tenants = _tenants(uses)
+    # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
+    unit = round_up(ceil_div(max(buffer.bytes for buffer in uses.times), _UNITS), ALIGNMENT)
+    taken = [0] * len(uses.steps)  # a bit for each unit
+    moves, size = [Moves() for _ in uses.steps], 0
+    for tenant in sorted(tenants, key=lambda t: t.bytes * (t.first - t.last - 1)):
+        life = slice(tenant.first, tenant.last + 1)
+        units = ceil_div(tenant.bytes, unit)
+        start = _lowest_gap(reduce(or_, taken[life]), units)
+        claim = (1 << units) - 1 << start
+        taken[life] = [bits | claim for bits in taken[life]]
+        for buffer, offset in tenant.members:
+            moves[uses.times[buffer][0]].places.append((buffer, start * unit + offset))
+        size = max(size, start * unit + tenant.bytes)
+    return Placement(moves, size, {}, 0, 0)
 
 
-class _Space:
-    """Free ranges, in address order."""
+@dataclass
+class _Tenant:
+    """Buffers that share a place: side by side, or one after another as heirs."""
 
-    def __init__(self, size: int) -> None:
-        self.free = [(0, size)]
-        self.total = size
-
-    def take(self, size: int, from_end: bool = False) -> int | None:
-        for at in reversed(range(len(self.free))) if from_end else range(len(self.free)):
-            start, stop = self.free[at]
-            if stop - start >= size:
-                rest = (start, stop - size) if from_end else (start + size, stop)
-                self.free[at : at + 1] = [rest] if stop - start > size else []
-                self.total -= size
-                return stop - size if from_end else start
-        return None
-
-    def give(self, start: int, size: int) -> None:
-        self.total += size
-        stop, at = start + size, bisect_left(self.free, (start, 0))
-        if at < len(self.free) and self.free[at][0] == stop:
-            stop = self.free.pop(at)[1]
-        if at and self.free[at - 1][1] == start:
-            self.free[at - 1] = (self.free[at - 1][0], stop)
-        else:
-            insort(self.free, (start, stop))
+    members: list[tuple[Buffer, int]]
+    bytes: int
+    first: int
+    last: int
 
 
-class _Placer:
-    def __init__(self, uses: Uses, size: int, may_spill: bool) -> None:
-        self.uses, self.size, self.may_spill = uses, size, may_spill
-        self.small = max(buffer.bytes for buffer in uses.times) // _SMALL_SHARE
-        self.space = _Space(size)
-        self.moves = [Moves() for _ in uses.steps]
-        self.now = 0
-        self.offsets: dict[Buffer, int] = {}
-        self.last_write: dict[Buffer, int] = {}
-        self.spilled_at: dict[Buffer, int] = {}
-        self.fetched_at: dict[Buffer, int] = {}
-        self.away: set[Buffer] = set()
-        #: (minus the next use, a tie-break, buffer); stale entries are skipped.
-        self.latest: list[tuple[int, int, Buffer]] = []
-        self.pushed = 0
-
-    def run(self) -> Placement:
-        for self.now, buffers in enumerate(self.uses.named):
-            moves, heirs = self.moves[self.now], self.uses.heirs[self.now]
-            if not self._place_step():
-                self._start_afresh()
-            started = [self.fetched_at.pop(buffer, -1) for buffer in buffers]
-            moves.after_fetch = max(moves.after_fetch, *started)
-            if self.away:
-                self._prefetch()
-            self.last_write.update(dict.fromkeys(self.uses.written[self.now], self.now))
-            succeeded = set(heirs.values())
-            for buffer in buffers:
-                if self.uses.times[buffer][-1] > self.now:
-                    self._queue(buffer, self.now + 1)
-                elif buffer in succeeded:
-                    del self.offsets[buffer]
-                else:
-                    self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        fetched = sum(buffer.bytes for moves in self.moves for buffer in moves.fetches)
-        return Placement(self.moves, self.size, *self._place_on_host(), fetched)
-
-    def _place_step(self) -> bool:
-        step, heirs = self.uses.steps[self.now], self.uses.heirs[self.now]
-        missing = [b for b in self.uses.named[self.now] if b not in self.offsets and b not in heirs]
-        groups = [[buffer] for buffer in missing]
-        if isinstance(step, Normalise) and step.together:
-            together = self.uses.written[self.now]
-            groups = [together, *(group for group in groups if group[0] not in together)]
-        if not all(self._admit(group, self.now) for group in groups):
-            return False
-        for new, old in heirs.items():
-            self._put(new, self.offsets[old])
-        return True
-
-    def _start_afresh(self) -> None:
-        """What this step names has splintered the arena: empties it, and places them in a row."""
-        if not self.may_spill:
-            raise DoesNotFit
-        moves = self.moves[self.now]
-        for buffer, _ in moves.places:
-            self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        self.away.update(moves.fetches)
-        moves.places, moves.fetches = [], []
-        for buffer in list(self.offsets):
-            moves.after_fetch = max(moves.after_fetch, self.fetched_at.pop(buffer, -1))
-            self._evict(buffer)
-        if not self._place_step():
-            raise DoesNotFit
-
-    def _prefetch(self) -> None:
-        horizon = min(self.now + _PREFETCH_STEPS, len(self.moves) - 1)
-        for index in range(self.now + 1, horizon + 1):
-            for buffer in self.uses.named[index]:
-                if buffer in self.away:
-                    if not self._admit([buffer], horizon + _PREFETCH_STEPS):
-                        return
-                    self._queue(buffer, self.now)
-
-    def _admit(self, group: list[Buffer], keep_until: int) -> bool:
-        """Places buffers side by side, sending away none that is used by step ``keep_until``."""
-        size = sum(buffer.bytes for buffer in group)
-        while (offset := self.space.take(size, group[0].bytes < self.small)) is None:
-            if not self.may_spill:
-                return False
-            scarce = self.space.total < size
-            victims = self._latest(keep_until) if scarce else self._window(size, keep_until)
-            if not victims:
-                return False
-            for victim in victims:
-                self._evict(victim)
-        for buffer in group:
-            self._put(buffer, offset)
-            offset += buffer.bytes
-        return True
-
-    def _put(self, buffer: Buffer, offset: int) -> None:
-        self.offsets[buffer] = offset
-        self.moves[self.now].places.append((buffer, offset))
-        if buffer in self.away:
-            self.away.remove(buffer)
-            self.moves[self.now].fetches.append(buffer)
-            self.fetched_at[buffer] = self.now
-
-    def _next_use(self, buffer: Buffer, step: int) -> int:
-        times = self.uses.times[buffer]
-        return times[bisect_left(times, step)]
-
-    def _queue(self, buffer: Buffer, step: int) -> None:
-        if self.may_spill:
-            self.pushed += 1
-            heapq.heappush(self.latest, (-self._next_use(buffer, step), self.pushed, buffer))
-
-    def _may_leave(self, buffer: Buffer, keep_until: int) -> bool:
-        return buffer not in self.fetched_at and self._next_use(buffer, self.now) > keep_until
-
-    def _latest(self, keep_until: int) -> list[Buffer]:
-        while self.latest and -self.latest[0][0] > keep_until:
-            buffer = heapq.heappop(self.latest)[2]
-            if buffer in self.offsets and self._may_leave(buffer, keep_until):
-                return [buffer]
-        return []
-
-    def _window(self, size: int, keep_until: int) -> list[Buffer]:
-        """The neighbours whose leaving opens a gap of ``size`` at the least cost."""
-        resident = sorted(self.offsets, key=self.offsets.__getitem__)
-        costs = [
-            buffer.bytes / (self._next_use(buffer, self.now) - self.now)
-            if self._may_leave(buffer, keep_until)
-            else None
-            for buffer in resident
-        ]
-        starts = [self.offsets[buffer] for buffer in resident] + [self.size]
-        ends = [0] + [self.offsets[buffer] + buffer.bytes for buffer in resident]
-        best, chosen, first, total = float("inf"), slice(0), 0, 0.0
-        for last, cost in enumerate(costs):
-            if cost is None:
-                first, total = last + 1, 0.0
+def _tenants(uses: Uses) -> list[_Tenant]:
+    tenants: list[_Tenant] = []
+    homes: dict[Buffer, tuple[_Tenant, int]] = {}
+    for index, step in enumerate(uses.steps):
+        together = isinstance(step, Normalise) and step.together
+        for position, buffer in enumerate(uses.written[index]):
+            if buffer in homes:
                 continue
-            total += cost
-            while first <= last and starts[last + 1] - ends[first] >= size:
-                if total < best:
-                    best, chosen = total, slice(first, last + 1)
-                total -= costs[first] or 0.0
-                first += 1
-        return resident[chosen]
+            if buffer in uses.heirs[index]:
+                tenant, offset = homes[uses.heirs[index][buffer]]
+            else:
+                if not (together and position):
+                    tenants.append(_Tenant([], 0, index, index))
+                tenant, offset = tenants[-1], tenants[-1].bytes
+                tenant.bytes += buffer.bytes
+            tenant.members.append((buffer, offset))
+            tenant.last = max(tenant.last, uses.times[buffer][-1])
+            homes[buffer] = tenant, offset
+    return tenants
 
-    def _evict(self, buffer: Buffer) -> None:
-        moves, written = self.moves[self.now], self.last_write[buffer]
-        if self.spilled_at.get(buffer) != written:
-            self.spilled_at[buffer] = written
-            self.moves[written].spills.append(buffer)
-            moves.after_spill = max(moves.after_spill, written)
-        self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        self.away.add(buffer)
 
-    def _place_on_host(self) -> tuple[dict[Buffer, int], int]:
-        space, offsets, size = _Space(1 << 60), dict[Buffer, int](), 0
-        for index, moves in enumerate(self.moves if self.spilled_at else ()):
-            for buffer in self.uses.named[index]:
-                if buffer in offsets and self.uses.times[buffer][-1] == index:
-                    space.give(offsets[buffer], buffer.bytes)
-            for buffer in moves.spills:
-                if buffer not in offsets:
-                    offsets[buffer] = space.take(buffer.bytes) or 0
-                    size = max(size, offsets[buffer] + buffer.bytes)
-        return offsets, size
+def _lowest_gap(bits: int, length: int) -> int:
+    """The lowest position from which ``length`` bits are clear."""
+    covered = 1
+    while covered < length:
+        shift = min(covered, length - covered)
+        bits |= bits >> shift
+        covered += shift
+    return (~bits & bits + 1).bit_length() - 1

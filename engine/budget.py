@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import lru_cache
 
 from . import steps
-from .arena import DoesNotFit
 from .plan import Call, Draft, Plan, draft, lowest_size
 from .schedule import Cuts
 
@@ -15,11 +14,16 @@ _COST_OF_A_BYTE_FETCHED = 12_000
 _COST_OF_A_STEP = 4e9
 _TILE_ROWS = 8
 
-_BAND_ROWS = (96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 2)
+# At the lowest resolution. Multiples of 4 become whole tiles one level up.
+_BAND_ROWS = (96, 64, 48, 40, 32, 24, 20, 16, 12, 8, 6, 4, 2)
+# How much of the arena a band's live buffers may fill; the rest is lost between them.
+_FILL = 0.85
+# Where halos cannot stay anyway, this many steps' buffers should fit, so that fetches run ahead.
+_STEPS_IN_ARENA = 3
 # Frames at the lowest rate. Longer segments move the temporal halos to the host less often, but
 # keep more carried rows there, and make a streamed result wait.
 _SEGMENT = 32
-# Candidates are compared on a clip of this many frames at the lowest rate.
+# A clip of this many frames at the lowest rate reaches its steady state.
 _SAMPLE_FRAMES = 9
 
 
@@ -43,51 +47,62 @@ def cost(plan: Plan) -> float:
 @lru_cache(maxsize=8)
 def fit(call: Call, budget: int | None) -> Plan:
     """Raises BudgetTooSmall, naming the least that would do."""
-    whole = _whole(call)
-    if budget is None or whole.bytes <= budget:
-        return whole
+    if budget is None:
+        return draft(call, Cuts()).finish(None)
+    sample = _sample(call)
+    if (
+        sample.uses.peak + sample.outside.bytes <= budget
+        and (plan := fit(call, None)).bytes <= budget
+    ):
+        return plan
 
-    sample, ranked = _shortened(call), []
-    floors = []
-    for cuts in _candidates(call):
-        if ranked and cuts.step < ranked[0][1].step:
-            break
-        trial = draft(sample, cuts)
-        floors.append(_floor(trial))
-        if floors[-1] > budget:
-            continue
-        plan = trial.finish(budget)
-        ranked.append((cost(plan), cuts))
-        # Thinner bands only add overhead once nothing moves, or once cost has begun to rise.
-        if not plan.placement.fetched_bytes or ranked[-1][0] > 1.1 * min(ranked)[0]:
-            break
-    for _, cuts in sorted(ranked):
-        try:
-            return draft(call, cuts).finish(budget)
-        except DoesNotFit:
-            continue
-    raise BudgetTooSmall(budget, min(floors))
+    candidates = _candidates(call, sample, budget)
+    for cuts in candidates:
+        # A long clip takes a while to draft, so its beginning is tried first.
+        if cuts != candidates[0] or budget < _floor(sample) // 4:
+            floor = _floor(draft(_shortened(call, 4), cuts))
+            if floor > budget:
+                continue
+        drafted = draft(call, cuts)
+        if (floor := _floor(drafted)) <= budget:
+            return drafted.finish(budget)
+    raise BudgetTooSmall(budget, floor)
+
+
+def _sample(call: Call) -> Draft:
+    return _whole_draft(_shortened(call, _SAMPLE_FRAMES))
 
 
 @lru_cache(maxsize=8)
-def _whole(call: Call) -> Plan:
-    return draft(call, Cuts()).finish(None)
+def _whole_draft(call: Call) -> Draft:
+    return draft(call, Cuts())
 
 
 def _floor(trial: Draft) -> int:
     return trial.uses.floor + trial.outside.bytes
 
 
-def _candidates(call: Call) -> list[Cuts]:
-    """Fastest first. One frame a step gives up Winograd, and is the last resort."""
+def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
+    """The tallest bands that should run smoothly, then thinner ones. The last resort, one frame a
+    step, gives up Winograd."""
     height = lowest_size(call.program, call.size).height
-    rows = [0, *(count for count in _BAND_ROWS if count < height)]
-    return [Cuts(step, count, _SEGMENT) for step in (4, 1) for count in rows]
+    room = budget - sample.outside.bytes
+    if any(isinstance(step, steps.Finish) for step in sample.uses.steps):
+        share = room / (_STEPS_IN_ARENA * sample.uses.floor)
+    else:
+        filters = sum(buffer.bytes for buffer in sample.uses.times if len(buffer.shape) == 1)
+        # Half the filters belong to the lowest resolution, which is done before the bands start.
+        share = (_FILL * room - filters / 2) / max(sample.uses.peak - filters, 1)
+    thinnest = _BAND_ROWS[-1]
+    rows = [n for n in _BAND_ROWS if n < height and (n <= share * height or n == thinnest)]
+    rows = [0, *rows] if share >= 1 or not rows else rows
+    return [*(Cuts(4, count, _SEGMENT) for count in rows), Cuts(1, rows[-1], _SEGMENT)]
 
 
-def _shortened(call: Call) -> Call:
+def _shortened(call: Call, frames: int) -> Call:
+    """One clip, of at most ``frames`` at the lowest rate."""
     lowest = lowest_size(call.program, call.size).frames
-    if lowest <= _SAMPLE_FRAMES:
+    if lowest <= frames:
         return call._replace(clips=1)
     rate = (call.size.frames - 1) // (lowest - 1)
-    return call._replace(size=call.size._replace(frames=1 + rate * (_SAMPLE_FRAMES - 1)), clips=1)
+    return call._replace(size=call.size._replace(frames=1 + rate * (frames - 1)), clips=1)

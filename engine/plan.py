@@ -13,6 +13,7 @@ from ..kernels_native import _backend
 from ..kernels_native._frames import round_up
 from . import steps
 from .arena import Placement, Uses, place
+from .eviction import place_within
 from .filters import derive_bytes
 from .program import Program, Size, sizes
 from .schedule import Cuts, schedule
@@ -78,7 +79,8 @@ def lowest_size(program: Program, size: Size) -> Size:
 
 
 def output_size(program: Program, size: Size) -> Size:
-    return sizes(program, size)[program.output.source]
+    frames, height, width = sizes(program, size)[program.output.source]
+    return Size(frames, height * program.output.patch, width * program.output.patch)
 
 
 class Draft(NamedTuple):
@@ -91,7 +93,10 @@ class Draft(NamedTuple):
 
     def finish(self, budget: int | None) -> Plan:
         """Raises DoesNotFit."""
-        placement = place(self.uses, None if budget is None else budget - self.outside.bytes)
+        room = math.inf if budget is None else budget - self.outside.bytes
+        placement = place(self.uses) if self.uses.peak <= room else None
+        if placement is None or placement.arena_bytes > room:
+            placement = place_within(self.uses, int(room))
         program, size, _, target = self.call
         return Plan(
             program, size, target, self.cuts, list(self.uses.steps), placement, self.outside
@@ -115,6 +120,8 @@ def _outside(call: Call, done: list[Step]) -> Outside:
             transient = max(transient, _transient_bytes(step, call.target))
     block_in = rows_in * size.width * program.input.channels
     block_out = rows_out * output_size(program, size).width * program.output.channels
+    if max(program.input.patch, program.output.patch) > 1:
+        transient = max(transient, 4 * block_in, 4 * block_out)
     total = staging_bytes(4 * (block_in + block_out)) + transient + _SUNDRY_BYTES
     return Outside(block_in, block_out, round_up(total, 2 * _MIB))
 
@@ -125,7 +132,12 @@ def _transient_bytes(step: Step, target: Target) -> int:
         return derive_bytes(step.conv, step.shape)
     if isinstance(step, steps.Attend):
         # The result, and the fp32 sums behind it.
-        return 3 * step.outputs[0].buffer.bytes
+        return 3 * step.outputs[0].buffer.bytes * (len(step.outputs) if step.context else 1)
+    if isinstance(step, steps.Average):
+        cell = next(view for view in step.inputs[0] if view).buffer.bytes * step.pool.frames
+        return cell + step.outputs[0].buffer.bytes
+    if isinstance(step, steps.Rescale):
+        return step.outputs[0].buffer.bytes + 9 * step.inputs[0].buffer.bytes
     if isinstance(step, steps.Convolve):
         job = step.jobs[0]
         ends = [next(view for view in views if view).shape for views in (job.inputs, job.outputs)]

@@ -10,13 +10,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
+from .pinned import HostMemory
+
 SLOTS = 3
 _DEVICE_SLOTS = 2
+# Torch keeps what it pins for the next call, which is quick but for good: so only up to this size.
+_CACHED_SLOT_BYTES = 64 << 20
 
 #: Takes (clip, frames, rows, a ``[frames, rows, W, C]`` block that is valid during the call).
 Consumer = Callable[[int, range, range, Tensor], None]
@@ -33,6 +37,7 @@ class _Ring:
         self._values, self._dtype = values, dtype
         self._near = torch.empty((_DEVICE_SLOTS, values), dtype=dtype, device=device)
         self._far: list[Tensor] = []
+        self._owned: list[HostMemory] = []
         self.turn = 0
         # The slots may have been in use on the compute stream until now.
         self.side.wait_stream(self.compute)
@@ -40,14 +45,24 @@ class _Ring:
     def take(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The next slot's device half and host half."""
         if len(self._far) < SLOTS:
-            try:
-                slot = torch.empty(self._values, dtype=self._dtype, device="cpu", pin_memory=True)
-            except RuntimeError:
-                slot = torch.empty(self._values, dtype=self._dtype, device="cpu")
-            self._far.append(slot)
+            self._far.append(self._host_slot())
         halves = self._near[self.turn % _DEVICE_SLOTS], self._far[self.turn % SLOTS]
         self.turn += 1
         return halves[0][: math.prod(shape)].view(shape), halves[1][: math.prod(shape)].view(shape)
+
+    def _host_slot(self) -> Tensor:
+        size = self._values * self._dtype.itemsize
+        if size <= _CACHED_SLOT_BYTES:
+            with suppress(RuntimeError):
+                return torch.empty(self._values, dtype=self._dtype, device="cpu", pin_memory=True)
+        self._owned.append(HostMemory(size, pin=True))
+        return self._owned[-1].bytes.view(self._dtype)
+
+    def close(self) -> None:
+        self.side.synchronize()
+        for memory in self._owned:
+            memory.close()
+        vars(self).clear()
 
 
 class Source:
@@ -85,7 +100,7 @@ class Source:
 
     def close(self) -> None:
         if self._ring:
-            self._ring.side.synchronize()
+            self._ring.close()
         self._ring = None
 
 
@@ -166,6 +181,6 @@ class Sink:
         if self._worker:
             self._worker.shutdown()
         if self._ring:
-            self._ring.side.synchronize()
+            self._ring.close()
         self._ring = None
         self._pending.clear()

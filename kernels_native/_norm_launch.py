@@ -21,7 +21,7 @@ _PARTIAL = struct.Struct(f"<q2i6i{2 * _TABLE}Q")
 _FINISH = struct.Struct(f"<dif{2 * _TABLE}Q")
 _KINDS = {"none": 0, "group": 1, "rms": 2}
 _BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
-_STATS_ROWS = 32
+_STATS_ROWS = 33
 
 
 @cache
@@ -67,7 +67,7 @@ def normalise(job: NormJob) -> None:
 
 
 def partial_slots(height: int, width: int, channels: int) -> int:
-    return ceil_div(width, _block(channels)[0]) * ceil_div(height, _STATS_ROWS)
+    return 2 * ceil_div(width, _block(channels)[0]) * ceil_div(height, _STATS_ROWS)
 
 
 def accumulate(frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Encode and decode a clip in a real headless ComfyUI, stock beside Halo."""
 
 import argparse
+import os
 import itertools
 import re
 import sys
@@ -155,6 +156,8 @@ def main() -> None:
     halo_support.load_pack()
 
     with tempfile.TemporaryDirectory(prefix="halo-demo-") as directory:
+        if arguments.cpu:  # where the patch would otherwise step aside, being no faster
+            os.environ["HALO_BACKEND"] = "torch"
         server = Server(Path(directory), ["--cpu"] if arguments.cpu else [])
         vae_name = arguments.vae.name if arguments.vae else f"{arguments.family}.safetensors"
         if arguments.vae:

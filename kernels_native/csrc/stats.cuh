@@ -12,7 +12,7 @@ struct StatsPartialParams {
   FrameLayout layout;
   i32 height, width, channels;
   i32 unit;   // channels a unit: 1 or 4
-  i32 pitch;  // slots a unit; this launch fills one a block
+  i32 pitch;  // slots a unit; this launch fills two a block
   i32 rows;   // rows a block
   u64 in[48];
   u64 partials[48];
@@ -21,44 +21,53 @@ static_assert(sizeof(StatsPartialParams) == 808, "_norm_launch.py packs this lay
 
 struct StatsPartial {
   using Params = StatsPartialParams;
-  static constexpr int kThreads = 256, kMinBlocks = 4;
+  static constexpr int kThreads = 256, kMinBlocks = 3;
 
   HALO_DEVICE static void run(const Params& p) {
-    __shared__ float moments[16][kThreads];
+    __shared__ double moments[16][kThreads];
     const int lanes = p.channels / 8, pixels = blockDim.x / lanes;
     const int pixel = threadIdx.x / lanes, lane = threadIdx.x - pixel * lanes;
     const int x = blockIdx.x * pixels + pixel, top = blockIdx.y * p.rows;
-    const int bottom = x < p.width ? min(top + p.rows, p.height) : 0;
+    const int bottom = x < p.width ? min(top + p.rows, p.height) : top;
     const u64 column = p.in[blockIdx.z] + p.layout.offset(0, x) + 16 * lane;
 
-    float sums[8] = {}, squares[8] = {};
-    for (int y = top; y < bottom; y += 4) {
+    // Squares of 16-bit values near a large mean would all round the same way, so a thread sums
+    // differences from its first value.
+    float pivots[8], sums[8] = {}, squares[8] = {};
+    unpack(load_vector(column + p.layout.offset(top, 0), top < bottom), p.layout.dtype, pivots);
+    for (int y = top + 1; y < bottom; y += 4) {
       Vector vectors[4];
       HALO_UNROLL for (int n = 0; n < 4; ++n)
         vectors[n] = load_vector(column + p.layout.offset(y + n, 0), y + n < bottom);
       HALO_UNROLL for (int n = 0; n < 4; ++n) {
         float values[8];
         unpack(vectors[n], p.layout.dtype, values);
-        HALO_UNROLL for (int i = 0; i < 8; ++i)
-          sums[i] += values[i], squares[i] = fmaf(values[i], values[i], squares[i]);
+        HALO_UNROLL for (int i = 0; i < 8; ++i) {
+          const float difference = y + n < bottom ? values[i] - pivots[i] : 0;
+          sums[i] += difference, squares[i] = fmaf(difference, difference, squares[i]);
+        }
       }
     }
-    HALO_UNROLL for (int i = 0; i < 8; ++i)
-      moments[2 * i][threadIdx.x] = sums[i], moments[2 * i + 1][threadIdx.x] = squares[i];
+    HALO_UNROLL for (int i = 0; i < 8; ++i) {
+      const double pivot = pivots[i], sum = sums[i] + pivot * (bottom - top);
+      moments[2 * i][threadIdx.x] = sum;
+      moments[2 * i + 1][threadIdx.x] = squares[i] + pivot * (sum + sums[i]);
+    }
     __syncthreads();
 
+    // Two slots a block: each total, and what fp32 leaves of it.
     float* partials = reinterpret_cast<float*>(p.partials[blockIdx.z]);
-    const int slot = blockIdx.y * gridDim.x + blockIdx.x;
+    const int slot = 2 * (blockIdx.y * gridDim.x + blockIdx.x);
     for (int task = threadIdx.x; task < 2 * p.channels / p.unit; task += blockDim.x) {
       const int unit = task / 2, which = task % 2;
-      float total = 0;
+      double total = 0;
       for (int channel = unit * p.unit; channel < (unit + 1) * p.unit; ++channel) {
-        float part = 0;
         for (int n = 0; n < pixels; ++n)
-          part += moments[channel % 8 * 2 + which][n * lanes + channel / 8];
-        total += part;
+          total += moments[channel % 8 * 2 + which][n * lanes + channel / 8];
       }
-      partials[(i64(unit) * p.pitch + slot) * 2 + which] = total;
+      float* to = partials + (i64(unit) * p.pitch + slot) * 2 + which;
+      to[0] = total;
+      to[2] = total - float(total);
     }
   }
 };
@@ -90,12 +99,10 @@ struct StatsFinish {
         reinterpret_cast<const float2*>(p.partials[blockIdx.y]) + i64(blockIdx.x) * p.run;
     double sum = 0, square = 0;
     for (int first = threadIdx.x; first < p.run; first += 8 * kThreads) {
-      // Eight are first added in fp32, because GeForce cards are slow at fp64.
       float2 parts[8];
       HALO_UNROLL for (int n = 0; n < 8; ++n)
         parts[n] = first + n * kThreads < p.run ? partials[first + n * kThreads] : make_float2(0, 0);
-      HALO_UNROLL for (int n = 1; n < 8; ++n) parts[0].x += parts[n].x, parts[0].y += parts[n].y;
-      sum += parts[0].x, square += parts[0].y;
+      HALO_UNROLL for (int n = 0; n < 8; ++n) sum += parts[n].x, square += parts[n].y;
     }
     add_across_warp(sum, square);
     if (threadIdx.x % 32 == 0) warps[0][threadIdx.x / 32] = sum, warps[1][threadIdx.x / 32] = square;

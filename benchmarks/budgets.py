@@ -1,0 +1,71 @@
+"""Calls under `vram_budget_gb`, with the allocator really capped, beside the same call without."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import timing
+import torch
+from calls import Case, vae_of
+
+from comfy_halo.engine.pinned import HostMemory
+from comfy_halo.patches import _records, patch_vae
+
+#: Each with its budget in GiB, and what its decode is timed against.
+CASES = (
+    (Case("wan21", 1280, 720, 81), 1.5, "unbudgeted"),
+    (Case("wan21", 1920, 1080, 81), 2, "unbudgeted"),
+    (Case("wan21", 3840, 2160, 33), 6, "unbudgeted"),
+    (Case("seedvr2", 1920, 1080, 33), 6, "stock"),
+    (Case("seedvr2", 1920, 1080, 33), 4, None),
+    (Case("seedvr2", 3840, 2160, 9), 14, None),
+)
+
+
+@contextlib.contextmanager
+def capped(budget: float) -> Iterator[None]:
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    held = torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction((held + budget * timing.GIB) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def pcie_gb_per_second() -> float:
+    host, device = HostMemory(timing.GIB, pin=True), torch.empty(timing.GIB // 4, device="cuda")
+    seconds = timing.kernel_seconds(lambda: device.view(torch.uint8).copy_(host.bytes, True), 3)
+    host.close()
+    return round(timing.GIB / seconds / 1e9, 1)
+
+
+def measure(case: Case, budget: float, baseline: str | None, operation: str) -> dict[str, Any]:
+    stock = vae_of(case.family)
+    patch_vae(stock).decode(Case(case.family, 64, 64, 5).input("decode"))  # loads the weights
+    # Time does not depend on the pixels, and a large clip takes long to draw.
+    x = case._replace(frames=1).input(operation) if operation == "encode" else case.input(operation)
+    x = x.repeat(case.frames, 1, 1, 1) if operation == "encode" else x
+    work = functools.partial(getattr(patch_vae(stock, vram_budget_gb=budget), operation), x)
+    with capped(budget):
+        figures, result = timing.whole_call(work, 1)
+    record = _records.latest() or {}
+    row = {"case": str(case), "operation": operation, "budget_gib": budget} | figures
+    row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
+    row["plan"], row["fallbacks"] = record["plan"], record["fallbacks"]
+    row["finite"] = not result.sum().isnan().item()
+    del result
+    if baseline and operation == "decode":
+        other = stock if baseline == "stock" else patch_vae(stock)
+        seconds = timing.whole_call(lambda: other.decode(x), 1)[0]["seconds"]
+        row |= {"baseline": baseline, "baseline_seconds": seconds}
+        row["time_over_baseline"] = round(row["seconds"] / seconds, 2)
+    print(row, flush=True)
+    return row
+
+
+def run() -> dict[str, Any]:
+    rows = [measure(*case, operation) for case in CASES for operation in ("decode", "encode")]
+    return {"pcie_gb_per_second": pcie_gb_per_second(), "calls": rows}
