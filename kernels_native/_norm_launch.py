@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -16,18 +17,24 @@ MAX_CHANNELS = 2048
 MAX_ROWS = 65535
 
 _TABLE = 48
-_NORM = struct.Struct(f"<q2iq2i2Q9i3f144s{3 * _TABLE}Q")
+_NORM = struct.Struct(f"<q2iq2i2Q8i5f144s4x{3 * _TABLE}Q")
 _PARTIAL = struct.Struct(f"<q2i6i{2 * _TABLE}Q")
 _FINISH = struct.Struct(f"<dif{2 * _TABLE}Q")
 _KINDS = {"none": 0, "group": 1, "rms": 2}
 _BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
+_ACTIVATIONS = {True: (-math.log2(math.e), 0.0), False: (0.0, -math.inf)}
 _STATS_ROWS = 33
 
 
 @cache
-def _transform(frames: int) -> bytes:
-    rows = _winograd.transforms(frames).input if frames > 1 else ()
-    return b"".join(struct.pack("<6f", *row, *[0.0] * (6 - len(row))) for row in rows)
+def _transform(frames: int, present: tuple[bool, ...]) -> bytes:
+    padding = [0.0] * (6 - len(present))
+    return b"".join(
+        struct.pack(
+            "<6f", *(entry * real for entry, real in zip(row, present, strict=True)), *padding
+        )
+        for row in _winograd.transforms(frames).input
+    )
 
 
 def _block(channels: int) -> tuple[int, int]:
@@ -41,8 +48,14 @@ def normalise(job: NormJob) -> None:
     run = job.frames + 2 if job.frames > 1 else 1
     pixels, threads = _block(source.shape[2])
     columns = ceil_div(out.shape[1], pixels * (4 if run == 1 else 1))
-    for start in range(0, len(job.inputs), _TABLE):
-        inputs = job.inputs[start : start + _TABLE]
+    if run > 1 and not job.shape.silu:
+        raise ValueError("the Winograd form of the norm always applies SiLU")
+    # A frame of zeros has no statistics, and may read any.
+    stats = [first_frame(job.stats) if entry is None else entry for entry in job.stats]
+    batch = _TABLE if run == 1 else run
+    for start in range(0, len(job.inputs), batch):
+        inputs = job.inputs[start : start + batch]
+        present = tuple([frame is not None for frame in inputs])
         params = _NORM.pack(
             *layout(source),
             *layout(out),
@@ -53,14 +66,14 @@ def normalise(job: NormJob) -> None:
             *job.padding,
             _BORDERS[job.border],
             _KINDS[job.shape.kind],
-            job.shape.silu,
+            *_ACTIVATIONS[job.shape.silu],
             job.shape.groups / source.shape[2],
             job.shape.eps,
             job.shape.floor,
-            _transform(job.frames),
+            _transform(job.frames, present) if run > 1 else b"",
             *addresses(inputs, _TABLE),
-            *addresses(job.outputs[start : start + _TABLE], _TABLE),
-            *addresses(job.stats[start : start + _TABLE], _TABLE),
+            *addresses(job.outputs[start : start + batch], _TABLE),
+            *addresses(stats[start : start + batch], _TABLE),
         )
         grid = (columns, out.shape[0], len(inputs) // run)
         launch(f"halo_norm_f{run}", out.device, grid, threads, params)

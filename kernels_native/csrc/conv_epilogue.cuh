@@ -58,31 +58,34 @@ struct ConvEpilogue {
     return pixel / 2 * (kChannels / 2) + 16 * group + i / 2 * 4 + pixel % 2 * 2 + i % 2;
   }
 
-  // `crowded`: the other accumulators leave few registers, so one group goes first to free some.
-  HALO_DEVICE void store(const ConvParams& p, const ConvJob& job, int frame, bool crowded,
-                         float (&sum)[kSize]) const {
+  // `locate` makes the thread's epilogue. `crowded`: the other accumulators leave few registers, so
+  // one group goes first to free some, and each phase works out its addresses anew.
+  template <class Locate>
+  HALO_DEVICE static void store(const ConvParams& p, const ConvJob& job, int frame, bool crowded,
+                                Locate locate, float (&sum)[kSize]) {
     if (!job.out[frame]) return;
     if constexpr (kGroups > 1) {
       if (crowded) {
-        store_groups<0, 1>(p, job, frame, sum);
-        return store_groups<1, kGroups>(p, job, frame, sum);
+        store_groups<0, 1>(p, job, frame, locate, sum);
+        return store_groups<1, kGroups>(p, job, frame, locate, sum);
       }
     }
-    store_groups<0, kGroups>(p, job, frame, sum);
+    const ConvEpilogue located = locate();
+    store_groups<0, kGroups>(p, job, frame, [&] { return located; }, sum);
   }
 
   // Each phase runs straight through the groups, under one branch: a lone warp on its scheduler
   // needs that many independent instructions to get through quickly.
-  template <int kFrom, int kTo>
-  HALO_DEVICE void store_groups(const ConvParams& p, const ConvJob& job, int frame,
-                                float (&sum)[kSize]) const {
-    apply_affine<kFrom, kTo>(p, job, sum);
-    if (job.residual[frame]) add_residual<kFrom, kTo>(p, job.residual[frame], sum);
-    if (p.stats_pitch) measure<kFrom, kTo>(p, job.stats[frame], sum);
+  template <int kFrom, int kTo, class Locate>
+  HALO_DEVICE static void store_groups(const ConvParams& p, const ConvJob& job, int frame,
+                                       Locate locate, float (&sum)[kSize]) {
+    locate().template apply_affine<kFrom, kTo>(p, job, sum);
+    if (job.residual[frame]) locate().template add_residual<kFrom, kTo>(p, job.residual[frame], sum);
+    if (p.stats_pitch) locate().template measure<kFrom, kTo>(p, job.stats[frame], sum);
     if (p.out.dtype == kBFloat)
-      write<kFrom, kTo, true>(p, job.out[frame], sum);
+      locate().template write<kFrom, kTo, true>(p, job.out[frame], sum);
     else
-      write<kFrom, kTo, false>(p, job.out[frame], sum);
+      locate().template write<kFrom, kTo, false>(p, job.out[frame], sum);
   }
 
   HALO_DEVICE int first_channel() const { return channel + thread % 4 * 8; }

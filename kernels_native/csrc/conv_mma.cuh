@@ -145,7 +145,7 @@ struct ConvMma {
       }
     };
     run_job<kFrames, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
-      epilogue().store(p, job, frame, false, sum);
+      Epilogue::store(p, job, frame, false, epilogue, sum);
     });
   }
 };

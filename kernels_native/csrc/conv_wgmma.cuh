@@ -145,7 +145,7 @@ struct ConvWgmma {
     run_job<kFrames, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
       const bool crowded = (kFrames - frame) * Epilogue::kSize > 160;
       // An odd count of tiles leaves the last cluster one that only shares the loading.
-      if (tile.pixel_tile < p.pixel_tiles) epilogue().store(p, job, frame, crowded, sum);
+      if (tile.pixel_tile < p.pixel_tiles) Epilogue::store(p, job, frame, crowded, epilogue, sum);
     });
   }
 

@@ -2,7 +2,8 @@
 //
 // A thread owns eight channels and keeps four or six vectors in flight. With kFrames == 1 they
 // are different pixels of one frame, and the frame may be padded. Otherwise they are one pixel of
-// kFrames frames, which are normalised and then mixed by `transform` into as many fp16 frames.
+// kFrames frames, which are normalised, put through SiLU, and mixed
+// by `transform` into as many fp16 frames.
 // A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
 #pragma once
 #include "common.cuh"
@@ -17,22 +18,32 @@ struct NormParams {
   u64 gain, shift;  // fp32 [channels]
   i32 height, width, channels;
   i32 out_width, top, left, border;
-  i32 kind, silu;
+  i32 kind;
+  float slope, offset;  // of activate()
   float groups_per_channel;
   float eps;    // added to the mean square
   float floor;  // the least that the root mean square counts as
-  float transform[6][6];
+  float transform[6][6];  // with zeros in the columns of frames of zeros
   u64 in[48];  // zero for a frame of zeros
   u64 out[48];
   u64 stats[48];  // fp32 [groups][mean, 1 / deviation]
 };
-static_assert(sizeof(NormParams) == 1392, "_norm_launch.py packs this layout");
+static_assert(sizeof(NormParams) == 1400, "_norm_launch.py packs this layout");
 
-HALO_DEVICE float silu(float x) {
+// x / (1 + 2^(x * slope + offset)): SiLU, or with a slope of 0 and an offset of minus infinity, x.
+HALO_DEVICE float activate(float x, float slope, float offset) {
   float exponential, reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(fmaf(x, slope, offset)));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + exponential));
   return x * reciprocal;
+}
+
+// SiLU of 2 * half in two instructions, for the Winograd form, which instructions bound rather than
+// bandwidth. Its error is within an fp16 rounding, well under what the transform adds anyway.
+HALO_DEVICE float silu_of_double(float half) {
+  float tangent;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
+  return fmaf(half, tangent, half);
 }
 
 template <int kFrames>
@@ -79,7 +90,7 @@ struct Norm {
     const int lanes = p.channels / 8, pixels = blockDim.x / lanes;
     const int pixel = threadIdx.x / lanes, channel = 8 * (threadIdx.x - pixel * lanes);
     const int y = source_of(int(blockIdx.y) - p.top, p.height, p.border);
-    auto frame_of = [&](int item) { return kFrames == 1 ? blockIdx.z : blockIdx.z * kFrames + item; };
+    auto frame_of = [&](int item) { return kFrames == 1 ? blockIdx.z : item; };
     auto column_of = [&](int item) {
       return int(kFrames == 1 ? blockIdx.x * kItems + item : blockIdx.x) * pixels + pixel;
     };
@@ -89,8 +100,8 @@ struct Norm {
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
       const int x = source_of(column_of(item) - p.left, p.width, p.border);
       const u64 frame = p.in[frame_of(item)];
-      real[item] = frame && x >= 0 && y >= 0 && column_of(item) < p.out_width;
-      vectors[item] = load_vector(frame + p.in_layout.offset(y, x) + 2 * channel, real[item]);
+      real[item] = (kFrames > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
+      vectors[item] = load_vector(frame + (p.in_layout.offset(y, x) + 2 * channel), real[item] && frame);
     }
 
     float means[kItems], scales[kItems];
@@ -102,6 +113,9 @@ struct Norm {
       float gain[4] = {1, 1, 1, 1}, shift[4] = {};
       if (p.gain) load_constants(reinterpret_cast<const float*>(p.gain) + first, gain);
       if (p.shift) load_constants(reinterpret_cast<const float*>(p.shift) + first, shift);
+      if constexpr (kFrames > 1) {
+        HALO_UNROLL for (int i = 0; i < 4; ++i) gain[i] *= 0.5f, shift[i] *= 0.5f;
+      }
       if (p.kind == kGroupNorm) {
         if constexpr (kFrames == 1) {
           HALO_UNROLL for (int i = 0; i < 4; ++i) {
@@ -125,8 +139,7 @@ struct Norm {
           HALO_UNROLL for (int i = 0; i < 2; ++i) {
             float value = fmaf(values[item][i], scales[item], -means[item]);
             value = fmaf(value, gain[2 * pair + i], shift[2 * pair + i]);
-            if (p.silu) value = silu(value);
-            values[item][i] = real[item] ? value : 0;
+            values[item][i] = kFrames > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
           }
         }
         HALO_UNROLL for (int item = 0; item < kItems; ++item)
@@ -137,13 +150,13 @@ struct Norm {
 
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
       const u64 frame = p.out[frame_of(item)];
-      store_vector(frame + p.out_layout.offset(blockIdx.y, column_of(item)) + 2 * channel,
-                   vectors[item], frame && column_of(item) < p.out_width);
+      const u64 to = frame + (p.out_layout.offset(blockIdx.y, column_of(item)) + 2 * channel);
+      store_vector(to, vectors[item], frame && real[item]);
+      store_vector(to, Vector{}, frame && !real[item] && column_of(item) < p.out_width);
     }
   }
 
   HALO_DEVICE static float2 group_stats(const Params& p, int frame, int channel) {
-    if (!p.stats[frame]) return make_float2(0, 0);
     const int group = (channel + 0.5f) * p.groups_per_channel;
     return __ldg(reinterpret_cast<const float2*>(p.stats[frame]) + group);
   }
