@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..kernels_native._frames import ceil_div, round_up
-from .program import Conv, Program, Size
+from .program import Conv, Modulate, Pool, Program, Size, Stage
 
 
 class Bands(NamedTuple):
@@ -28,8 +28,26 @@ def source_rows(conv: Conv, rows: range) -> range:
     """The rows under a convolution's ``rows``, padding included."""
     if conv.upsample:
         return range(rows.start // 2 - 1, rows.stop // 2 + 1)
+    rows = coarser(rows, conv.side)
     step, top = conv.stride[1], conv.padding[0][0]
     return range(rows.start * step - top, (rows.stop - 1) * step - top + conv.kernel[1])
+
+
+def coarser(rows: range, side: int) -> range:
+    return range(rows.start // side, ceil_div(rows.stop, side))
+
+
+def finer(rows: range, side: int) -> range:
+    return range(rows.start * side, rows.stop * side)
+
+
+def _rows_read(stage: Stage, rows: range) -> list[range]:
+    """What ``rows`` of a stage read of each of its sources."""
+    if isinstance(stage, Conv):
+        return [source_rows(stage, rows), *[coarser(rows, stage.scale)] * 2]
+    if isinstance(stage, Pool):
+        return [finer(rows, stage.side), rows]
+    return [rows, coarser(rows, stage.side)] if isinstance(stage, Modulate) else [rows]
 
 
 def cut(program: Program, sizes: list[Size], band_rows: int) -> dict[int, Bands]:
@@ -56,20 +74,18 @@ def cut(program: Program, sizes: list[Size], band_rows: int) -> dict[int, Bands]
         else:
             scale = round(height / lowest)
             ends = [scale * (band * band_rows + band_rows // 2) for band in range(count)]
-        doubled = isinstance(stage, Conv) and stage.upsample is not None
+        multiple = stage.scale if isinstance(stage, Conv) else 1
         edges = [0]
         for end in ends[:-1]:
-            edges.append(min(max(round_up(end, 2 if doubled else 1), edges[-1]), height))
+            edges.append(min(max(round_up(end, multiple), edges[-1]), height))
         edges.append(height)
         bands = found[index] = Bands(
             edges, None if is_whole(index) else _starts(edges, wanted[index])
         )
 
-        if isinstance(stage, Conv):
-            own = [bands.rows(band) for band in range(count)]
-            wanted[stage.source].append([source_rows(stage, r) if r else range(0) for r in own])
-            for other in program.sources(index)[1:]:
-                wanted[other].append([rows or range(0) for rows in own])
+        own = [bands.rows(band) for band in range(count)]
+        for which, source in enumerate(program.sources(index)):
+            wanted[source].append([_rows_read(stage, r)[which] if r else range(0) for r in own])
     return found
 
 

@@ -1,4 +1,4 @@
-"""Carries out a plan: one allocation, then step after step, on whichever back end it was made for."""
+"""Carries out a plan: one allocation, then step after step, on the back end it was made for."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels_native import _backend
 from ..kernels_native._frames import ConvJob, EmitJob, Filter, IngestJob, NormJob, ValueMap
-from . import steps
+from . import steps, torch_steps
 from .filters import Weights, derive
 from .plan import Plan
+from .program import depth
 from .spill import Spill
 from .steps import Buffer, View, Views
 from .transfer import Sink, Source
@@ -108,8 +108,10 @@ class _Executor:
     def frames(self, views: Views) -> list[Tensor | None]:
         return [view and self.tensor(view) for view in views]
 
-    def vector(self, layer: str, which: int) -> Tensor | None:
+    def vector(self, layer: str | None, which: int) -> Tensor | None:
         """A layer's weight (0) or bias (1), flat and in fp32."""
+        if layer is None:
+            return None
         if (layer, which) not in self.vectors:
             with self.weights.layer(layer) as pair:
                 found = pair[which]
@@ -127,6 +129,8 @@ class _Executor:
         taps, height = self.plan.program.input.taps, self.plan.size.height
         rows = range(max(step.rows.start - taps // 2, 0), min(step.rows.stop + taps // 2, height))
         clip = self.source.fetch(step.clip, step.frames, rows)
+        if (patch := self.plan.program.input.patch) > 1:
+            clip = torch_steps.patches(clip, patch).flatten(3)
         top = step.rows.start - rows.start
         self.backend.ingest(IngestJob(clip, self.all(step.outputs), taps, self.input_values, top))
 
@@ -140,12 +144,23 @@ class _Executor:
         partials, stats = self.all(step.inputs), self.all(step.outputs)
         self.backend.finish(step.norm.shape, partials, stats, step.frame_values)
 
+    def merge(self, step: steps.Merge) -> None:
+        torch_steps.merge(self.all(step.inputs), self.tensor(step.outputs[0]))
+
+    def rescale(self, step: steps.Rescale) -> None:
+        for frame, by in zip(self.all(step.outputs), self.all(step.inputs), strict=True):
+            torch_steps.modulate(frame, by, step.top)
+
+    def average(self, step: steps.Average) -> None:
+        residuals = self.frames(step.residuals or [None] * len(step.outputs))
+        for cell, residual, out in zip(step.inputs, residuals, step.outputs, strict=True):
+            torch_steps.pool(step.pool, self.frames(cell), residual, self.tensor(out))
+
     def normalise(self, step: steps.Normalise) -> None:
         gain, shift = self.vector(step.norm.layer, 0), self.vector(step.norm.layer, 1)
         frames = self.frames(step.inputs), self.frames(step.outputs)
-        self.backend.normalise(
-            NormJob(step.norm.shape, *frames, gain, shift, self.frames(step.stats), step.frames)
-        )
+        form = self.frames(step.stats), step.frames, step.padding, step.border
+        self.backend.normalise(NormJob(step.norm.shape, *frames, gain, shift, *form))
 
     def convolve(self, step: steps.Convolve) -> None:
         frames = self.frames
@@ -166,18 +181,26 @@ class _Executor:
         )
 
     def attend(self, step: steps.Attend) -> None:
-        for frame, out in zip(self.all(step.inputs), self.all(step.outputs), strict=True):
-            query, key, value = frame.flatten(0, 1)[None, None].chunk(3, dim=3)
-            out.copy_(F.scaled_dot_product_attention(query, key, value).reshape(out.shape))
+        inputs, outputs = self.all(step.inputs), self.all(step.outputs)
+        if step.context:
+            torch_steps.attend(inputs[0], self.tensor(step.context), outputs)
+            return
+        for frame, out in zip(inputs, outputs, strict=True):
+            torch_steps.attend(frame, frame, [out])
 
     def emit(self, step: steps.Emit) -> None:
         output = self.plan.program.output
-        bias = self.vector(output.bias_layer, 1) if output.bias_layer else None
+        bias = self.vector(output.bias_layer, 1)
+        bias = None if bias is None else bias[: depth(output)]
         inputs = [self.frames(taps) for taps in step.inputs]
         with self.sink.receive(step.clip, step.frames, step.rows) as out:
+            cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None
+            deep = out if cells is None else out.new_empty(cells.shape).flatten(3)
             self.backend.emit(
-                EmitJob(inputs, out, output.column_taps, bias, self.output_values, self.not_finite)
+                EmitJob(inputs, deep, output.column_taps, bias, self.output_values, self.not_finite)
             )
+            if cells is not None:
+                cells.copy_(deep.view(cells.shape))
 
 
 _HANDLERS: dict[type, Callable[[_Executor, Any], None]] = {
@@ -186,6 +209,9 @@ _HANDLERS: dict[type, Callable[[_Executor, Any], None]] = {
     steps.Copy: _Executor.copy,
     steps.Accumulate: _Executor.accumulate,
     steps.Finish: _Executor.finish,
+    steps.Merge: _Executor.merge,
+    steps.Rescale: _Executor.rescale,
+    steps.Average: _Executor.average,
     steps.Normalise: _Executor.normalise,
     steps.Convolve: _Executor.convolve,
     steps.Attend: _Executor.attend,

@@ -6,6 +6,7 @@ covers a clip's first frames, single images and upsampling in time.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels_native._frames import FilterShape, FilterValues
-from .program import Conv, History, Upsample
+from .program import Conv, History, Pick, Picks, Upsample
 
 
 class Weights(Protocol):
@@ -33,8 +34,9 @@ class Tap(NamedTuple):
 class Recipe(NamedTuple):
     #: Where each of the layer's time taps falls; None is on zeros.
     taps: tuple[Tap | None, ...]
-    #: Which part of the layer's output channels.
+    #: Which part of the layer's output channels, and which row of its skip's picks.
     part: int = 0
+    skip_part: int = 0
 
 
 def causal_window(last: int, length: int, history: History) -> list[int | None]:
@@ -46,12 +48,23 @@ def whole_recipe(conv: Conv) -> Recipe:
     return Recipe(tuple(Tap(slot) for slot in range(conv.kernel[0])))
 
 
-def recipe_for(conv: Conv, frame: int) -> tuple[Recipe, list[int]]:
+def window(conv: Conv, time: int, length: int, total: int) -> list[int | None]:
+    """The ``length`` frames that end with the last one read at ``time``, of ``total``."""
+    frames = causal_window(time * conv.stride[0] + conv.ahead, length, conv.history)
+    first = int(bool(time and conv.restart and len(conv.restart.around(0, total)) == 1))
+    return [frame if frame is None else min(max(frame, first), total - 1) for frame in frames]
+
+
+def recipe_for(conv: Conv, frame: int, source_frames: int) -> tuple[Recipe, list[int]]:
     """The recipe of one output frame, and the input frame in each of its slots."""
-    time, part = _undoubled(frame) if conv.split == 2 else (frame, 0)
+    time, part = origin(frame, conv.split, conv.picks)
+    skip_part = 0
+    if conv.skip and (picks := conv.skip.picks):
+        skip_part = picks.index(picks[origin(frame, conv.skip.frames, picks)[1]])
+    total = 1 + (source_frames - 1) * (conv.upsample.frames if conv.upsample else 1)
     frames: list[int] = []
     taps: list[Tap | None] = []
-    for tapped in causal_window(time * conv.stride[0], conv.kernel[0], conv.history):
+    for tapped in window(conv, time, conv.kernel[0], total):
         if tapped is None or (tapped == 0 and conv.first_frame == "detach"):
             taps.append(None)
             continue
@@ -60,7 +73,12 @@ def recipe_for(conv: Conv, frame: int) -> tuple[Recipe, list[int]]:
         if source not in frames:
             frames.append(source)
         taps.append(Tap(frames.index(source), phase if upsample and upsample.expansion else 0))
-    return Recipe(tuple(taps), part), frames
+    return Recipe(tuple(taps), part, skip_part), frames
+
+
+def origin(frame: int, factor: int, picks: Picks = ()) -> tuple[int, int]:
+    """The frame that an expansion in time makes ``frame`` from, and which phase of it that is."""
+    return (0, len(picks) - 1) if picks and not frame else divmod(frame + factor - 1, factor)
 
 
 def _undoubled(frame: int) -> tuple[int, int]:
@@ -70,8 +88,8 @@ def _undoubled(frame: int) -> tuple[int, int]:
 
 def derive(
     conv: Conv, recipe: Recipe, shape: FilterShape, weights: Weights, held: ExitStack
-) -> list[FilterValues]:
-    """One filter, or one for each output phase of an upsample. ``held`` keeps the layers alive."""
+) -> Iterator[FilterValues]:
+    """One filter for each output phase in space. ``held`` keeps the layers alive."""
     layers = [held.enter_context(weights.layer(name)) for name in conv.layers]
     weight, bias = layers[0]
     if len(layers) > 1:
@@ -82,26 +100,55 @@ def derive(
     if conv.arrangement == "unfolded":
         weight = weight.permute(0, 3, 4, 1, 2).flatten(1, 3)[..., None, None]
     elif conv.arrangement == "taps":
-        weight, bias = weight.permute(2, 4, 0, 1, 3).flatten(0, 2)[:, :, None, :, None], None
-    if len(weight) != conv.channels:
-        rows = slice(recipe.part * conv.channels, (recipe.part + 1) * conv.channels)
-        weight, bias = weight[rows], None if bias is None else bias[rows]
+        weight, bias = _taps_as_channels(conv, weight), None
 
     if conv.upsample:
-        return _fold(conv.upsample, recipe, weight, bias, weights, held)
-    skip = None
-    if conv.skip:
-        skip, skip_bias = held.enter_context(weights.layer(conv.skip.layer))
-        skip = skip.flatten(1)
-        if skip_bias is not None:
-            bias = skip_bias if bias is None else bias.float() + skip_bias
+        filters = iter(_fold(conv.upsample, recipe, weight, bias, weights, held))
+    else:
+        picks = conv.picks[recipe.part] if conv.picks else (Pick(recipe.part * conv.channels),)
+        rows = [slice(start, start + step * conv.channels, step) for start, step, _ in picks]
+        filters = (
+            FilterValues(_merge_time(weight[own], recipe), None if bias is None else bias[own])
+            for own in rows
+        )
+    for phase, values in enumerate(filters):
+        if conv.skip and conv.skip.layer:
+            skip, skip_bias = held.enter_context(weights.layer(conv.skip.layer))
+            if skip_bias is not None and values.bias is not None:
+                skip_bias = values.bias.float() + skip_bias
+            either = values.bias if skip_bias is None else skip_bias
+            values = FilterValues(values.weight, either, skip.flatten(1))
+        elif conv.skip:
+            pick = conv.skip.picks[recipe.skip_part][phase]
+            values = values._replace(skip=_selection(pick, shape, weight))
+        yield _padded(values, shape)
 
-    weight = _merge_time(weight, recipe)
+
+def _taps_as_channels(conv: Conv, weight: Tensor) -> Tensor:
+    """The outputs become (time tap, column tap, channel), or (time tap, channel)."""
+    if conv.kernel[2] == 1:
+        weight = weight[: conv.channels // (3 * weight.shape[2])]
+        return weight.permute(2, 4, 0, 1, 3).flatten(0, 2)[:, :, None, :, None]
+    return weight[: conv.channels // weight.shape[2]].movedim(2, 0).flatten(0, 1)[:, :, None]
+
+
+def _selection(pick: Pick, shape: FilterShape, like: Tensor) -> Tensor:
+    """The 0/1 matrix that makes a choice of channels."""
+    outputs = torch.arange(shape.out_channels, device=like.device)
+    chosen = (pick.start + outputs * pick.step) // pick.repeat % shape.skip_channels
+    return like.new_zeros((len(chosen), shape.skip_channels)).scatter_(1, chosen[:, None], 1)
+
+
+def _padded(values: FilterValues, shape: FilterShape) -> FilterValues:
+    """Zeros for the channels that only fill up a vector."""
+    weight, bias, skip = values
     more_out, more_in = shape.out_channels - len(weight), shape.in_channels - weight.shape[1]
     if more_out or more_in:
         weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, more_in, 0, more_out))
         bias = None if bias is None else F.pad(bias, (0, more_out))
-    return [FilterValues(weight, bias, skip)]
+    if skip is not None and skip.shape != (shape.out_channels, shape.skip_channels):
+        skip = F.pad(skip, (0, shape.skip_channels - skip.shape[1], 0, more_out))
+    return FilterValues(weight, bias, skip)
 
 
 def _time_runs(recipe: Recipe) -> dict[Tap, slice]:
@@ -190,6 +237,10 @@ def derive_bytes(conv: Conv, shape: FilterShape) -> int:
     """A bound on the memory that ``derive`` takes from torch, a cast of the layer included."""
     matrix = 4 * shape.in_channels * shape.out_channels
     taps = conv.kernel[0] * conv.kernel[1] * conv.kernel[2] * conv.split
-    if conv.upsample is None:
-        return matrix * taps
-    return matrix * (taps + 16 * shape.kernel[0] + (150 if conv.upsample.expansion else 9))
+    selections = 8 * shape.out_channels * shape.skip_channels * bool(conv.skip and conv.skip.picks)
+    if conv.upsample:
+        taps += 16 * shape.kernel[0] + (150 if conv.upsample.expansion else 9)
+    elif conv.side > 1:
+        # All phases in 16 bits, and the merged taps of two.
+        taps = taps * conv.side**2 // 2 + 2 * taps // conv.split
+    return matrix * taps + selections

@@ -25,12 +25,8 @@ def _convs(program: Program) -> list[tuple[int, Conv]]:
 
 def _is_plain(conv: Conv) -> bool:
     """No resampling, and no rule for the first frame."""
-    return (conv.stride, conv.split, conv.first_frame, conv.upsample) == (
-        (1, 1),
-        1,
-        "convolve",
-        None,
-    )
+    resamples = (conv.stride, conv.split, conv.scale) != ((1, 1), 1, 1)
+    return not resamples and conv.first_frame == "convolve"
 
 
 def _is_3x3(conv: Conv) -> bool:
@@ -58,6 +54,7 @@ def _absorb_skips(program: Program) -> Program:
             and _is_plain(added)
             and (added.kernel, added.norm, added.residual) == ((1, 1, 1), None, None)
             and len(added.layers) == 1
+            and not (conv.skip or added.skip)
         ):
             skip = Skip(added.source, added.layers[0])
             program = _with(program, index, replace(conv, residual=None, skip=skip))
@@ -66,12 +63,16 @@ def _absorb_skips(program: Program) -> Program:
 
 def _unfold_thin_input(program: Program) -> Program:
     """Three channels would leave most of every 32-channel chunk empty; 27 fill it."""
-    readers = [(index, conv) for index, conv in _convs(program) if 0 in program.sources(index)]
-    index, conv = readers[0]
+    readers = [index for index in program.live() if 0 in program.sources(index)]
+    index, conv = readers[0], program.stages[readers[0]]
     if (
         len(readers) > 1
         or 9 * program.input.channels > _THIN_LIMIT
+        or program.input.patch > 1
+        or not isinstance(conv, Conv)
         or conv.norm
+        or conv.skip
+        or conv.border != "zero"
         or not _is_3x3(conv)
     ):
         return program
@@ -86,16 +87,19 @@ def _split_thin_output(program: Program) -> Program:
     conv = program.stages[program.output.source]
     if not isinstance(conv, Conv) or not _is_3x3(conv) or conv.residual is not None or conv.skip:
         return program
-    channels = conv.kernel[0] * 3 * conv.channels
-    if channels > _THIN_LIMIT or conv.arrangement != "plain":
+    channels = conv.kernel[0] * conv.channels
+    # The Output knows no border but zeros, and no frame but earlier ones.
+    columns = 3 if 3 * channels <= _THIN_LIMIT and conv.border == "zero" else 1
+    thin = conv.channels < _THIN_LIMIT // 4 and channels * columns > conv.channels
+    if not thin or conv.ahead or conv.restart or conv.arrangement != "plain":
         return program
-    taps = replace(
-        conv, channels=channels, kernel=(1, 3, 1), padding=((1, 1), (0, 0)), arrangement="taps"
-    )
+    taps = replace(conv, channels=channels * columns, kernel=(1, 3, 3), arrangement="taps")
+    if columns == 3:
+        taps = replace(taps, kernel=(1, 3, 1), padding=((1, 1), (0, 0)))
     output = replace(
         program.output,
         time_taps=conv.kernel[0],
-        column_taps=3,
+        column_taps=columns,
         history=conv.history,
         bias_layer=conv.layers[0],
     )

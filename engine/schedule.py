@@ -109,7 +109,7 @@ class _Scheduler:
         return min((start or 1) + length, self.sizes[index].frames)
 
     def _make_whole_stages(self, last: int, stop: int) -> None:
-        """Finishes a segment's whole frames first, so that their halos are out of the bands' way."""
+        """Finishes a segment's whole frames first, so their halos are out of the bands' way."""
         for index in self.bands if self._band_count(last) > 1 and self.band_major else ():
             if self._band_count(index) == 1:
                 frame = ceil_div((stop - 1) * self._rate(index), self._rate(last))

@@ -8,7 +8,7 @@ from ..kernels_native import _backend
 from ..kernels_native._frames import FilterShape
 from . import steps
 from .bands import Bands
-from .program import Conv, Program, Size
+from .program import Conv, Modulate, Program, Size
 from .steps import Buffer, Step, View
 from .target import Target, stored_channels
 
@@ -26,10 +26,10 @@ class Statistics:
         self._backend, self._steps = target.backend, done
         #: The group norm that reads each stage that has one.
         self.norms = {
-            conv.source: conv.norm
+            stage.source: stage.norm
             for index in bands
-            if isinstance(conv := program.stages[index], Conv)
-            if conv.norm and conv.norm.shape.kind == "group"
+            if isinstance(stage := program.stages[index], Conv | Modulate)
+            if stage.norm and stage.norm.shape.kind == "group"
         }
         #: By (stage, frame), as are the rest.
         self.finished: dict[tuple[int, int], View] = {}
@@ -46,7 +46,7 @@ class Statistics:
         if shape.backend not in _backend.TENSOR_CORE:
             return None
         self._fused.add((index, frame))
-        scale = 2 if isinstance(conv, Conv) and conv.upsample else 1
+        scale = conv.scale if isinstance(conv, Conv) else 1
         width = self._sizes[index].width // scale
         slots = [_backend.stats_slots(shape, rows // scale, width) for rows in self._heights(index)]
         shares = [count for count in slots for _ in range(scale**2)]
@@ -68,6 +68,21 @@ class Statistics:
                 self.finished[index, frame] = View(Buffer((norm.shape.groups, 2), torch.float32))
             stats = [self.finished[index, frame] for frame in frames]
             self._steps.append(steps.Finish(norm, edges[-1] * row[0] * row[1], partials, stats))
+            for frame in frames:
+                self._merge(index, frame)
+
+    def sharing(self, index: int, frame: int) -> range:
+        """The frames whose values make a frame's statistics."""
+        span = self.norms[index].span
+        return span.around(frame, self._sizes[index].frames) if span else range(frame, frame + 1)
+
+    def _merge(self, index: int, frame: int) -> None:
+        frames = self.sharing(index, frame)
+        if len(frames) > 1 and frame == frames[-1]:
+            inputs = [self.finished[index, each] for each in frames]
+            merged = View(Buffer(inputs[0].shape, torch.float32))
+            self._steps.append(steps.Merge(inputs, [merged]))
+            self.finished.update({(index, each): merged for each in frames})
 
     def _heights(self, index: int) -> list[int]:
         bands = self._bands[index]

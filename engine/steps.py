@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels_native._frames import FilterShape, round_up
+from ..kernels_native._frames import Border, FilterShape, round_up
 from .filters import Recipe
-from .program import Conv, Norm
+from .program import Conv, Norm, Pool
 
 ALIGNMENT = 256
 
@@ -69,6 +69,13 @@ class Finish(NamedTuple):
     outputs: Sequence[View]
 
 
+class Merge(NamedTuple):
+    """Several frames' statistics into one."""
+
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+
+
 class Normalise(NamedTuple):
     norm: Norm
     frames: int
@@ -77,6 +84,23 @@ class Normalise(NamedTuple):
     outputs: Views
     #: The outputs should follow one another, for a library that wants one tensor.
     together: bool
+    padding: tuple[int, int] = (0, 0)
+    border: Border = "zero"
+
+
+class Rescale(NamedTuple):
+    """Scales and shifts each output, in place, by its input's coarser pixels."""
+
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    top: int
+
+
+class Average(NamedTuple):
+    pool: Pool
+    inputs: Sequence[Views]
+    residuals: Views
+    outputs: Sequence[View]
 
 
 class Job(NamedTuple):
@@ -98,6 +122,8 @@ class Convolve(NamedTuple):
 class Attend(NamedTuple):
     inputs: Sequence[View]
     outputs: Sequence[View]
+    #: A whole clip's frames, one below the other. The one input is then the outputs' rows of it.
+    context: View | None = None
 
 
 class Emit(NamedTuple):
@@ -107,7 +133,8 @@ class Emit(NamedTuple):
     inputs: Sequence[Views]
 
 
-Step = Pack | Load | Copy | Accumulate | Finish | Normalise | Convolve | Attend | Emit
+_Statistics = Accumulate | Finish | Merge
+Step = Pack | Load | Copy | _Statistics | Normalise | Rescale | Average | Convolve | Attend | Emit
 
 
 def _buffers(*groups: Iterable[View | None]) -> list[Buffer]:
@@ -121,6 +148,10 @@ def reads(step: Step) -> list[Buffer]:
         return _buffers(step.inputs, step.stats)
     if isinstance(step, Emit):
         return _buffers(*step.inputs)
+    if isinstance(step, Average):
+        return _buffers(*step.inputs, step.residuals)
+    if isinstance(step, Rescale):
+        return _buffers(step.inputs, step.outputs)
     return [] if isinstance(step, Pack | Load) else _buffers(step.inputs)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ..kernels_native._backend import Backend
 from ..kernels_native._frames import FilterShape, round_up
-from .program import Conv, Input, Program
+from .program import Conv, Input, Modulate, Program, depth
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Target:
     left_to_cudnn: frozenset[FilterShape] = frozenset()
 
     def stage_dtype(self, program: Program, index: int) -> torch.dtype:
-        return self.narrow if index in (0, program.output.source) else self.dtype
+        normalised = isinstance(program.stages[index], Modulate)
+        return self.narrow if normalised or index in (0, program.output.source) else self.dtype
 
     def filter_shape(self, program: Program, conv: Conv) -> FilterShape:
         """The filter of a layer's steady state; a clip's first frames have fewer time taps."""
@@ -33,7 +34,7 @@ class Target:
         winograd = (
             conv.norm is not None
             and conv.norm.shape.in_quads(in_channels)
-            and (conv.kernel, conv.stride, conv.split) == ((3, 3, 3), (1, 1), 1)
+            and (conv.kernel, conv.stride, conv.split, conv.side) == ((3, 3, 3), (1, 1), 1, 1)
         )
         shape = FilterShape(
             self.backend.name,
@@ -58,4 +59,4 @@ class Target:
 def stored_channels(program: Program, index: int) -> int:
     """A stage's channels, padded to whole 16-byte vectors."""
     stage = program.stages[index]
-    return round_up(stage.channels * (stage.taps**2 if isinstance(stage, Input) else 1), 8)
+    return round_up(depth(stage) * (stage.taps**2 if isinstance(stage, Input) else 1), 8)

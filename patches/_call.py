@@ -1,4 +1,4 @@
-"""One decode or encode on the engine: checks, planning, progress, second attempts and the record."""
+"""One decode or encode on the engine: checks, planning, progress, retries and the record."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ..engine.plan import Call, Plan, lowest_size, output_size
-from ..engine.program import Size
+from ..engine.program import Conv, Size
 from ..engine.run import Destination, run
 from ..kernels_native import _loader
 from ..kernels_native._frames import ValueMap
-from . import _guard, _memory, _targets
+from . import _foreign, _guard, _memory, _targets
 from ._options import Options
 from ._records import CallRecord, publish
 from ._weights import HostWeights
-from .families.reader import Family, Half
+from .families.reader import Family, Half, Stock, Unrecognised
 
 _PROGRESS_STEPS = 100
 
@@ -41,6 +41,8 @@ class Patch:
     reason: str = ""
     #: The id of the node that made it.
     owner: str | None = None
+    #: Those of the model's layers when it was read.
+    padding_modes: dict[str, str] = field(default_factory=dict)
 
     @property
     def active(self) -> bool:
@@ -53,12 +55,21 @@ class Patch:
         facts = self.stock.device, self.stock.vae_dtype, self.options.budget_bytes
         if reason := _targets.slower_than_stock(*facts):
             return f"{self.family.name}: ComfyUI's own code runs, because {reason}."
+        for theirs, ours in (("decode", "encode"), ("encode", "decode")):
+            if isinstance(half := getattr(self.family, theirs), Stock):
+                return (
+                    f"{self.family.name}: {ours} runs on Halo. "
+                    f"ComfyUI's own {theirs} runs, because {half.reason}."
+                )
         return f"{self.family.name}: decode and encode run on Halo."
 
     def half(self, operation: str) -> Half:
         if self.family is None:
             raise Declined(self.reason)
-        return self.family.decode if operation == "decode" else self.family.encode
+        half = self.family.decode if operation == "decode" else self.family.encode
+        if isinstance(half, Stock):
+            raise Declined(half.reason)
+        return half
 
     def run_stock(
         self, operation: str, x: Tensor, reason: str, work: Callable[[], Tensor]
@@ -78,16 +89,21 @@ def describe(
     """The call for a method's argument, its input as ``[N, T, H, W, C]``, and any fallbacks."""
     half = patch.half(operation)
     assert patch.family is not None
-    given, x = list(x.shape), half.enter(x)
+    try:
+        given, x = list(x.shape), half.enter(x)
+    except Unrecognised as error:
+        raise Declined(str(error)) from None
     what, channels = "latent" if operation == "decode" else "clip", half.program.input.channels
     if x.dim() != 5 or x.shape[1] != channels:
         raise ValueError(
             f"This {what} has shape {given}, but the {patch.family.name} VAE takes "
-            f"[batch, {channels}, frames, height, width]."
+            f"[batch, {half.probe[0]}, {'frames, ' * (len(half.probe) == 4)}height, width]."
             + (" It was probably made for another model." if operation == "decode" else "")
         )
     size = Size(*x.shape[2:])
-    if not x.numel() or min(lowest_size(half.program, size)) < 1:
+    frames, *sides = lowest_size(half.program, size)
+    reflects = any(isinstance(s, Conv) and s.border == "reflect" for s in half.program.stages)
+    if not x.numel() or frames < 1 or min(sides) < 1 + reflects:
         raise ValueError(f"This {what} is too small to {operation}: its shape is {given}.")
     if reason := _targets.slower_than_stock(device, dtype, patch.options.budget_bytes):
         raise Declined(reason)
@@ -131,15 +147,18 @@ class Work:
     ) -> None:
         """``destination`` is asked for each attempt, and told whether its result is final."""
         half = self.patch.half(self.operation)
+        if problem := _foreign.in_layers(self.model, self.patch.padding_modes):
+            raise Declined(problem)
         if problem := _guard.disagreement(
             self.model, self.operation, half, plan.target, self.device
         ):
             raise Declined(f"Halo misreads this VAE: {problem}")
-        call, weights = self.call, HostWeights(self.model, self.device, self.dtype)
+        call, weights = self.call, HostWeights(self.model, self.device, self.dtype, half.derived)
+        clips = half.prepare(self.clips.movedim(-1, 1), self.device, self.dtype).movedim(1, -1)
         safest, progress = _targets.safest(call.target), _progress()
         budget = self.patch.options.budget_bytes or int(management.get_free_memory(self.device))
         while True:
-            ends = self.clips, destination(call.target == safest), input_values
+            ends = clips, destination(call.target == safest), input_values
             try:
                 finite = run(plan, weights, self.device, *ends, progress)
             except Exception as error:

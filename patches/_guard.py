@@ -18,7 +18,6 @@ from ..engine.target import Target
 from ._weights import HostWeights
 from .families.reader import Half
 
-_PROBES = {"decode": Size(2, 4, 4), "encode": Size(5, 32, 32)}
 # Of the result's root mean square; stock's own rounding is a fifth of these or less.
 _TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.02, torch.float32: 0.02}
 
@@ -38,17 +37,22 @@ def disagreement(
 def _compare(
     model: torch.nn.Module, operation: str, half: Half, target: Target, device: torch.device
 ) -> str | None:
-    size, program = _PROBES[operation], half.program
     generator = torch.Generator().manual_seed(0)
-    probe = torch.rand((1, program.input.channels, *size), generator=generator, device="cpu")
+    probe = torch.rand((1, *half.probe), generator=generator, device="cpu")
     probe = (2 * probe - 1).to(device, target.dtype)
-    with torch.no_grad():
+    # Both draw the same noise, if any, and the caller's seed still gives the picture it would have.
+    devices = [device] if device.type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(devices):
         theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
+    with torch.no_grad(), torch.random.fork_rng(devices):
+        clips = half.prepare(half.enter(probe), device, target.dtype)
 
-    ours = theirs.new_empty((1, *output_size(program, size), program.output.channels))
-    plan = fit(Call(program, size, 1, target), None)
-    run(plan, HostWeights(model, device, target.dtype), device, probe.movedim(1, -1), into(ours))
-    ours = half.leave(ours.movedim(-1, 1))
+    size, program = Size(*clips.shape[2:]), half.program
+    ours = theirs.new_empty((len(clips), *output_size(program, size), program.output.channels))
+    plan = fit(Call(program, size, len(clips), target), None)
+    weights = HostWeights(model, device, target.dtype, half.derived)
+    run(plan, weights, device, clips.movedim(1, -1), into(ours))
+    ours = half.leave(ours.movedim(-1, 1), probe.shape)
     if ours.shape != theirs.shape:
         return f"ComfyUI's {operation} gives shape {list(theirs.shape)}, not {list(ours.shape)}"
     error = ((ours - theirs).norm() / theirs.norm()).item()

@@ -70,4 +70,4 @@ class StandIn:
         _memory.check_ram(plan, 0, operation)
         destination = into(result.movedim(1, -1))
         work.run(plan, lambda final: destination)
-        return self.halo.half(operation).leave(result)
+        return self.halo.half(operation).leave(result, x.shape)

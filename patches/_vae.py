@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 
 from ..engine.run import into
-from . import _memory, _ranges
+from . import _foreign, _memory, _ranges
 from ._call import Declined, Patch, Work, describe
 from ._options import PRECISIONS, Options
 from ._stand_in import StandIn
 from ._stream import FrameStream
 from .families import recognise
-from .families.reader import Family, Unrecognised
+from .families.reader import Family, Unrecognised, padding_modes
 
 __all__ = ["PRECISIONS", "decode_stream", "patch_vae"]
 
@@ -48,6 +48,7 @@ def patch_vae(
     stock = _unpatched(vae)
     try:
         patch = Patch(stock, options, _family(stock))
+        patch.padding_modes = padding_modes(stock.first_stage_model)
     except Unrecognised as error:
         patch = Patch(stock, options, None, str(error))
         _log.warning("Halo: %s", patch.summary)
@@ -78,26 +79,9 @@ def decode_stream(vae: Any, latent: Tensor, on_frames: Callable[[Tensor], object
 
 
 def _family(vae: Any) -> Family:
-    import comfy.sd
-
-    methods = ("decode", "encode")
-    if any(
-        getattr(getattr(vae, name), "__func__", None) is not getattr(comfy.sd.VAE, name)
-        for name in methods
-    ):
-        raise Unrecognised("another node has replaced this VAE's decode or encode")
-    model = vae.first_stage_model
-    if not isinstance(model, torch.nn.Module) or any(name in vars(model) for name in methods):
-        raise Unrecognised("another node has replaced this VAE's model")
-    if problem := _foreign_patches(vae):
+    if problem := _foreign.in_wrapper(vae):
         raise Unrecognised(problem)
-    return recognise(model)
-
-
-def _foreign_patches(vae: Any) -> str | None:
-    if vae.patcher.object_patches:
-        return "another node has replaced layers of this VAE, and Halo would bypass them"
-    return None
+    return recognise(vae.first_stage_model)
 
 
 def _as_class(vae: Any, cls: type) -> Any:
@@ -116,7 +100,7 @@ def _unpatched(vae: Any) -> Any:
         return vae
     stock = _as_class(vae, type(patch.stock)) if isinstance(vae, _Patched) else copy.copy(vae)
     vars(stock).pop("halo", None)
-    if isinstance(model, StandIn):
+    if isinstance(model, StandIn) and not _foreign.replaces_methods(model):
         stock.first_stage_model = model.halo_model
     for name in _ESTIMATES if patch.active else ():
         setattr(stock, name, getattr(patch.stock, name))
@@ -175,11 +159,12 @@ class _Patched:
 
     def _work(self: Any, operation: str, x: Tensor) -> Work:
         self.halo.half(operation)
-        if problem := _foreign_patches(self):
+        model = _unpatched(self).first_stage_model
+        if problem := _foreign.in_model(self, model):
             raise Declined(problem)
         if torch.is_grad_enabled() and x.requires_grad:
             raise Declined("gradients are wanted")
-        return Work(self.halo, operation, self.patcher.model, self.device, self.vae_dtype, x)
+        return Work(self.halo, operation, model, self.device, self.vae_dtype, x)
 
     def _result(self: Any, work: Work, *maps: Any, channels_last: bool) -> Tensor:
         """Runs the work into a new ``[N, C, T, H, W]``, given its input and output value maps."""
@@ -205,7 +190,7 @@ class _Patched:
         result = self._result(
             work, _ranges.IDENTITY, values or _ranges.IDENTITY, channels_last=True
         )
-        result = self.halo.half("decode").leave(result)
+        result = self.halo.half("decode").leave(result, latent.shape)
         if values is None:
             self.process_output(result)
         return result.movedim(1, -1)
@@ -218,7 +203,7 @@ class _Patched:
         values = _ranges.recognise(self.process_input, _ranges.TO_SIGNED, pixels.shape[1], False)
         work = self._work("encode", self.process_input(pixels) if values is None else pixels)
         maps = values or _ranges.IDENTITY, _ranges.IDENTITY
-        latent = half.leave(self._result(work, *maps, channels_last=False))
+        latent = half.leave(self._result(work, *maps, channels_last=False), pixels.shape)
         format_encoded = getattr(self, "format_encoded", None)
         return latent if format_encoded is None else format_encoded(latent)
 

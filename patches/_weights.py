@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import comfy.ops
 import torch
 from torch import Tensor
 
+from .families.reader import Derivation, Layer
+
 
 class HostWeights:
     """Under dynamic VRAM or offloading, a weight is on the device only between cast and uncast."""
 
-    def __init__(self, model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        self._model, self._device, self._dtype = model, device, dtype
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        derived: Mapping[str, Derivation] | None = None,
+    ) -> None:
+        self._model, self.device, self._dtype = model, device, dtype
+        self._derivations = derived or {}
+        self._derived: dict[str, Layer] = {}
+
+    def plain(self, name: str) -> Tensor:
+        return self._model.get_parameter(name).to(self.device, torch.float32)
 
     @contextmanager
-    def layer(self, name: str) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def layer(self, name: str) -> Iterator[Layer]:
+        if name in self._derivations:
+            if name not in self._derived:
+                self._derived[name] = self._derivations[name](self)
+            yield self._derived[name]
+            return
         module = self._model.get_submodule(name)
         if not hasattr(module, "comfy_cast_weights"):
             weight, bias = getattr(module, "gamma", None), getattr(module, "bias", None)
@@ -25,7 +43,7 @@ class HostWeights:
             yield self._moved(weight), None if bias is None else self._moved(bias)
             return
         weight, bias, token = comfy.ops.cast_bias_weight(
-            module, dtype=self._dtype, device=self._device, bias_dtype=self._dtype, offloadable=True
+            module, dtype=self._dtype, device=self.device, bias_dtype=self._dtype, offloadable=True
         )
         try:
             # A quantized weight is a tensor subclass, whose memory is not its values.
@@ -35,4 +53,4 @@ class HostWeights:
             comfy.ops.uncast_bias_weight(module, weight, bias, token)
 
     def _moved(self, parameter: Tensor) -> Tensor:
-        return parameter.to(self._device, self._dtype)
+        return parameter.to(self.device, self._dtype)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from . import seedvr2, wan21
+from . import cogvideox, hunyuan, hunyuan15, kl, ltx, minimax, mochi, seedvr2, wan21, wan22
 from .reader import Family, Tree, Unrecognised
 
-_READERS = (seedvr2, wan21)
+_READERS = (seedvr2, wan21, wan22, ltx, hunyuan15, kl, hunyuan, cogvideox, mochi, minimax)
 
 
 def recognise(model: torch.nn.Module) -> Family:

@@ -1,37 +1,36 @@
-"""What the readers share: a view of the module tree, and a builder that accounts for all of it."""
+"""What a reader is given, and what it gives back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ...engine.program import (
-    Attention,
-    Conv,
-    History,
-    Input,
-    Norm,
-    Output,
-    Program,
-    Stage,
-    Upsample,
-)
-from ...engine.rewrite import rewrite
-from ...kernels_native._frames import NormShape
+from ...engine.filters import Weights
+from ...engine.program import Program
 
-#: Zeros after the last row and column only, as strided convolutions have them.
-TRAILING = ((0, 1), (0, 1))
+#: A weight and a bias.
+Layer = tuple[Tensor, "Tensor | None"]
 
 
 class Unrecognised(Exception):
     """The message says what was met."""
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
+class Parameters(Weights, Protocol):
+    device: torch.device
+
+    def plain(self, name: str) -> Tensor:
+        """A parameter that belongs to no layer, on the device and in fp32."""
+
+
+Derivation = Callable[[Parameters], Layer]
+
+
+def _unchanged(tensor: Tensor, *facts: object) -> Tensor:
     return tensor
 
 
@@ -40,25 +39,61 @@ class Half:
     """A decoder or an encoder, and what the host's own method does around the network."""
 
     program: Program
-    #: From the method's argument to the network's ``[N, C, T, H, W]``, and from its result back.
+    #: The shape of one item of a small argument that exercises all of it.
+    probe: tuple[int, ...]
+    #: From the method's argument to the network's ``[N, C, T, H, W]``. It is also asked about
+    #: tensors without values, and raises Unrecognised for a shape that is left to the host.
     enter: Callable[[Tensor], Tensor] = _unchanged
-    leave: Callable[[Tensor], Tensor] = _unchanged
+    #: From the network's result, and the argument's shape, to the method's result.
+    leave: Callable[[Tensor, Sequence[int]], Tensor] = _unchanged
+    #: Runs after ``enter``, once for each call, given the host's device and dtype.
+    prepare: Callable[[Tensor, torch.device, torch.dtype], Tensor] = _unchanged
+    #: The program's layers that are computed rather than stored.
+    derived: Mapping[str, Derivation] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stock:
+    """A half that is left to the host."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    decode: Half
-    encode: Half
+    decode: Half | Stock
+    encode: Half | Stock
+
+
+def family(name: str, decode: Callable[[], Half], encode: Callable[[], Half]) -> Family:
+    """Either half may be unrecognised, but not both."""
+    halves: list[Half | Stock] = []
+    for read in (decode, encode):
+        try:
+            halves.append(read())
+        except Unrecognised as error:
+            halves.append(Stock(str(error)))
+    if isinstance(halves[0], Stock) and isinstance(halves[1], Stock):
+        raise Unrecognised(halves[0].reason)
+    return Family(name, *halves)
+
+
+def padding_modes(model: torch.nn.Module) -> dict[str, str]:
+    modes = {name: vars(module).get("padding_mode") for name, module in model.named_modules()}
+    return {name: mode for name, mode in modes.items() if mode}
 
 
 class Tree:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
+        self.padding_modes = padding_modes(model)
+        paths = [name.split(".") for name in self.shapes]
+        self._prefixes = {".".join(path[: n + 1]) for path in paths for n in range(len(path))}
 
     def has(self, prefix: str) -> bool:
-        return any(name == prefix or name.startswith(prefix + ".") for name in self.shapes)
+        return prefix in self._prefixes
 
     def children(self, prefix: str) -> Iterator[str]:
         """``prefix.0``, ``prefix.1`` and so on, for as long as they have parameters."""
@@ -72,71 +107,19 @@ class Tree:
             raise Unrecognised(f"it has no parameter {name}")
         return self.shapes[name]
 
+    def unwrapped(self, layer: str) -> str:
+        """A causal convolution is often a module around the real one, which it calls ``conv``."""
+        return f"{layer}.conv" if self.has(f"{layer}.conv.weight") else layer
 
-class Builder:
-    """Each method adds stages and returns the index of the last."""
+    def outputs(self, layer: str) -> int:
+        return self.shape(f"{self.unwrapped(layer)}.weight")[0]
 
-    def __init__(self, tree: Tree, first: Input, history: History) -> None:
-        self.tree, self.history = tree, history
-        self.stages: list[Stage] = [first]
-        self._used: set[str] = set()
+    def inputs(self, layer: str) -> int:
+        return self.shape(f"{self.unwrapped(layer)}.weight")[1]
 
-    def channels(self, index: int) -> int:
-        return self.stages[index].channels
-
-    def norm(self, layer: str, source: int, shape: NormShape, gain: str = "weight") -> Norm:
-        channels, found = self.channels(source), self._take(layer, gain)
-        if found[0] != channels or any(size != 1 for size in found[1:]):
-            raise Unrecognised(f"{layer}.{gain} is {list(found)}, for {channels} channels")
-        if channels % 8 or channels % shape.groups:
-            raise Unrecognised(
-                f"{layer} has {channels} channels, not a multiple of 8 and its groups"
-            )
-        return Norm(shape, layer)
-
-    def conv(self, source: int, *layers: str, **fields: Any) -> int:
-        """Kernel and channels come from the weights; the padding keeps the size unless given."""
-        shapes = [self._take(layer) for layer in layers]
-        depth, height, width = (1, 1, 1, *shapes[0][2:])[-3:]
-        for layer, shape in zip(layers, shapes, strict=True):
-            if (
-                shape[1:] != (self.channels(source), *shapes[0][2:])
-                or max(depth, height, width) > 3
-            ):
-                raise Unrecognised(
-                    f"{layer} is {list(shape)}, after {self.channels(source)} channels"
-                )
-            mode = getattr(self.tree.model.get_submodule(layer), "padding_mode", "zeros")
-            if mode != "zeros":
-                raise Unrecognised(f"{layer} has {mode} padding")
-        fields.setdefault("channels", sum(shape[0] for shape in shapes) // fields.get("split", 1))
-        fields.setdefault("padding", ((height // 2,) * 2, (width // 2,) * 2))
-        conv = Conv(source, layers, kernel=(depth, height, width), history=self.history, **fields)
-        if conv.residual is not None and self.channels(conv.residual) != conv.channels:
-            raise Unrecognised(f"{layers[0]} does not match the width of its skip connection")
-        return self._add(conv)
-
-    def upsample(self, source: int, frames: int = 1, expansion: str | None = None) -> int:
-        channels = (
-            self.channels(source) if expansion is None else self._take(expansion)[0] // (4 * frames)
-        )
-        return self._add(Upsample(source, channels, frames, expansion))
-
-    def attention(self, source: int, norm: Norm, qkv: tuple[str, ...], out: str) -> int:
-        mixed = self._add(Attention(self.conv(source, *qkv, norm=norm), self.channels(source)))
-        return self.conv(mixed, out, residual=source)
-
-    def finish(self, last: int, prefixes: tuple[str, ...]) -> Program:
-        """Every parameter under ``prefixes`` must have been read."""
-        for name in self.tree.shapes:
-            if name.startswith(prefixes) and name not in self._used:
-                raise Unrecognised(f"Halo does not know what its parameter {name} does")
-        return rewrite(Program(tuple(self.stages), Output(last, self.channels(last))))
-
-    def _take(self, layer: str, weight: str = "weight") -> tuple[int, ...]:
-        self._used.update((f"{layer}.{weight}", f"{layer}.bias"))
-        return self.tree.shape(f"{layer}.{weight}")
-
-    def _add(self, stage: Stage) -> int:
-        self.stages.append(stage)
-        return len(self.stages) - 1
+    def setting(self, module: str, name: str) -> Any:
+        """A module's attribute, for what its parameters do not tell."""
+        try:
+            return getattr(self.model.get_submodule(module), name)
+        except AttributeError:
+            raise Unrecognised(f"{module or 'it'} has no {name}") from None

@@ -6,9 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
-from ...engine.program import Input, Norm, Program
-from ...kernels_native._frames import NormShape, ValueMap
-from .reader import TRAILING, Builder, Family, Half, Tree
+from ...engine.program import Input, Program
+from ...kernels_native._frames import ValueMap
+from . import ends
+from .builder import TRAILING, Builder
+from .reader import Family, Half, Tree
 
 NAME = "SeedVR2"
 
@@ -21,11 +23,12 @@ def matches(tree: Tree) -> bool:
 
 
 def read(tree: Tree) -> Family:
-    decoder = _decoder(tree)
+    decoder, encoder = _decoder(tree), _encoder(tree)
+    channels = decoder.input.channels
     return Family(
         NAME,
-        Half(decoder, enter=partial(_uncollapsed, decoder.input.channels)),
-        Half(_encoder(tree), enter=_with_time, leave=_without_single_time),
+        Half(decoder, (channels, 2, 4, 4), partial(_uncollapsed, channels)),
+        Half(encoder, (encoder.input.channels, 5, 32, 32), _with_time, ends.without_single_time),
     )
 
 
@@ -39,24 +42,16 @@ def _with_time(pixels: Tensor) -> Tensor:
     return pixels.unsqueeze(2) if pixels.dim() == 4 else pixels
 
 
-def _without_single_time(latent: Tensor) -> Tensor:
-    return latent.squeeze(2)
-
-
-def _norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
-    return net.norm(layer, x, NormShape("group", silu, groups=32, eps=1e-6))
-
-
 def _block(net: Builder, name: str, x: int) -> int:
     skip = net.conv(x, f"{name}.conv_shortcut") if net.tree.has(f"{name}.conv_shortcut") else x
-    x = net.conv(x, f"{name}.conv1", norm=_norm(net, f"{name}.norm1", x))
-    return net.conv(x, f"{name}.conv2", norm=_norm(net, f"{name}.norm2", x), residual=skip)
+    x = net.conv(x, f"{name}.conv1", norm=net.group_norm(f"{name}.norm1", x))
+    return net.conv(x, f"{name}.conv2", norm=net.group_norm(f"{name}.norm2", x), residual=skip)
 
 
 def _middle(net: Builder, name: str, x: int) -> int:
     x = _block(net, f"{name}.resnets.0", x)
     attention = f"{name}.attentions.0"
-    norm = _norm(net, f"{attention}.group_norm", x, silu=False)
+    norm = net.group_norm(f"{attention}.group_norm", x, silu=False)
     x = net.attention(x, norm, tuple(f"{attention}.to_{n}" for n in "qkv"), f"{attention}.to_out.0")
     return _block(net, f"{name}.resnets.1", x)
 
@@ -71,7 +66,7 @@ def _decoder(tree: Tree) -> Program:
         for name in tree.children(f"{level}.upsamplers"):
             frames = tree.shape(f"{name}.upscale_conv.weight")[0] // (4 * net.channels(x))
             x = net.conv(net.upsample(x, frames, f"{name}.upscale_conv"), f"{name}.conv")
-    x = net.conv(x, "decoder.conv_out", norm=_norm(net, "decoder.conv_norm_out", x))
+    x = net.conv(x, "decoder.conv_out", norm=net.group_norm("decoder.conv_norm_out", x))
     return net.finish(x, ("decoder.", "post_quant_conv."))
 
 
@@ -85,9 +80,5 @@ def _encoder(tree: Tree) -> Program:
             in_time = tree.shape(f"{name}.conv.weight")[2] > 1
             x = net.conv(x, f"{name}.conv", stride=(2 if in_time else 1, 2), padding=TRAILING)
     x = _middle(net, "encoder.mid_block", x)
-    norm = _norm(net, "encoder.conv_norm_out", x)
-    # The mean; the log-variance half is never used.
-    x = net.conv(
-        x, "encoder.conv_out", norm=norm, channels=tree.shape("encoder.conv_out.weight")[0] // 2
-    )
+    x = net.mean(x, "encoder.conv_out", norm=net.group_norm("encoder.conv_norm_out", x))
     return net.finish(x, ("encoder.", "quant_conv."))

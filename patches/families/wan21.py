@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from ...engine.program import Input, Norm, Program
 from ...kernels_native._frames import NormShape
-from .reader import TRAILING, Builder, Family, Half, Tree
+from . import ends
+from .builder import TRAILING, Builder
+from .reader import Family, Half, Tree
 
 NAME = "Wan 2.1"
 
@@ -18,46 +18,46 @@ def matches(tree: Tree) -> bool:
 
 
 def read(tree: Tree) -> Family:
-    return Family(NAME, Half(_decoder(tree)), Half(_encoder(tree), enter=_whole_latents))
+    decoder, encoder = _decoder(tree), _encoder(tree)
+    return Family(
+        NAME,
+        Half(decoder, (decoder.input.channels, 2, 4, 4)),
+        Half(encoder, (encoder.input.channels, 5, 32, 32), ends.whole_latents(4)),
+    )
 
 
-def _whole_latents(pixels: Tensor) -> Tensor:
-    """Frames past the last 4n + 1 are dropped."""
-    return pixels[:, :, : 1 + (pixels.shape[2] - 1) // 4 * 4] if pixels.dim() == 5 else pixels
-
-
-def _norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
+def rms_norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
     # x / max(length, 1e-12) * sqrt(channels)
     shape = NormShape("rms", silu, floor=1e-12 * net.channels(x) ** -0.5)
     return net.norm(layer, x, shape, gain="gamma")
 
 
-def _block(net: Builder, name: str, x: int) -> int:
+def block(net: Builder, name: str, x: int) -> int:
     skip = net.conv(x, f"{name}.shortcut") if net.tree.has(f"{name}.shortcut") else x
-    x = net.conv(x, f"{name}.residual.2", norm=_norm(net, f"{name}.residual.0", x))
+    x = net.conv(x, f"{name}.residual.2", norm=rms_norm(net, f"{name}.residual.0", x))
     return net.conv(
-        x, f"{name}.residual.6", norm=_norm(net, f"{name}.residual.3", x), residual=skip
+        x, f"{name}.residual.6", norm=rms_norm(net, f"{name}.residual.3", x), residual=skip
     )
 
 
-def _middle(net: Builder, name: str, x: int) -> int:
-    x = _block(net, f"{name}.0", x)
-    norm = _norm(net, f"{name}.1.norm", x, silu=False)
+def middle(net: Builder, name: str, x: int) -> int:
+    x = block(net, f"{name}.0", x)
+    norm = rms_norm(net, f"{name}.1.norm", x, silu=False)
     x = net.attention(x, norm, (f"{name}.1.to_qkv",), f"{name}.1.proj")
-    return _block(net, f"{name}.2", x)
+    return block(net, f"{name}.2", x)
 
 
 def _decoder(tree: Tree) -> Program:
     net = Builder(tree, Input(tree.shape("conv2.weight")[1]), "zero")
-    x = _middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
+    x = middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
     for name in tree.children("decoder.upsamples"):
         if tree.has(f"{name}.residual"):
-            x = _block(net, name, x)
+            x = block(net, name, x)
             continue
         if tree.has(f"{name}.time_conv"):
             x = net.conv(x, f"{name}.time_conv", split=2, first_frame="detach")
         x = net.conv(net.upsample(x), f"{name}.resample.1")
-    x = net.conv(x, "decoder.head.2", norm=_norm(net, "decoder.head.0", x))
+    x = net.conv(x, "decoder.head.2", norm=rms_norm(net, "decoder.head.0", x))
     return net.finish(x, ("decoder.", "conv2."))
 
 
@@ -66,13 +66,11 @@ def _encoder(tree: Tree) -> Program:
     x = net.conv(0, "encoder.conv1")
     for name in tree.children("encoder.downsamples"):
         if tree.has(f"{name}.residual"):
-            x = _block(net, name, x)
+            x = block(net, name, x)
             continue
         x = net.conv(x, f"{name}.resample.1", stride=(1, 2), padding=TRAILING)
         if tree.has(f"{name}.time_conv"):
             x = net.conv(x, f"{name}.time_conv", stride=(2, 1), first_frame="pass")
-    x = _middle(net, "encoder.middle", x)
-    x = net.conv(x, "encoder.head.2", norm=_norm(net, "encoder.head.0", x))
-    # The mean; the log-variance half is never used.
-    x = net.conv(x, "conv1", channels=tree.shape("conv1.weight")[0] // 2)
-    return net.finish(x, ("encoder.", "conv1."))
+    x = middle(net, "encoder.middle", x)
+    x = net.conv(x, "encoder.head.2", norm=rms_norm(net, "encoder.head.0", x))
+    return net.finish(net.mean(x, "conv1"), ("encoder.", "conv1."))

@@ -5,13 +5,14 @@ the functions that need it.
 """
 
 from .host import ROOT, comfyui_path, load_pack, use_comfyui, use_comfyui_on_demand
-from .pictures import seeded_latent, synthetic_clip, worst_frame_psnr
+from .pictures import latent_for, seeded_latent, synthetic_clip, worst_frame_psnr
 from .weights import FAMILIES, seeded_state_dict, seeded_vae
 
 __all__ = [
     "FAMILIES",
     "ROOT",
     "comfyui_path",
+    "latent_for",
     "load_pack",
     "seeded_latent",
     "seeded_state_dict",

@@ -1,6 +1,7 @@
 """Inputs to feed a VAE, and the measure of what comes out."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -31,6 +32,12 @@ def seeded_latent(
     """Unit Gaussian noise [batch, channels, frames, height, width]; sizes are the latent's own."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(batch, channels, frames, height, width, generator=generator)
+
+
+def latent_for(vae: Any, frames: int, height: int, width: int, *, batch: int = 1) -> torch.Tensor:
+    """A `seeded_latent` in the form that `vae` takes; an image VAE's has no time axis."""
+    latent = seeded_latent(frames, height, width, batch=batch, channels=vae.latent_channels)
+    return latent if vae.latent_dim == 3 else latent[:, :, 0]
 
 
 def synthetic_clip(frames: int, height: int, width: int, *, seed: int = 0) -> torch.Tensor:

@@ -1,0 +1,64 @@
+"""The steps that have no kernel of ours, in plain torch on ``[H, W, C]`` frames."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels_native._frames import Frames, first_frame
+from .program import Pool
+
+
+def attend(own: Tensor, context: Tensor, outputs: Sequence[Tensor]) -> None:
+    """The queries of ``own``, whose rows are those of ``outputs``, over all of ``context``."""
+    query = own.flatten(0, 1)[None, None].chunk(3, dim=3)[0]
+    _, key, value = context.flatten(0, 1)[None, None].chunk(3, dim=3)
+    mixed = F.scaled_dot_product_attention(query, key, value).reshape(-1, *outputs[0].shape)
+    for frame, out in zip(mixed, outputs, strict=True):
+        out.copy_(frame)
+
+
+def pool(stage: Pool, frames: Frames, residual: Tensor | None, out: Tensor) -> None:
+    (height, width, _), side, first = out.shape, stage.side, first_frame(frames)
+    cell = (len(frames), side, side)
+    if stage.channel_major:
+        deep = first.new_empty((height, width, first.shape[2], *cell))
+        cells = deep.movedim(2, -1)
+    else:
+        cells = deep = first.new_empty((height, width, *cell, first.shape[2]))
+    for frame, target in zip(frames, cells.unbind(2), strict=True):
+        if frame is None:
+            target.zero_()
+        else:
+            whole = frame[: height * side, : width * side]
+            target.copy_(whole.view(height, side, width, side, -1).transpose(1, 2))
+    groups = deep.view(height, width, stage.groups, -1)[:, :, : stage.channels]
+    means = groups[..., 0] if groups.shape[3] == 1 else groups.mean(3)
+    if residual is None:
+        out.copy_(means)
+    else:
+        torch.add(means, residual, out=out)
+
+
+def modulate(frame: Tensor, by: Tensor, top: int) -> None:
+    """In place. ``top`` is how many rows of ``by``'s first one lie above ``frame``."""
+    side = frame.shape[1] // by.shape[1]
+    rows = by.to(frame.dtype)[:, None].expand(-1, side, -1, -1).flatten(0, 1)
+    scale, shift = rows[top : top + len(frame), :, None].chunk(2, dim=3)
+    cells = frame.unflatten(1, (-1, side))
+    torch.addcmul(shift, cells, scale, out=cells)
+
+
+def merge(stats: Sequence[Tensor], out: Tensor) -> None:
+    """The statistics of equally large frames taken together. Epsilon passes through unchanged."""
+    means, scales = torch.stack(list(stats)).unbind(2)
+    spread, mean = torch.var_mean(means, 0, correction=0)
+    torch.stack((mean, (scales.pow(-2).mean(0) + spread).rsqrt()), dim=1, out=out)
+
+
+def patches(clip: Tensor, side: int) -> Tensor:
+    """``[T, H, W, C]`` viewed as ``[T, H / side, W / side, C, column, row]``."""
+    return clip.unfold(2, side, side).unfold(1, side, side)

@@ -1,0 +1,173 @@
+"""Builds a program from a module tree, and accounts for every parameter on the way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...engine.program import (
+    Attention,
+    Conv,
+    History,
+    Input,
+    Modulate,
+    Norm,
+    Output,
+    Pick,
+    Picks,
+    Pool,
+    Program,
+    Span,
+    Stage,
+    Upsample,
+    depth,
+)
+from ...engine.rewrite import rewrite
+from ...kernels_native._frames import Border, NormShape
+from .reader import Derivation, Tree, Unrecognised
+
+#: Padding after the last row and column only, as strided convolutions have it.
+TRAILING = ((0, 1), (0, 1))
+_WIDEST_NORM = 2048
+
+
+def channel_major(frames: int, side: int, repeat: int = 1) -> Picks:
+    """Channels, each repeated, are read as (channel, time, row, column)."""
+    phases = frames * side**2
+
+    def pick(phase: int) -> Pick:
+        # In lowest terms, so that phases that pick alike share a filter.
+        if phases % repeat == 0:
+            return Pick(phase // repeat, phases // repeat)
+        return Pick(phase, phases, repeat)
+
+    return tuple(tuple(pick(t * side**2 + p) for p in range(side**2)) for t in range(frames))
+
+
+def phase_major(frames: int, side: int, channels: int, repeat: int = 1) -> Picks:
+    """Channels, each repeated, are read as (time, row, column, channel)."""
+    return tuple(
+        tuple(Pick((t * side**2 + p) * channels, 1, repeat) for p in range(side**2))
+        for t in range(frames)
+    )
+
+
+class Builder:
+    """Each method adds stages and returns the index of the last."""
+
+    def __init__(
+        self, tree: Tree, first: Input, history: History, border: Border = "zero", ahead: int = 0
+    ) -> None:
+        self.tree, self.history, self.border, self.ahead = tree, history, border, ahead
+        self.stages: list[Stage] = [first]
+        #: The frames that share statistics, in the group norms that are made from now on.
+        self.span: Span | None = None
+        self.derived: dict[str, Derivation] = {}
+        self._derived_shapes: dict[str, tuple[int, ...]] = {}
+        self._used: set[str] = set()
+
+    def channels(self, index: int) -> int:
+        return depth(self.stages[index])
+
+    def derive(self, layer: str, shape: tuple[int, ...], derivation: Derivation, *uses: str) -> str:
+        """Names a layer that is computed, from the parameters ``uses``, rather than stored."""
+        self.derived[layer], self._derived_shapes[layer] = derivation, shape
+        for name in uses:
+            self.tree.shape(name)
+        self._used.update(uses)
+        return layer
+
+    def ignore(self, layer: str) -> None:
+        """For a layer that the host builds and never runs."""
+        self._used.update((f"{layer}.weight", f"{layer}.bias"))
+
+    def norm(self, layer: str | None, source: int, shape: NormShape, gain: str = "weight") -> Norm:
+        channels = self.channels(source)
+        found = (channels,) if layer is None else self._take(layer, gain)
+        if found[0] != channels or any(size != 1 for size in found[1:]):
+            raise Unrecognised(f"{layer}.{gain} is {list(found)}, for {channels} channels")
+        if channels % 8 or channels % shape.groups or channels > _WIDEST_NORM:
+            raise Unrecognised(
+                f"{layer or 'a norm'} has {channels} channels, not a multiple of 8 and its groups "
+                f"up to {_WIDEST_NORM}"
+            )
+        return Norm(shape, layer, self.span)
+
+    def group_norm(self, layer: str, source: int, silu: bool = True, eps: float = 1e-6) -> Norm:
+        return self.norm(layer, source, NormShape("group", silu, groups=32, eps=eps))
+
+    def conv(self, source: int, *layers: str, **fields: Any) -> int:
+        """Kernel and channels come from the weights; the padding keeps the size unless given."""
+        layers = tuple(map(self.tree.unwrapped, layers))
+        shapes = [self._take(layer) for layer in layers]
+        _, height, width = kernel = (1, 1, 1, *shapes[0][2:])[-3:]
+        for layer, shape in zip(layers, shapes, strict=True):
+            if shape[1:] != (self.channels(source), *shapes[0][2:]) or max(kernel) > 3:
+                raise Unrecognised(
+                    f"{layer} is {list(shape)}, after {self.channels(source)} channels"
+                )
+            mode = self.tree.padding_modes.get(layer, "zeros")
+            if mode not in ("zeros", self.border):
+                raise Unrecognised(f"{layer} has {mode} padding")
+        phases = fields.get("split", 1) * fields.get("side", 1) ** 2
+        defaults = {
+            "channels": sum(shape[0] for shape in shapes) // phases,
+            "padding": ((height // 2,) * 2, (width // 2,) * 2),
+            "border": self.border if height > 1 else "zero",
+            "ahead": self.ahead if kernel[0] > 1 else 0,
+        }
+        fields = {**defaults, **fields, "kernel": kernel, "history": self.history}
+        conv = Conv(source, layers, **fields)
+        if conv.residual is not None and self.channels(conv.residual) != conv.channels:
+            raise Unrecognised(f"{layers[0]} does not match the width of its skip connection")
+        if conv.skip and self.channels(conv.skip.source) % 8:
+            raise Unrecognised(f"the skip around {layers[0]} is not a multiple of 8 channels")
+        return self._add(conv)
+
+    def mean(self, source: int, layer: str, **fields: Any) -> int:
+        """An encoder's last layer, less the log-variance half, which is never used."""
+        return self.conv(source, layer, channels=self.tree.outputs(layer) // 2, **fields)
+
+    def upsample(self, source: int, frames: int = 1, expansion: str | None = None) -> int:
+        channels = (
+            self.channels(source) if expansion is None else self._take(expansion)[0] // (4 * frames)
+        )
+        return self._add(Upsample(source, channels, frames, expansion))
+
+    def pool(
+        self, source: int, frames: int, side: int, onto: int | None = None, **fields: Any
+    ) -> int:
+        """Space to depth; with ``onto``, averaged down to that stage's width and added to it."""
+        values = self.channels(source) * frames * side**2
+        groups = fields.pop("groups", values if onto is None else self.channels(onto))
+        channels = groups if onto is None else self.channels(onto)
+        if self.channels(source) % 8 or channels % 8 or values % groups:
+            raise Unrecognised(f"it pools {values} channels into {groups}")
+        return self._add(Pool(source, channels, groups, frames, side, residual=onto, **fields))
+
+    def modulate(self, source: int, norm: Norm, by: int, frames: int, side: int) -> int:
+        if self.channels(by) != 2 * self.channels(source):
+            raise Unrecognised(f"{norm.layer} is modulated by {self.channels(by)} channels")
+        return self._add(Modulate(source, self.channels(source), norm, by, frames, side))
+
+    def attention(
+        self, source: int, norm: Norm, qkv: tuple[str, ...], out: str, whole_clip: bool = False
+    ) -> int:
+        projected = self.conv(source, *qkv, norm=norm)
+        mixed = self._add(Attention(projected, self.channels(source), whole_clip))
+        return self.conv(mixed, out, residual=source)
+
+    def finish(self, last: int, prefixes: tuple[str, ...], patch: int = 1) -> Program:
+        """Every parameter under ``prefixes`` must have been read."""
+        for name in self.tree.shapes:
+            if name.startswith(prefixes) and name not in self._used:
+                raise Unrecognised(f"Halo does not know what its parameter {name} does")
+        output = Output(last, self.channels(last) // patch**2, patch)
+        return rewrite(Program(tuple(self.stages), output))
+
+    def _take(self, layer: str, weight: str = "weight") -> tuple[int, ...]:
+        self._used.update((f"{layer}.{weight}", f"{layer}.bias"))
+        return self._derived_shapes.get(layer) or self.tree.shape(f"{layer}.{weight}")
+
+    def _add(self, stage: Stage) -> int:
+        self.stages.append(stage)
+        return len(self.stages) - 1

@@ -1,0 +1,60 @@
+"""HunyuanVideo's VAE: the image VAE in 3-D, with GroupNorm across each of the host's chunks."""
+
+from __future__ import annotations
+
+from ...engine.program import WHOLE_CLIP, Input, Span
+from . import ends, kl
+from .builder import Builder
+from .reader import Family, Half, Tree, family
+
+NAME = "HunyuanVideo"
+
+_RATE = 4
+# The host's chunks, in latent frames.
+_CHUNK = 2
+
+
+def matches(tree: Tree) -> bool:
+    return tree.has("decoder.conv_in.conv.weight") and kl.has_levels_from_the_top(tree)
+
+
+def read(tree: Tree) -> Family:
+    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
+
+
+def _builder(tree: Tree, first: Input) -> Builder:
+    return Builder(tree, first, "replicate", "replicate")
+
+
+def _decode(tree: Tree) -> Half:
+    net, x = kl.start_decoder(tree, lambda first: _builder(tree, first))
+    net.span = WHOLE_CLIP
+    x = kl.middle(net, "decoder.mid", x, whole_clip=True)
+    net.span = Span(_CHUNK, first=_CHUNK)
+    for height, level in reversed(list(enumerate(tree.children("decoder.up")))):
+        for name in tree.children(f"{level}.block"):
+            x = kl.block(net, name, x)
+        if tree.has(f"{level}.upsample"):
+            frames = 2 if 2**height <= _RATE else 1
+            x = net.conv(net.upsample(x, frames), f"{level}.upsample.conv")
+            net.span = Span(frames * net.span.length, frames * (net.span.first - 1) + 1)
+    program = kl.finish_decoder(net, x)
+    return Half(program, (program.input.channels, _CHUNK + 1, 4, 4))
+
+
+def _encode(tree: Tree) -> Half:
+    net = _builder(tree, Input(tree.inputs("encoder.conv_in")))
+    net.span = Span(_CHUNK * _RATE, first=1)
+    x = net.conv(0, "encoder.conv_in")
+    for level in tree.children("encoder.down"):
+        for name in tree.children(f"{level}.block"):
+            x = kl.block(net, name, x)
+        if tree.has(layer := f"{level}.downsample.conv"):
+            frames = tree.setting(tree.unwrapped(layer), "stride")[0]
+            # The host carries two frames into a stride of two, so its windows lag by one.
+            x = net.conv(x, layer, stride=(frames, 2), ahead=1 - frames)
+            net.span = Span(net.span.length // frames, first=1)
+    net.span = WHOLE_CLIP
+    program = kl.finish_encoder(net, kl.middle(net, "encoder.mid", x, whole_clip=True))
+    probe = (program.input.channels, 1 + (_CHUNK + 1) * _RATE, 16, 16)
+    return Half(program, probe, ends.whole_latents(_RATE))

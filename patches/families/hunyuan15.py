@@ -1,0 +1,69 @@
+"""HunyuanVideo 1.5's VAE: per-pixel RMS norms, shuffles with skips, attention across the clip."""
+
+from __future__ import annotations
+
+from ...engine.program import Input, Pick, Skip
+from . import ends, kl
+from .builder import Builder, phase_major
+from .reader import Family, Half, Tree, family
+from .wan21 import rms_norm
+
+NAME = "HunyuanVideo 1.5"
+
+
+def matches(tree: Tree) -> bool:
+    return tree.has("decoder.conv_in.conv.weight") and tree.has("decoder.mid.block_1.norm1.gamma")
+
+
+def read(tree: Tree) -> Family:
+    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
+
+
+def _levels(tree: Tree, prefix: str) -> list[tuple[str, int]]:
+    """Each level, and the width that the next begins with."""
+    levels = list(tree.children(prefix))
+    widths = [tree.inputs(f"{level}.block.0.conv1") for level in levels]
+    return list(zip(levels, [*widths[1:], widths[-1]], strict=True))
+
+
+def _upsample(net: Builder, layer: str, x: int, channels: int) -> int:
+    frames = net.tree.outputs(layer) // (4 * channels)
+    repeat = net.tree.outputs(layer) // net.channels(x)
+    picks, skip = phase_major(frames, 2, channels), phase_major(frames, 2, channels, repeat)
+    if frames == 2:
+        # Frame 0 reads its channels as (row, column, twice the width), and keeps the first half.
+        picks += phase_major(1, 2, 2 * channels)
+        skip += phase_major(1, 2, channels, repeat // 2)
+    added = Skip(x, picks=skip, frames=frames)
+    return net.conv(x, layer, split=frames, side=2, picks=picks, skip=added)
+
+
+def _decode(tree: Tree) -> Half:
+    channels = tree.inputs("decoder.conv_in")
+    net = Builder(tree, Input(channels), "replicate", "replicate")
+    repeated = Pick(repeat=tree.outputs("decoder.conv_in") // channels)
+    x = net.conv(0, "decoder.conv_in", skip=Skip(0, picks=((repeated,),)))
+    x = kl.middle(net, "decoder.mid", x, rms_norm, whole_clip=True)
+    for level, width in _levels(tree, "decoder.up"):
+        for name in tree.children(f"{level}.block"):
+            x = kl.block(net, name, x, rms_norm)
+        if tree.has(f"{level}.upsample"):
+            x = _upsample(net, f"{level}.upsample.conv", x, width)
+    x = net.conv(x, "decoder.conv_out", norm=rms_norm(net, "decoder.norm_out", x))
+    return Half(net.finish(x, ("decoder.",)), (channels, 2, 2, 2))
+
+
+def _encode(tree: Tree) -> Half:
+    net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate", "replicate")
+    x = net.conv(0, "encoder.conv_in")
+    for level, width in _levels(tree, "encoder.down"):
+        for name in tree.children(f"{level}.block"):
+            x = kl.block(net, name, x, rms_norm)
+        if tree.has(layer := f"{level}.downsample.conv"):
+            frames = width // (4 * tree.outputs(layer))
+            deep = net.pool(net.conv(x, layer), frames, 2, channel_major=False)
+            x = net.pool(x, frames, 2, onto=deep, channel_major=False, history=None)
+    x = kl.middle(net, "encoder.mid", x, rms_norm, whole_clip=True)
+    mean = net.mean(x, "encoder.conv_out", norm=rms_norm(net, "encoder.norm_out", x))
+    x = net.pool(x, 1, 1, onto=mean, groups=tree.outputs("encoder.conv_out"))
+    return Half(net.finish(x, ("encoder.",)), (net.channels(0), 5, 32, 32), ends.whole_latents(4))

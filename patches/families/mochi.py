@@ -1,0 +1,41 @@
+"""Mochi's decoder: GroupNorm over each frame, and linear layers that expand into space and time."""
+
+from __future__ import annotations
+
+from ...engine.program import Input
+from ...kernels_native._frames import NormShape
+from .builder import Builder, channel_major
+from .reader import Family, Half, Stock, Tree, Unrecognised
+
+NAME = "Mochi"
+
+
+def matches(tree: Tree) -> bool:
+    return tree.has("decoder.blocks.1.blocks.0.stack.5.weight")
+
+
+def read(tree: Tree) -> Family:
+    return Family(NAME, _decode(tree), Stock("its encoder attends across time in most blocks"))
+
+
+def _block(net: Builder, name: str, x: int) -> int:
+    inner = net.conv(x, f"{name}.stack.2", norm=net.group_norm(f"{name}.stack.0", x, eps=1e-5))
+    norm = net.group_norm(f"{name}.stack.3", inner, eps=1e-5)
+    return net.conv(inner, f"{name}.stack.5", norm=norm, residual=x)
+
+
+def _decode(tree: Tree) -> Half:
+    net = Builder(tree, Input(tree.inputs("decoder.blocks.0.0")), "replicate", "replicate")
+    x = 0
+    for level in tree.children("decoder.blocks"):
+        expands = tree.has(f"{level}.proj")
+        for name in tree.children(f"{level}.blocks" if expands else level):
+            x = _block(net, name, x) if tree.has(f"{name}.stack") else net.conv(x, name)
+        if expands:
+            frames = tree.setting(level, "temporal_expansion")
+            if (side := tree.setting(level, "spatial_expansion")) > 2:
+                raise Unrecognised(f"{level} expands space by {side}")
+            picks = channel_major(frames, side)
+            x = net.conv(x, f"{level}.proj", split=frames, side=side, picks=picks)
+    x = net.conv(x, "decoder.output_proj", norm=net.norm(None, x, NormShape("none", silu=True)))
+    return Half(net.finish(x, ("decoder.",)), (net.channels(0), 2, 2, 2))

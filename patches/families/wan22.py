@@ -1,0 +1,77 @@
+"""Wan 2.2's VAE: Wan 2.1's blocks on 2x2 patches, with a skip around each whole stage.
+
+Qwen-Image 2.1 is the same network for single images, with one time tap and no patches.
+"""
+
+from __future__ import annotations
+
+from ...engine.program import Input, Program, Skip
+from . import ends
+from .builder import TRAILING, Builder, channel_major
+from .reader import Family, Half, Tree, family
+from .wan21 import block, middle, rms_norm
+
+NAME = "Wan 2.2"
+
+
+def matches(tree: Tree) -> bool:
+    return tree.has("decoder.middle.0.residual.0.gamma") and tree.has(
+        "decoder.upsamples.0.upsamples"
+    )
+
+
+def read(tree: Tree) -> Family:
+    images = tree.shape("decoder.head.2.weight")[2] == 1
+    patch = 1 if images else 2
+
+    def decode() -> Half:
+        program = _decoder(tree, patch)
+        half = Half(program, (program.input.channels, 2, 4, 4))
+        return ends.for_images(half) if images else half
+
+    def encode() -> Half:
+        program = _encoder(tree, patch)
+        half = Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
+        return ends.for_images(half) if images else half
+
+    return family("Qwen-Image 2.1" if images else NAME, decode, encode)
+
+
+def _decoder(tree: Tree, patch: int) -> Program:
+    net = Builder(tree, Input(tree.shape("conv2.weight")[1]), "zero")
+    x = middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
+    for level in tree.children("decoder.upsamples"):
+        entry = x
+        for name in tree.children(f"{level}.upsamples"):
+            if tree.has(f"{name}.residual"):
+                x = block(net, name, x)
+                continue
+            frames = 2 if tree.has(f"{name}.time_conv") else 1
+            if frames == 2:
+                x = net.conv(x, f"{name}.time_conv", split=2, first_frame="detach")
+            repeat = 4 * frames * net.channels(x) // net.channels(entry)
+            skip = Skip(entry, picks=channel_major(frames, 2, repeat), frames=frames)
+            x = net.conv(net.upsample(x), f"{name}.resample.1", skip=skip)
+    x = net.conv(x, "decoder.head.2", norm=rms_norm(net, "decoder.head.0", x))
+    return net.finish(x, ("decoder.", "conv2."), patch)
+
+
+def _encoder(tree: Tree, patch: int) -> Program:
+    first = Input(tree.shape("encoder.conv1.weight")[1] // patch**2, patch=patch)
+    net = Builder(tree, first, "zero")
+    x = net.conv(0, "encoder.conv1")
+    for level in tree.children("encoder.downsamples"):
+        entry, frames, side = x, 1, 1
+        for name in tree.children(f"{level}.downsamples"):
+            if tree.has(f"{name}.residual"):
+                x = block(net, name, x)
+                continue
+            x = net.conv(x, f"{name}.resample.1", stride=(1, 2), padding=TRAILING)
+            side = 2
+            if tree.has(f"{name}.time_conv"):
+                x = net.conv(x, f"{name}.time_conv", stride=(2, 1), first_frame="pass")
+                frames = 2
+        x = net.pool(entry, frames, side, onto=x, history="zero")
+    x = middle(net, "encoder.middle", x)
+    x = net.conv(x, "encoder.head.2", norm=rms_norm(net, "encoder.head.0", x))
+    return net.finish(net.mean(x, "conv1"), ("encoder.", "conv1."))
