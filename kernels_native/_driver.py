@@ -28,9 +28,9 @@ _DEVICE_SHARED_BYTES_OPT_IN = 97
 _FUNCTION_STATIC_SHARED_BYTES = 1
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 _LAUNCH_CLUSTER_DIMENSION = 4
-_MAP_UINT16 = 1
+_MAP_UNSIGNED_BY_BYTES = {1: 0, 2: 1}
 _MAP_INTERLEAVE_NONE = 0
-_MAP_SWIZZLE_64B = 2
+_MAP_SWIZZLE_BY_BYTES = {64: 2, 128: 3}
 _MAP_L2_PROMOTION_128B = 2
 _MAP_FILL_ZERO = 0
 
@@ -247,8 +247,10 @@ def tensor_map(
     strides_bytes: tuple[int, ...],
     box: tuple[int, ...],
     element_strides: tuple[int, ...],
+    element_bytes: int = 2,
+    swizzle_bytes: int = 64,
 ) -> bytes:
-    """A TMA descriptor for 16-bit elements, with 64-byte swizzle and zeros out of bounds.
+    """A swizzled TMA descriptor, with zeros out of bounds.
 
     Axes run from the innermost outwards. The innermost is dense, so ``strides_bytes`` leaves it
     out and is one shorter than the other three.
@@ -265,7 +267,7 @@ def tensor_map(
     offset = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
     code = library.cuTensorMapEncodeTiled(
         ctypes.addressof(storage) + offset,
-        _MAP_UINT16,
+        _MAP_UNSIGNED_BY_BYTES[element_bytes],
         rank,
         address,
         (c_uint64 * rank)(*dims),
@@ -273,7 +275,7 @@ def tensor_map(
         (c_uint32 * rank)(*box),
         (c_uint32 * rank)(*element_strides),
         _MAP_INTERLEAVE_NONE,
-        _MAP_SWIZZLE_64B,
+        _MAP_SWIZZLE_BY_BYTES[swizzle_bytes],
         _MAP_L2_PROMOTION_128B,
         _MAP_FILL_ZERO,
     )

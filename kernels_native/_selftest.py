@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from . import _backend, _cache, _loader
+from . import _backend, _cache, _linear_selftest, _loader
 from ._backend import Backend
 from ._frames import (
     ConvJob,
@@ -93,6 +93,13 @@ def _emit(random: Random, native: bool) -> Tensor:
     return out
 
 
+def _copy(random: Random, native: bool) -> Tensor:
+    x = random(18, *_SIZE, 24)
+    out = torch.full_like(x, torch.nan)
+    _other(native).copy(x.unbind(), out.unbind())
+    return out
+
+
 def _other(native: bool) -> Backend:
     return Backend("cudnn" if native else "torch")
 
@@ -106,8 +113,11 @@ _CASES: dict[str, Case] = {
     "halo_stats_partial": _stats,
     "halo_stats_finish": _stats,
     "halo_ends_ingest": _ingest,
+    "halo_ends_copy": _copy,
     "halo_ends_emit": _emit,
+    **_linear_selftest.CASES,
 }
+_VAE_VARIANTS = tuple(name for name in _CASES if name not in _linear_selftest.CASES)
 
 
 def _check(case: Case, device: torch.device) -> str | None:
@@ -129,25 +139,27 @@ def _check(case: Case, device: torch.device) -> str | None:
     return None if error <= _TOLERANCE else f"it is off by {error:.2g} of the largest value"
 
 
-def run(device_index: int) -> dict[str, str | None]:
+def run(device_index: int, among: tuple[str, ...] = tuple(_CASES)) -> dict[str, str | None]:
     """Tests every variant that the card can load: its name, then what is wrong or None."""
-    names = [name for name, choice in _loader.choices(device_index).items() if choice.route]
+    choices = _loader.choices(device_index)
+    names = [name for name in among if choices[name].route]
     device = torch.device("cuda", device_index)
     with torch.cuda.device(device), torch.no_grad():
         return {name: _check(_CASES[name], device) for name in names}
 
 
 @cache
-def failures(device_index: int) -> dict[str, str]:
+def failures(device_index: int, among: tuple[str, ...] = _VAE_VARIANTS) -> dict[str, str]:
     """The variants to switch off. A card that we have not tested is tested once, and remembered."""
     found = card(device_index)
     if found.capability in TESTED_CAPABILITIES:
         return {}
     key = f"self-test/{found.name}/{torch.version.cuda}/{_loader.route(device_index)}"
+    key += f"/{'+'.join(among)}"
     # Only a pass is remembered: a failure may have been the moment's.
     if _cache.recall(key) is True:
         return {}
-    failed = {name: problem for name, problem in run(device_index).items() if problem}
+    failed = {name: problem for name, problem in run(device_index, among).items() if problem}
     for name, problem in failed.items():
         _log.warning("Halo: %s is off, because it failed its self-test: %s.", name, problem)
     if not failed:

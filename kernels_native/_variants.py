@@ -76,6 +76,44 @@ def _conv_variant(tile: ConvTile) -> Variant:
     return Variant(tile.name, "conv_mma", "conv_mma.cuh", kernel, 80)
 
 
+@dataclass(frozen=True)
+class LinearTile:
+    """The work of one thread block of a quantized product, and its ring of stages."""
+
+    backend: str
+    is_fp8: bool
+    columns: int
+    depth: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return f"halo_linear_{self.backend}_{'fp8' if self.is_fp8 else 'int8'}"
+
+
+LINEAR_TILE_ROWS = 128
+
+LINEAR_TILES = (
+    LinearTile("wgmma", False, 256, 128, 4),
+    LinearTile("wgmma", True, 192, 128, 5),
+    LinearTile("mma", False, 256, 128, 2),
+    LinearTile("mma", True, 256, 128, 2),
+)
+
+
+def _linear_variant(tile: LinearTile) -> Variant:
+    shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
+    if tile.backend == "wgmma":
+        kernel = f"halo::LinearWgmma<{shape}>"
+        return Variant(tile.name, "linear_wgmma", "linear_wgmma.cuh", kernel, 90, True)
+    family, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
+    return Variant(tile.name, family, "linear_mma.cuh", f"halo::LinearMma<{shape}>", capability)
+
+
+def _linear_pass(name: str, kernel: str) -> Variant:
+    return Variant(f"halo_linear_{name}", "linear_passes", "linear_quantize.cuh", kernel, 80)
+
+
 VARIANTS: dict[str, Variant] = {
     variant.name: variant
     for variant in (
@@ -87,7 +125,12 @@ VARIANTS: dict[str, Variant] = {
         Variant("halo_stats_partial", "norm", "stats.cuh", "halo::StatsPartial", 75),
         Variant("halo_stats_finish", "norm", "stats.cuh", "halo::StatsFinish", 75),
         Variant("halo_ends_ingest", "ends", "ends.cuh", "halo::Ingest", 75),
+        Variant("halo_ends_copy", "ends", "copy.cuh", "halo::Copy", 75),
         Variant("halo_ends_emit", "ends", "ends.cuh", "halo::Emit", 75),
+        *map(_linear_variant, LINEAR_TILES),
+        _linear_pass("quantize", "halo::LinearQuantize<true>"),
+        _linear_pass("quantize_any", "halo::LinearQuantize<false>"),
+        _linear_pass("dequantize", "halo::LinearDequantize"),
     )
 }
 

@@ -1,0 +1,117 @@
+"""Chooses where a quantized linear layer runs, and runs its steps there."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import _linear_launch, _linear_reference, _loader, _selftest
+from ._backend import NAMES, TENSOR_CORE
+from ._frames import round_up
+from ._launch import card
+from ._linear_job import CODE_ALIGNMENT, Activation, Layer, Quantized, Residual
+from ._variants import VARIANTS
+
+_PASSES = tuple(name for name, variant in VARIANTS.items() if variant.family == "linear_passes")
+_SETTINGS = ("HALO_BACKEND", "HALO_COMPILE_ROUTE", "HALO_DISABLE_KERNELS")
+
+
+@dataclass(frozen=True)
+class LinearBackend:
+    name: str  #: "wgmma", "mma" or "torch"
+    #: Why no faster back end is in use.
+    reason: str = ""
+
+    @property
+    def is_native(self) -> bool:
+        return self.name != "torch"
+
+    def prepare(self, layer: Layer) -> Layer:
+        """What the other methods take as ``layer``."""
+        return _linear_launch.aligned(layer) if self.is_native else layer
+
+    def quantize(self, x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:
+        (_linear_launch if self.is_native else _linear_reference).quantize(
+            x, activation, layer, out
+        )
+
+    def multiply(self, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor) -> None:
+        if not self.is_native:
+            _linear_reference.multiply(x, layer, residual, out)
+        elif residual is None and _suits_scaled_mm(layer, out):
+            _scaled_mm(x, layer, out)
+        else:
+            _linear_launch.multiply(self.name, x, layer, residual, out)
+
+    def dequantize(self, layer: Layer, out: Tensor) -> None:
+        (_linear_launch if self.is_native else _linear_reference).dequantize(layer, out)
+
+
+def _suits_scaled_mm(layer: Layer, out: Tensor) -> bool:
+    """Whether torch's fp8 product, which is faster than either of ours, takes the call."""
+    return (
+        layer.is_fp8
+        and layer.scale.numel() == 1
+        and (layer.weight.shape[0] | layer.weight.shape[1]) % 16 == 0
+        and out.element_size() == 2
+        and out.is_contiguous()
+        and (out.data_ptr() | layer.scale.data_ptr()) % 16 == 0
+        and (layer.bias is None or (layer.bias.dtype, layer.bias.data_ptr() % 16) == (out.dtype, 0))
+    )
+
+
+def _scaled_mm(x: Quantized, layer: Layer, out: Tensor) -> None:
+    scales = x.scales[0], layer.scale.reshape(()) if layer.scale.dim() else layer.scale
+    torch._scaled_mm(x.codes, layer.weight.T, *scales, layer.bias, None, out.dtype, out=out)
+
+
+def empty_quantized(like: Tensor, rows: int, layer: Layer) -> Quantized:
+    depth = layer.weight.shape[1]
+    pitch = round_up(depth, CODE_ALIGNMENT)
+    codes = like.new_empty((rows, pitch), dtype=layer.weight.dtype)
+    scales = like.new_empty(rows, dtype=torch.float32)
+    return Quantized(codes if pitch == depth else codes[:, :depth], scales)
+
+
+_chosen: dict[tuple[object, ...], LinearBackend] = {}
+
+
+def select(device: torch.device, is_fp8: bool) -> LinearBackend:
+    """The fastest back end that works and that ``HALO_BACKEND`` allows, compiled and ready."""
+    key = (device, is_fp8, *map(os.environ.get, _SETTINGS))
+    if key not in _chosen:
+        _chosen[key] = _choose(device, is_fp8)
+    return _chosen[key]
+
+
+def _choose(device: torch.device, is_fp8: bool) -> LinearBackend:
+    ceiling = os.environ.get("HALO_BACKEND") or NAMES[0]
+    if ceiling not in NAMES:
+        raise ValueError(f"HALO_BACKEND is {ceiling!r}; use one of {', '.join(NAMES)}, or unset it")
+    if device.type != "cuda":
+        reason = f"the kernels need an NVIDIA GPU, and the device is {device.type}"
+        return LinearBackend("torch", reason)
+
+    index = torch.cuda.current_device() if device.index is None else device.index
+    reason = f"HALO_BACKEND is {ceiling}" if ceiling != NAMES[0] else ""
+    for name in TENSOR_CORE[NAMES.index(ceiling) :]:
+        if name == "wgmma" and card(index).capability != 90:
+            continue
+        problem = _problem((_linear_launch.tile_for(name, is_fp8).name, *_PASSES), index)
+        if problem is None:
+            return LinearBackend(name, reason)
+        reason = problem
+    return LinearBackend("torch", reason)
+
+
+def _problem(names: tuple[str, ...], index: int) -> str | None:
+    try:
+        _loader.prepare(names, index)
+    except _loader.KernelUnavailable as error:
+        return str(error)
+    for name, failure in _selftest.failures(index, names).items():
+        return f"{name} failed its self-test on this card ({failure})"
+    return None

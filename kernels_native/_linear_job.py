@@ -1,0 +1,56 @@
+"""What the quantized linear ops hand to a back end. Activations here are ``[rows, columns]``."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+#: In the order of the kernels' codes, under comfy-kitchen's names.
+ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
+GROUPS = (64, 256)
+#: A row of quantized activations is padded to a whole cache line.
+CODE_ALIGNMENT = 128
+
+
+class Layer(NamedTuple):
+    """One quantized linear layer's parameters."""
+
+    weight: Tensor  #: int8 or e4m3, ``[N, K]``
+    scale: Tensor  #: one, or one for each output channel
+    bias: Tensor | None = None
+    group: int = 0  #: the size of ConvRot's groups; 0 without rotation
+    input_scale: Tensor | None = None  #: what fp8 activations are divided by; None is 1
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.weight.dtype == FP8
+
+
+class Activation(NamedTuple):
+    """What is applied to the input before it is quantized."""
+
+    name: str = "none"
+    weight: Tensor | None = None
+    eps: float = 0.0
+
+    @property
+    def width(self) -> int:
+        """Input columns for each activated one."""
+        return 2 if self.name == "swiglu" else 1
+
+
+class Quantized(NamedTuple):
+    """Activations as ``codes * scales[:, None]``."""
+
+    codes: Tensor  #: ``[rows, K]`` in the weight's dtype, with aligned and padded rows
+    scales: Tensor  #: fp32 ``[rows]``
+
+
+class Residual(NamedTuple):
+    """Makes the result ``values + gate * linear(x)``."""
+
+    values: Tensor
+    gate: Tensor | None = None

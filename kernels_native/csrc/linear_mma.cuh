@@ -1,0 +1,148 @@
+// The quantized product on mma.sync and cp.async, within 99 KB of shared memory: int8 from sm_80,
+// fp8 from sm_89.
+//
+// Each warp owns 64 x 64 of a tile. Fragments are read one step ahead of the products, so a stage
+// is free, and is refilled, before its last products are issued.
+#pragma once
+#include "linear_job.cuh"
+#include "ptx_sm80.cuh"
+
+namespace halo {
+
+HALO_DEVICE void mma_bytes(i32* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+HALO_DEVICE void mma_bytes(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// As copy_async, and brings the rest of the 128-byte line into L2 for the next stage.
+HALO_DEVICE void copy_async_ahead(u32 to, u64 from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+template <int kPending>
+HALO_DEVICE void wait_for_stage() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncthreads();
+}
+
+template <bool kIsFp8, int kColumns, int kDepth, int kStages>
+struct LinearMma {
+  using Params = LinearParams;
+  static constexpr int kRows = 128;
+  static constexpr int kThreads = kColumns, kMinBlocks = 256 / kThreads;
+  static constexpr int kSteps = kDepth / 32, kPieces = kDepth / 16;
+  static constexpr int kSweepRows = kThreads / kPieces;
+  static constexpr int kInputBytes = kRows * kDepth, kStageBytes = (kRows + kColumns) * kDepth;
+  static_assert(kSteps % 2 == 0 && kStages * kStageBytes <= 99 * 1024);
+
+  // Spreads the same 16-byte piece of eight neighbouring rows over all banks.
+  HALO_DEVICE static u32 swizzled(int row, int piece) {
+    return row * kDepth + (piece ^ (row / (8 / kPieces) % kPieces)) * 16;
+  }
+
+  // One thread's share of an operand's tile. Rows past the end repeat the last, and are not stored.
+  template <int kTileRows>
+  struct Source {
+    u64 base;
+    u32 offsets[kTileRows / kSweepRows];
+
+    HALO_DEVICE Source(u64 matrix, i64 stride, int first, int rows) : base(matrix + first * stride) {
+      HALO_UNROLL for (int i = 0; i < kTileRows / kSweepRows; ++i)
+        offsets[i] = min(int(threadIdx.x / kPieces) + i * kSweepRows, rows - 1 - first) * u32(stride);
+    }
+
+    HALO_DEVICE void load(u32 to, int k, bool valid) const {
+      const u64 from = base + u32(valid ? k : 0);
+      HALO_UNROLL for (int i = 0; i < kTileRows / kSweepRows; ++i)
+        copy_async_ahead(to + i * kSweepRows * kDepth, from + offsets[i], valid);
+    }
+  };
+
+  struct Fragments {
+    u32 a[4][4], b[4][4];
+  };
+
+  HALO_DEVICE static void run(const Params& p) {
+    extern __shared__ __align__(128) u8 shared[];
+    const u32 base = shared_address(shared);
+    const LinearTile tile(p, blockIdx.x);
+    const int top = tile.row * kRows, left = tile.column * kColumns;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int warp_row = warp % 2 * 64, warp_column = warp / 2 * 64;
+
+    const Source<kRows> input(p.input, p.input_stride, top, p.rows);
+    const Source<kColumns> weight(p.weight, p.weight_stride, left, p.columns);
+    const u32 to = base + swizzled(threadIdx.x / kPieces, threadIdx.x % kPieces);
+    int next_k = threadIdx.x % kPieces * 16;
+    auto fill = [&](u32 stage) {
+      input.load(to + stage, next_k, next_k < p.depth);
+      weight.load(to + stage + kInputBytes, next_k, next_k < p.depth);
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      next_k += kDepth;
+    };
+
+    const u32 a_offset = swizzled(warp_row + lane % 16, lane / 16);
+    const u32 b_offset = kInputBytes + swizzled(warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    auto read = [&](u32 stage, int step, Fragments& f) {
+      HALO_UNROLL for (int i = 0; i < 4; ++i) {
+        load_matrices(base + stage + (a_offset ^ 32 * step) + i * 16 * kDepth, f.a[i]);
+        load_matrices(base + stage + (b_offset ^ 32 * step) + i * 16 * kDepth, f.b[i]);
+      }
+    };
+
+    typename SumOf<kIsFp8>::Type sum[4][32] = {};
+    Fragments fragments[2];
+    HALO_UNROLL for (int i = 0; i < kStages; ++i) fill(i * kStageBytes);
+    wait_for_stage<kStages - 1>();
+    u32 stage = 0;
+    read(stage, 0, fragments[0]);
+    HALO_NO_UNROLL for (int k = 0; k < p.depth; k += kDepth) {
+      HALO_UNROLL for (int step = 0; step < kSteps; ++step) {
+        const u32 current = stage;
+        if (step == kSteps - 1) {
+          wait_for_stage<kStages - 2>();
+          stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+        }
+        read(stage, (step + 1) % kSteps, fragments[(step + 1) % 2]);
+        if (step == kSteps - 1) fill(current);
+        const Fragments& f = fragments[step % 2];
+        HALO_UNROLL for (int octet = 0; octet < 8; ++octet) {
+          const u32* b = f.b[octet / 2] + octet % 2 * 2;
+          HALO_UNROLL for (int i = 0; i < 4; ++i) {
+            const int block = octet % 2 ? 3 - i : i;
+            mma_bytes(sum[block] + 4 * octet, f.a[block], b[0], b[1]);
+          }
+        }
+      }
+    }
+
+    // The column table takes the place of the first stage.
+    const int row = top + warp_row + lane / 4;
+    float row_scales[4][2];
+    HALO_UNROLL for (int i = 0; i < 8; ++i) row_scales[i / 2][i % 2] = load_row_scale(p, row + 8 * i);
+    const ColumnPair pair = load_column_pair(p, left + 2 * (threadIdx.x % (kColumns / 2)));
+    ColumnPair* table = reinterpret_cast<ColumnPair*>(shared);
+    wait_for_stage<0>();
+    if (threadIdx.x < kColumns / 2) table[threadIdx.x] = pair;
+    __syncthreads();
+    with_dtype(p.out_dtype, [&](auto dtype) {
+      HALO_UNROLL for (int block = 0; block < 4; ++block)
+        store_sums<decltype(dtype)::value, 64>(p, sum[block], table + warp_column / 2,
+                                               row_scales[block], row + 16 * block,
+                                               left + warp_column);
+    });
+  }
+};
+
+}  // namespace halo

@@ -1,0 +1,67 @@
+// Hopper's 8-bit warpgroup products, and the two-dimensional copies that feed them.
+#pragma once
+#include "ptx_sm90.cuh"
+
+namespace halo {
+
+HALO_DEVICE void copy_rows(u32 to, const void* map, u32 barrier, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(column), "r"(row)
+      : "memory");
+}
+
+// To the same address and barrier in both blocks of a cluster.
+HALO_DEVICE void copy_rows_to_both(u32 to, const void* map, u32 barrier, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(column), "r"(row), "h"(u16(0b11))
+      : "memory");
+}
+
+// A shared-memory matrix with rows of 128 bytes, swizzled in blocks of eight rows.
+HALO_DEVICE u64 swizzled_rows_descriptor(u32 address) {
+  return matrix_descriptor(address, 16, 1024, false) | u64(1) << 62;
+}
+
+template <int kSize>
+HALO_DEVICE void pin_registers(i32 (&values)[kSize]) {
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+#define HALO_REGISTERS_192 HALO_REGISTERS_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define HALO_REGISTERS_256 HALO_REGISTERS_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103" \
+  ", %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119" \
+  ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define HALO_SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define HALO_SUMS_16(c, i) \
+  HALO_SUMS_4(c, i), HALO_SUMS_4(c, i + 4), HALO_SUMS_4(c, i + 8), HALO_SUMS_4(c, i + 12)
+#define HALO_SUMS_32(c, i) HALO_SUMS_16(c, i), HALO_SUMS_16(c, i + 16)
+#define HALO_SUMS_96(c) HALO_SUMS_32(c, 0), HALO_SUMS_32(c, 32), HALO_SUMS_32(c, 64)
+
+// d[64 x 256] = a[64 x 32] * b[32 x 256] in int8, plus d if `add`.
+HALO_DEVICE void wgmma_bytes(i32 (&d)[128], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %130, 0;"
+      " wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {" HALO_REGISTERS_256 "}, %128, %129, p;}"
+      : HALO_SUMS_96("+r"), HALO_SUMS_32("+r", 96)
+      : "l"(a), "l"(b), "r"(u32(add)));
+}
+
+// The same for 192 columns of e4m3.
+HALO_DEVICE void wgmma_bytes(float (&d)[96], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %98, 0;"
+      " wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 {" HALO_REGISTERS_192 "},"
+      " %96, %97, p, 1, 1;}"
+      : HALO_SUMS_96("+f")
+      : "l"(a), "l"(b), "r"(u32(add)));
+}
+
+}  // namespace halo

@@ -1,0 +1,258 @@
+// The passes around the quantized product: activations to 8 bits, and ConvRot weights back.
+//
+// Four neighbouring threads hold 256 columns of a row in fp32. With a column written in base 4 as
+// (run, thread, i / 4, i % 4), the rotation is one 4 x 4 butterfly on each digit, and only one of
+// the four crosses threads.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+// The Hadamard matrix whose -1 entries lie on the anti-diagonal.
+HALO_DEVICE void butterfly(float& a, float& b, float& c, float& d) {
+  const float sum = (a + b) + (c + d), first = a, second = b;
+  a = fmaf(-2.f, d, sum);
+  b = fmaf(-2.f, c, sum);
+  c = fmaf(-2.f, second, sum);
+  d = fmaf(-2.f, first, sum);
+}
+
+struct RowPiece {
+  float value[4][16];
+
+  // The column of value[0][0] in a row's `index`th piece. Runs are 64 columns apart.
+  HALO_DEVICE static int first_column(int index) { return index / 4 * 256 + index % 4 * 16; }
+
+  HALO_DEVICE static float rotation_scale(int group) {
+    return group == 256 ? 1.f / 16 : group == 64 ? 1.f / 8 : 1.f;
+  }
+
+  // Rotates groups of 64 or 256 columns, short of rotation_scale. The whole warp takes part.
+  HALO_DEVICE void rotate(int group) {
+    HALO_UNROLL for (int run = 0; run < 4; ++run) {
+      float(&v)[16] = value[run];
+      HALO_UNROLL for (int i = 0; i < 16; i += 4) butterfly(v[i], v[i + 1], v[i + 2], v[i + 3]);
+      HALO_UNROLL for (int i = 0; i < 4; ++i) butterfly(v[i], v[i + 4], v[i + 8], v[i + 12]);
+      HALO_UNROLL for (int i = 0; i < 16; ++i) {
+        const float other = __shfl_xor_sync(kFullWarp, v[i], 1);
+        v[i] = (v[i] + other) + __shfl_xor_sync(kFullWarp, v[i] - other, 2);
+      }
+    }
+    if (group == 256) {
+      HALO_UNROLL for (int i = 0; i < 16; ++i)
+        butterfly(value[0][i], value[1][i], value[2][i], value[3][i]);
+    }
+  }
+};
+
+// x / (1 + 2^exponent).
+HALO_DEVICE float times_sigmoid(float x, float exponent) {
+  float power, inverse;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.f + power));
+  return x * inverse;
+}
+
+HALO_DEVICE float silu(float x) { return times_sigmoid(x, -1.442695041f * x); }
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u).
+HALO_DEVICE float gelu_tanh(float x) {
+  return times_sigmoid(x, x * fmaf(x * x, -0.1029432397f, -2.302208198f));
+}
+
+HALO_DEVICE u32 pack_int8(const float* v, float multiplier) {
+  // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
+  auto bits = [&](int i) { return __float_as_uint(fmaf(v[i], multiplier, 12582912.f)); };
+  return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40),
+                     0x5410);
+}
+
+HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
+  u32 bits = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
+      : "=r"(bits)
+      : "f"(v[0] * multiplier), "f"(v[1] * multiplier), "f"(v[2] * multiplier),
+        "f"(v[3] * multiplier));
+#else
+  __trap();
+#endif
+  return bits;
+}
+
+// As _linear_job.py numbers them.
+enum Activation : i32 { kNoActivation = 0, kGelu = 1, kSwiGlu = 2, kRmsNorm = 3 };
+
+struct QuantizeParams {
+  u64 x, norm_weight, out;   // norm_weight has x's dtype
+  i64 x_stride, out_stride;  // bytes between rows; out's have room for columns rounded up to 16
+  float* scales;
+  const float* fp8_scale;  // null for 1
+  i32 rows, columns, dtype, activation, group, is_fp8;
+  i32 rows_ahead;  // how far on the row is that this block asks L2 to fetch
+  float eps;
+};
+
+// A block a row: activation, rotation, the row's scale, rounding. A row that the block's registers
+// hold is read once. kVectorised rows are 16-bit, and aligned multiples of 8 columns.
+template <bool kVectorised>
+struct LinearQuantize {
+  using Params = QuantizeParams;
+  static constexpr int kThreads = kVectorised ? 512 : 256, kMinBlocks = 1;
+
+  // Calls use(value, element) for each of a piece's elements of a row; zero past its end.
+  template <class Use>
+  HALO_DEVICE static void read(const Params& p, u64 row, int first, RowPiece& piece, Use use) {
+    if constexpr (kVectorised) {
+      Vector vectors[8];
+      HALO_UNROLL for (int i = 0; i < 8; ++i) {
+        const int offset = i / 2 * 64 + i % 2 * 8;
+        vectors[i] = load_vector(row + 2 * i64(first) + 2 * offset, first + offset < p.columns);
+      }
+      HALO_UNROLL for (int i = 0; i < 8; ++i) {
+        float elements[8];
+        unpack(vectors[i], p.dtype, elements);
+        HALO_UNROLL for (int j = 0; j < 8; ++j) use(piece.value[i / 2][i % 2 * 8 + j], elements[j]);
+      }
+    } else {
+      HALO_UNROLL for (int i = 0; i < 64; ++i) {
+        const int column = first + i / 16 * 64 + i % 16;
+        use(piece.value[i / 16][i % 16], column < p.columns ? load_element(row, column, p.dtype) : 0);
+      }
+    }
+  }
+
+  // Fills a piece, short of the norm's and the rotation's scales. Returns x's sum of squares.
+  HALO_DEVICE static float produce(const Params& p, u64 row, int first, RowPiece& piece) {
+    float squares = 0;
+    read(p, row, first, piece, [](float& value, float x) { value = x; });
+    HALO_UNROLL for (int run = 0; run < 4; ++run) {
+      float(&v)[16] = piece.value[run];
+      if (p.activation == kGelu) {
+        HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
+      } else if (p.activation == kSwiGlu) {
+        HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = silu(v[i]);
+      } else if (p.activation == kRmsNorm) {
+        HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
+      }
+    }
+    if (p.activation >= kSwiGlu) {
+      const u64 second_half = row + i64(p.columns) * (p.dtype == kFloat ? 4 : 2);
+      read(p, p.activation == kSwiGlu ? second_half : p.norm_weight, first, piece,
+           [](float& value, float factor) { value *= factor; });
+    }
+    if (p.group) piece.rotate(p.group);
+    return squares;
+  }
+
+  // The block's largest `peak`, which is NaN if any is, and its sum of `squares`.
+  HALO_DEVICE static void reduce(float& peak, float& squares) {
+    __shared__ u32 peaks[kThreads / 32];
+    __shared__ float sums[kThreads / 32];
+    u32 bits = __reduce_max_sync(kFullWarp, __float_as_uint(peak));
+    HALO_UNROLL for (int bit = 16; bit; bit /= 2) squares += __shfl_xor_sync(kFullWarp, squares, bit);
+    if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = bits, sums[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = 0;
+    HALO_NO_UNROLL for (int warp = 0; warp < blockDim.x / 32; ++warp)
+      bits = max(bits, peaks[warp]), squares += sums[warp];
+    peak = __uint_as_float(bits);
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    const u64 row = p.x + blockIdx.x * p.x_stride;
+    // Loads and arithmetic alternate in a block, so this is what keeps memory busy.
+    if (kVectorised && p.rows_ahead && blockIdx.x + p.rows_ahead < p.rows) {
+      const int bytes = p.columns * (p.activation == kSwiGlu ? 4 : 2);
+      HALO_NO_UNROLL for (int i = 128 * threadIdx.x; i < bytes; i += 128 * blockDim.x)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + p.rows_ahead * p.x_stride + i));
+    }
+
+    // Up the row to find its peak, then back down to round it: the last sweep serves both.
+    const int last = (p.columns - 1) / (64 * blockDim.x);
+    float peak = 0, squares = 0, multiplier = 0;
+    HALO_NO_UNROLL for (int step = -last; step <= last; ++step) {
+      const int first = RowPiece::first_column((last - abs(step)) * blockDim.x + threadIdx.x);
+      RowPiece piece;
+      squares += produce(p, row, first, piece);
+      if (step <= 0 && !p.is_fp8) {
+        HALO_UNROLL for (int i = 0; i < 64; ++i)
+          asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(piece.value[i / 16][i % 16])));
+      }
+      if (step < 0) continue;
+
+      if (step == 0) {
+        float factor = RowPiece::rotation_scale(p.group), scale;
+        if (!p.is_fp8 || p.activation == kRmsNorm) reduce(peak, squares);
+        if (p.activation == kRmsNorm) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
+        if (p.is_fp8) {
+          scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
+        } else {
+          scale = peak * factor * (1.f / 127);
+          scale = scale < 1e-30f ? 1e-30f : scale;
+        }
+        multiplier = __fdividef(factor, scale);
+        if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
+      }
+      const u64 out = p.out + blockIdx.x * p.out_stride + first;
+      HALO_UNROLL for (int run = 0; run < 4; ++run) {
+        Vector packed;
+        if (p.is_fp8) {
+          HALO_UNROLL for (int i = 0; i < 4; ++i)
+            packed.pair[i] = pack_fp8(piece.value[run] + 4 * i, multiplier);
+        } else {
+          HALO_UNROLL for (int i = 0; i < 4; ++i)
+            packed.pair[i] = pack_int8(piece.value[run] + 4 * i, multiplier);
+        }
+        store_vector(out + 64 * run, packed, first + 64 * run < p.columns);
+      }
+    }
+  }
+};
+
+struct DequantizeParams {
+  u64 weight, out;                // rows of both start on 16 bytes
+  i64 weight_stride, out_stride;  // bytes between rows
+  const float* scales;
+  i32 columns, scale_step, dtype, group;
+};
+
+// int8 ConvRot weights, scaled and rotated back. The grid is rows by runs of pieces.
+struct LinearDequantize {
+  using Params = DequantizeParams;
+  static constexpr int kThreads = 64, kMinBlocks = 1;
+
+  HALO_DEVICE static void run(const Params& p) {
+    const int first = RowPiece::first_column(blockIdx.y * kThreads + threadIdx.x);
+    const u64 row = p.weight + blockIdx.x * p.weight_stride;
+    RowPiece piece;
+    HALO_UNROLL for (int run = 0; run < 4; ++run) {
+      const Vector codes = load_vector(row + first + 64 * run, first + 64 * run < p.columns);
+      HALO_UNROLL for (int i = 0; i < 16; ++i)
+        piece.value[run][i] = float(i32(codes.pair[i / 4] << (24 - i % 4 * 8)) >> 24);
+    }
+    piece.rotate(p.group);
+
+    const float scale =
+        __ldg(p.scales + blockIdx.x * p.scale_step) * RowPiece::rotation_scale(p.group);
+    const u64 out = p.out + blockIdx.x * p.out_stride;
+    HALO_UNROLL for (int octet = 0; octet < 8; ++octet) {
+      const i64 column = first + octet / 2 * 64 + octet % 2 * 8;
+      float values[8];
+      HALO_UNROLL for (int i = 0; i < 8; ++i)
+        values[i] = piece.value[octet / 2][octet % 2 * 8 + i] * scale;
+      if (p.dtype != kFloat) {
+        store_vector(out + 2 * column, pack(values, p.dtype), column < p.columns);
+      } else {
+        HALO_UNROLL for (int half = 0; half < 2; ++half) {
+          Vector bits;
+          HALO_UNROLL for (int i = 0; i < 4; ++i) bits.pair[i] = __float_as_uint(values[4 * half + i]);
+          store_vector(out + 4 * column + 16 * half, bits, column < p.columns);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace halo
