@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from ._routes import add_routes
 from .compare_vae import HaloCompareVAE
 from .decode_to_video import HaloDecodeToVideo
+from .patch_model import HaloPatchModel
 from .patch_vae import HaloPatchVAE
 
 
@@ -13,4 +14,4 @@ class HaloExtension(ComfyExtension):
         add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [HaloPatchVAE, HaloDecodeToVideo, HaloCompareVAE]
+        return [HaloPatchVAE, HaloPatchModel, HaloDecodeToVideo, HaloCompareVAE]

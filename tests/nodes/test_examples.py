@@ -20,7 +20,7 @@ from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
 
 pytestmark = pytest.mark.slow
 
-NODES = ["HaloPatchVAE", "HaloDecodeToVideo", "HaloCompareVAE"]
+NODES = ["HaloPatchVAE", "HaloPatchModel", "HaloDecodeToVideo", "HaloCompareVAE"]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("api_examples/*.json"))
 SMALL = {"width": 48, "height": 32, "amount": 5, "length": 5, "scale_by": 1}
 
@@ -38,6 +38,7 @@ def furnished(cpu_server: Server) -> Server:
     (cpu_server.vaes / "seedvr2_ema_vae_fp16.safetensors").symlink_to("seedvr2.safetensors")
     for name in (
         "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
+        "diffusion_models/wan2.1_t2v_14B_int8_convrot.safetensors",
         "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
     ):
         (cpu_server.vaes.parent / name).parent.mkdir(exist_ok=True)
@@ -64,7 +65,7 @@ def test_every_input_is_explained(cpu_server: Server, node_id: str) -> None:
 
     assert info["description"]
     assert info["search_aliases"]
-    assert set(info["input"]["required"]) <= {"vae", "samples"}
+    assert set(info["input"]["required"]) <= {"vae", "model", "samples"}
     for name, (_, options) in (info["input"]["required"] | info["input"]["optional"]).items():
         assert options["tooltip"]
         assert f"`{name}`" in help_page

@@ -1,0 +1,250 @@
+"""`patch_model` on stock ComfyUI's own blocks, against the same blocks unquantized in fp32."""
+
+import contextlib
+from unittest import mock
+
+import comfy.model_management
+import comfy.ops
+import comfy_kitchen
+import pytest
+import torch
+from comfy.ldm.flux import layers as flux
+from comfy.ldm.lightricks import model as ltx
+from comfy.ldm.minimax import model as minimax
+from comfy.ldm.qwen_image import model as qwen
+from halo_support.diffusion import FORMS, patcher_of, seeded_block
+from torch import nn
+
+from comfy_halo.patches import patch_model
+
+
+class PastForward(nn.Sequential):
+    """How newer ComfyUI writes Wan's block: the second layer's forward is never called."""
+
+    def forward(self, x):
+        return comfy.ops.linear_input_act(self[2], self[0](x), "gelu_tanh")
+
+
+class WithSkip(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def three(kind, activation):
+    return lambda ops: kind(ops.Linear(256, 512), activation, ops.Linear(512, 256))
+
+
+TILED = {
+    "wan": three(nn.Sequential, nn.GELU("tanh")),
+    "wan-newer": three(PastForward, nn.GELU("tanh")),
+    "flux": lambda ops: flux.build_mlp(256, 512, operations=ops),
+    "flux2": lambda ops: flux.build_mlp(256, 512, mlp_silu_act=True, operations=ops),
+    "ltx": lambda ops: ltx.FeedForward(256, 256, operations=ops),
+    "qwen-image": lambda ops: qwen.FeedForward(256, operations=ops),
+    "minimax": lambda ops: minimax.MLP(256, 512, operations=ops),
+}
+SINGLE = {
+    "exact-gelu": three(nn.Sequential, nn.GELU()),
+    "skip": three(WithSkip, nn.GELU("tanh")),
+    "three-layers": lambda ops: flux.YakMLP(256, 512, operations=ops),
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.inference_mode():
+        yield
+
+
+@contextlib.contextmanager
+def applied(patcher):
+    patcher.patch_model(load_weights=False)
+    try:
+        yield patcher.get_attachment("halo")
+    finally:
+        patcher.unpatch_model(unpatch_weights=False)
+
+
+def case(build, form, device):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    x = torch.randn(2, 150, 256, device=device, dtype=dtype)
+    return seeded_block(build, form, dtype, device.type), x
+
+
+def distance(a, b):
+    return (a.float() - b.float()).square().mean().sqrt().item()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", TILED | SINGLE)
+def test_a_block_is_as_close_to_fp32_as_stock(backend, device, name, form):
+    build = (TILED | SINGLE)[name]
+    block, x = case(build, form, device)
+    exact = seeded_block(build, None, torch.float32, device.type)(x.float())
+    stock = block(x)
+    with applied(patch_model(patcher_of(block))) as report:
+        ours = block(x)
+
+    (path,) = report.counts
+    assert path.startswith("Halo") and backend in path
+    assert ("tiled" in path) == (name in TILED)
+    assert ours.dtype == stock.dtype
+    assert distance(ours, exact) <= 1.01 * distance(stock, exact)
+    assert (ours - exact).abs().max() <= 1.3 * (stock - exact).abs().max()
+    assert torch.equal(block(x), stock)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (FORMS["int8"] | {"full_precision_matrix_mult": True}, "asks for full precision"),
+        (FORMS["convrot"] | {"convrot_groupsize": 16}, "convrot_groupsize of 16"),
+        ({"format": "float8_e5m2"}, "format float8_e5m2"),
+        (None, "no quantized linear layers"),
+    ],
+)
+def test_other_layers_run_stock_and_say_why(config, reason):
+    block, _ = case(TILED["wan"], config, torch.device("cpu"))
+    patched = patch_model(patcher_of(block))
+    report = patched.get_attachment("halo")
+    assert not patched.object_patches and not report.active
+    assert reason in report.summary
+
+
+def test_without_kernels_the_model_runs_stock(monkeypatch):
+    monkeypatch.delenv("HALO_BACKEND", raising=False)
+    patched = patch_model(patcher_of(case(TILED["wan"], "int8", torch.device("cpu"))[0]))
+    assert not patched.object_patches
+    assert "need an NVIDIA GPU" in patched.get_attachment("halo").summary
+
+
+@pytest.mark.parametrize("tile", [True, False])
+@pytest.mark.parametrize("name", TILED)
+def test_no_layer_is_left_to_comfy_kitchen(device, name, tile):
+    block, x = case(TILED[name], "convrot", device)
+
+    def calls_to_kitchen():
+        registry = comfy_kitchen.registry
+        with mock.patch.object(
+            registry, "get_implementation", wraps=registry.get_implementation
+        ) as lookup:
+            block(x)
+        return lookup.call_count
+
+    assert calls_to_kitchen() >= 2
+    with applied(patch_model(patcher_of(block), tile_feed_forward=tile)):
+        assert calls_to_kitchen() == 0
+
+
+def test_only_a_model_is_taken():
+    with pytest.raises(TypeError, match="model must be a ComfyUI MODEL"):
+        patch_model(nn.Identity())
+
+
+def test_patching_again_replaces_the_first_patch(device):
+    block, x = case(TILED["minimax"], "int8", device)
+    once = patch_model(patcher_of(block))
+    twice = patch_model(once, tile_feed_forward=False)
+    with applied(twice) as report:
+        block(x)
+    assert report.active and "tiled" not in report.summary and "stock" not in report.summary
+    assert "tiled" in once.get_attachment("halo").summary
+
+
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_an_earlier_nodes_forward_is_kept(device, index):
+    block, x = case(TILED["wan"], "int8", device)
+    patcher, inner = patcher_of(block), block[index].forward
+    patcher.add_object_patch(f"diffusion_model.{index}.forward", lambda x: -inner(x))
+    with applied(patcher):
+        stock = block(x)
+    with applied(patch_model(patcher)) as report:
+        assert distance(block(x), stock) < 0.05
+    assert report.active
+
+
+@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("how", ["hook", "wrapper", "weight_function"])
+def test_what_acts_on_a_layer_at_run_time_still_acts(device, index, how):
+    block, x = case(TILED["wan"], "convrot", device)
+    layer, patched = block[index], patch_model(patcher_of(block))
+
+    @contextlib.contextmanager
+    def negated():
+        inner = layer.forward
+        with pytest.MonkeyPatch.context() as change:
+            if how == "hook":
+                change.setitem(layer._forward_hooks, -1, lambda module, args, y: -y)
+            elif how == "wrapper":
+                change.setattr(layer, "forward", lambda x: -inner(x))
+            else:
+                change.setattr(layer, "weight_function", [torch.neg])
+            yield
+
+    with negated():
+        stock = block(x)
+    with applied(patched) as report, negated():
+        assert distance(block(x), stock) < 0.05
+    assert ("in full precision" in report.summary) == (how == "weight_function")
+
+
+def test_a_clone_around_a_reloaded_model_uses_that_models_weights(device):
+    first, x = case(TILED["wan"], "int8", device)
+    second, _ = case(TILED["wan"], "int8", device)
+    second[2].bias.add_(5)
+    stock = second(x)
+    override = patcher_of(second).get_clone_model_override()
+    with applied(patch_model(patcher_of(first)).clone(model_override=override)):
+        assert distance(second(x), stock) < 0.05
+
+
+def test_cancel_stops_a_block(device):
+    block, x = case(TILED["wan"], "int8", device)
+    with applied(patch_model(patcher_of(block))):
+        comfy.model_management.interrupt_current_processing()
+        with pytest.raises(comfy.model_management.InterruptProcessingException):
+            block(x)
+
+
+@pytest.mark.parametrize("form", ["convrot", "fp8"])
+@pytest.mark.parametrize("name", ["wan", "three-layers"])
+def test_torch_compile_makes_one_graph_of_our_ops(device, name, form):
+    block, x = case((TILED | SINGLE)[name], form, device)
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: block(x), backend=keep, fullgraph=True)
+    with applied(patch_model(patcher_of(block))):
+        assert torch.equal(compiled(x), block(x))
+    assert len(graphs) == 1 and "ops.halo." in graphs[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["wgmma", "mma"], indirect=True)
+@pytest.mark.parametrize("form", ["convrot", "fp8"])
+class TestOnGpu:
+    def test_a_cuda_graph_captures_a_block(self, device, form):
+        block, x = case(TILED["wan"], form, device)
+        with applied(patch_model(patcher_of(block))):
+            block(x)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = block(x)
+            x.normal_()
+            graph.replay()
+            assert torch.equal(result, block(x))
+
+    @pytest.mark.parametrize("streams", [0, 1, 2])
+    def test_offloaded_weights_give_the_same_bits(self, device, form, streams, monkeypatch):
+        monkeypatch.setattr(comfy.model_management, "NUM_STREAMS", streams)
+        for table in ("STREAMS", "stream_counters"):
+            monkeypatch.setattr(comfy.model_management, table, {})
+        block, x = case(TILED["wan"], form, device)
+        with applied(patch_model(patcher_of(block))) as report:
+            resident = block(x)
+            block.to("cpu")
+            assert all(torch.equal(block(x), resident) for _ in range(3))
+        assert "stock" not in report.summary

@@ -1,0 +1,101 @@
+"""Stock ComfyUI diffusion models and blocks with seeded weights, quantized by comfy-kitchen."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+State = dict[str, Tensor]
+
+#: What each form's layers say of themselves in a checkpoint.
+FORMS: dict[str, dict[str, Any]] = {
+    "int8": {"format": "int8_tensorwise"},
+    "convrot": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
+    "convrot64": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 64},
+    "fp8": {"format": "float8_e4m3fn"},
+}
+
+
+def seeded_state(shapes: nn.Module, device: str = "cpu") -> State:
+    """fp32 values for a module's parameters: variance 1 / fan-in, and norm gains near 1."""
+    generator = torch.Generator(device).manual_seed(0)
+    state = {}
+    for name, parameter in shapes.state_dict().items():
+        values = torch.randn(parameter.shape, generator=generator, device=device)
+        if values.dim() > 1:
+            state[name] = values / values[0].numel() ** 0.5
+        else:
+            state[name] = values / 10 + (not name.endswith("bias"))
+    return state
+
+
+def quantized_layer(weight: Tensor, config: dict[str, Any]) -> State:
+    from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+
+    options: dict[str, Any] = {"scale": "recalculate"}
+    if config.get("convrot"):
+        options = {key: config[key] for key in ("convrot", "convrot_groupsize")}
+        options["per_channel"] = True
+    layout = QUANT_ALGOS[config["format"]]["comfy_tensor_layout"]
+    state: State = QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
+    if config["format"].startswith("float8"):
+        state["input_scale"] = torch.tensor(0.125)
+    state["comfy_quant"] = torch.tensor(list(json.dumps(config).encode()), dtype=torch.uint8)
+    return state
+
+
+def quantized_state(state: State, config: dict[str, Any], within: str = "") -> State:
+    """A checkpoint in ComfyUI's format, with the matrices whose names start with `within`."""
+    result = dict(state)
+    for name, weight in state.items():
+        if name.startswith(within) and name.endswith("weight") and weight.dim() == 2:
+            prefix = name.removesuffix("weight")
+            result |= {prefix + k: v for k, v in quantized_layer(weight, config).items()}
+    return result
+
+
+def seeded_block(
+    build: Callable[[Any], nn.Module],
+    form: str | dict[str, Any] | None,
+    dtype: torch.dtype,
+    device: str,
+) -> nn.Module:
+    """`build(operations)`, filled through the host's loading code. `form` None is unquantized."""
+    import comfy.ops
+
+    state = seeded_state(build(torch.nn), device)
+    if form is not None:
+        state = quantized_state(state, FORMS[form] if isinstance(form, str) else form)
+    block = build(comfy.ops.mixed_precision_ops({}, dtype))
+    block.load_state_dict(state, strict=False)
+    return block.requires_grad_(False).eval().to(device)
+
+
+def patcher_of(block: nn.Module) -> Any:
+    """A ModelPatcher around a block, as if that were a whole diffusion model."""
+    from comfy.model_patcher import ModelPatcher
+
+    device = next(block.parameters()).device
+    return ModelPatcher(nn.ModuleDict({"diffusion_model": block}), device, device)
+
+
+def small_wan_state() -> State:
+    """A two-block Wan 2.1 text-to-video model, which the stock loader recognises."""
+    from comfy.ldm.wan.model import WanModel
+
+    sizes = {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 2}
+    return seeded_state(WanModel(**sizes, operations=torch.nn, device="meta"))
+
+
+def small_wan_lora() -> State:
+    generator = torch.Generator().manual_seed(1)
+    layers = {"self_attn.q": (256, 256), "ffn.0": (512, 256), "ffn.2": (256, 512)}
+    state = {}
+    for block in range(2):
+        for name, (outputs, inputs) in layers.items():
+            prefix = f"diffusion_model.blocks.{block}.{name}"
+            state[f"{prefix}.lora_up.weight"] = torch.randn(outputs, 4, generator=generator) / 6
+            state[f"{prefix}.lora_down.weight"] = torch.randn(4, inputs, generator=generator) / 6
+    return state
