@@ -12,6 +12,7 @@ from ..kernels_native._frames import ceil_div, round_up
 from .steps import ALIGNMENT, Buffer, Normalise, Step, overwritable, reads, writes
 
 _UNITS = 256
+_WORTH_A_SECOND_TRY = 1 << 30
 
 
 class Moves:
@@ -68,14 +69,21 @@ class Uses:
 
 
 def place(uses: Uses) -> Placement:
-    """Keeps everything in the arena. Buffers choose in order of size times lifetime, each the
-    lowest place that is free for its whole life, so the small and brief ones fill the gaps."""
+    """Keeps everything in the arena. Large and long-lived buffers choose first, each the lowest
+    place that is free for its whole life, so the small and brief ones fill the gaps."""
     tenants = _tenants(uses)
+    # No one weighing of lifetime against size is best for every network.
+    powers = (1.0, 0.5) if uses.peak > _WORTH_A_SECOND_TRY else (1.0,)
+    orders = (sorted(tenants, key=lambda t: -t.bytes * (t.last - t.first + 1) ** n) for n in powers)
+    return min((_place_in_order(uses, order) for order in orders), key=lambda p: p.arena_bytes)
+
+
+def _place_in_order(uses: Uses, tenants: list[_Tenant]) -> Placement:
     # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
     unit = round_up(ceil_div(max(buffer.bytes for buffer in uses.times), _UNITS), ALIGNMENT)
     taken = [0] * len(uses.steps)  # a bit for each unit
     moves, size = [Moves() for _ in uses.steps], 0
-    for tenant in sorted(tenants, key=lambda t: t.bytes * (t.first - t.last - 1)):
+    for tenant in tenants:
         life = slice(tenant.first, tenant.last + 1)
         units = ceil_div(tenant.bytes, unit)
         start = _lowest_gap(reduce(or_, taken[life]), units)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from ..kernels_native._frames import round_up
 from . import steps
 from .plan import Call, Draft, Plan, draft, lowest_size
 from .schedule import Cuts
@@ -25,6 +26,9 @@ _STEPS_IN_ARENA = 3
 _SEGMENT = 32
 # A clip of this many frames at the lowest rate reaches its steady state.
 _SAMPLE_FRAMES = 9
+_LARGE_FRAME_BYTES = 128 << 20
+# Two bands never need less than this share of one band's memory.
+_HALVED_SHARE = 0.7
 
 
 class BudgetTooSmall(ValueError):
@@ -47,13 +51,11 @@ def cost(plan: Plan) -> float:
 @lru_cache(maxsize=8)
 def fit(call: Call, budget: int | None) -> Plan:
     """Raises BudgetTooSmall, naming the least that would do."""
-    if budget is None:
-        return draft(call, Cuts()).finish(None)
     sample = _sample(call)
-    if (
-        sample.uses.peak + sample.outside.bytes <= budget
-        and (plan := fit(call, None)).bytes <= budget
-    ):
+    if budget is None:
+        cuts = _roomy_cuts(sample)
+        return (sample if (call, cuts) == sample[:2] else draft(call, cuts)).finish(None)
+    if sample.uses.peak * _HALVED_SHARE <= budget and (plan := fit(call, None)).bytes <= budget:
         return plan
 
     candidates = _candidates(call, sample, budget)
@@ -78,6 +80,21 @@ def _whole_draft(call: Call) -> Draft:
     return draft(call, Cuts())
 
 
+def _is_band_major(sample: Draft) -> bool:
+    """Whether no norm holds every band back for its statistics."""
+    return not any(isinstance(step, steps.Finish) for step in sample.uses.steps)
+
+
+def _roomy_cuts(sample: Draft) -> Cuts:
+    """Large frames go in two bands even with room to spare: launches that large lose nothing by
+    it, and a step's working frames take half the memory."""
+    lowest = lowest_size(sample.call.program, sample.call.size)
+    largest = max(buffer.bytes for buffer in sample.uses.times)
+    if lowest.frames > 1 and largest >= _LARGE_FRAME_BYTES and _is_band_major(sample):
+        return Cuts(band_rows=round_up(2 * lowest.height // 3, 8))
+    return Cuts()
+
+
 def _floor(trial: Draft) -> int:
     return trial.uses.floor + trial.outside.bytes
 
@@ -87,7 +104,7 @@ def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
     step, gives up Winograd."""
     height = lowest_size(call.program, call.size).height
     room = budget - sample.outside.bytes
-    if any(isinstance(step, steps.Finish) for step in sample.uses.steps):
+    if not _is_band_major(sample):
         share = room / (_STEPS_IN_ARENA * sample.uses.floor)
     else:
         filters = sum(buffer.bytes for buffer in sample.uses.times if len(buffer.shape) == 1)

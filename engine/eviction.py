@@ -73,7 +73,8 @@ class _Placer:
         self.pushed = 0
 
     def run(self) -> Placement:
-        for self.now, buffers in enumerate(self.uses.named):
+        for now, buffers in enumerate(self.uses.named):
+            self.now = now
             moves, heirs = self.moves[self.now], self.uses.heirs[self.now]
             if not self._place_step():
                 self._start_afresh()

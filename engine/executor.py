@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels_native import _backend
-from ..kernels_native._frames import ConvJob, EmitJob, Filter, IngestJob, NormJob, ValueMap
+from ..kernels_native._frames import (
+    ConvJob,
+    EmitJob,
+    Filter,
+    IngestJob,
+    NormJob,
+    ValueMap,
+    round_up,
+)
 from . import steps, torch_steps
 from .filters import Weights, derive
 from .plan import Plan
 from .program import depth
+from .replay import Replay
 from .spill import Spill
 from .steps import Buffer, View, Views
 from .transfer import Sink, Source
+
+_VECTOR_BYTES = 2 << 20
 
 
 def execute(
@@ -54,29 +66,37 @@ class _Executor:
         (scale, offset, *_), own = values[0], plan.program.input.values
         self.input_values = ValueMap(scale * own.scale, offset * own.scale + own.offset)
         self.output_values = values[1]
-        self.arena = torch.empty(
-            plan.placement.arena_bytes, dtype=torch.uint8, device=source.device
-        )
+        # The norms' vectors follow the buffers, so that a recorded launch points nowhere else.
+        self.vectors_end = round_up(plan.placement.arena_bytes, steps.ALIGNMENT)
+        size = self.vectors_end + _VECTOR_BYTES
+        self.arena = torch.empty(size, dtype=torch.uint8, device=source.device)
+        self.typed = cache(self.arena.view)
         self.not_finite = self.arena.new_zeros(1, dtype=torch.int32)
         self.spill: Spill | None = None
         self.offsets: dict[Buffer, int] = {}
         self.tensors: dict[tuple[object, ...], Tensor] = {}
-        self.vectors: dict[tuple[str, int], Tensor | None] = {}
+        self.vectors: dict[str | None, Sequence[Tensor | None]] = {None: (None, None)}
 
     def run(self, on_progress: Callable[[float], None]) -> bool:
         if self.plan.placement.host_bytes:
             self.spill = Spill(self.plan.placement, self.arena, self.offsets)
         count = len(self.plan.steps)
+        replay = Replay(self.plan, self.arena)
         for index, step in enumerate(self.plan.steps):
             moves = self.plan.placement.moves[index]
             self.offsets.update(moves.places)
             if self.spill:
                 self.spill.before(index, moves)
-            _HANDLERS[type(step)](self, step)
+            if isinstance(step, steps.Normalise):
+                self.affine(step.norm.layer)
+            if not replay.play(index):
+                with replay.record(index, step):
+                    _HANDLERS[type(step)](self, step)
             if self.spill:
                 self.spill.after(index, moves)
             if isinstance(step, steps.Convolve):
                 on_progress(index / count)
+        replay.keep()
         return not self.not_finite.item()
 
     def close(self) -> None:
@@ -88,18 +108,9 @@ class _Executor:
         buffer, offset = view.buffer, self.offsets[view.buffer]
         key = (offset, buffer.shape, buffer.dtype, view.index)
         if (found := self.tensors.get(key)) is None:
-            flat = self.arena[offset : offset + buffer.bytes].view(buffer.dtype)
-            shape, strides, start = (
-                list(buffer.shape),
-                [1] * len(buffer.shape),
-                flat.storage_offset(),
-            )
-            for axis in reversed(range(len(shape) - 1)):
-                strides[axis] = strides[axis + 1] * shape[axis + 1]
-            for axis, cut in enumerate(view.index):
-                start += cut[0] * strides[axis]
-                shape[axis], strides[axis] = len(range(*cut)), strides[axis] * cut[2]
-            found = self.tensors[key] = flat.as_strided(shape, strides, start)
+            sizes, strides, start = _geometry(buffer.shape, view.index)
+            start += offset // buffer.dtype.itemsize
+            found = self.tensors[key] = self.typed(buffer.dtype).as_strided(sizes, strides, start)
         return found
 
     def all(self, views: Sequence[View]) -> list[Tensor]:
@@ -108,16 +119,18 @@ class _Executor:
     def frames(self, views: Views) -> list[Tensor | None]:
         return [view and self.tensor(view) for view in views]
 
-    def vector(self, layer: str | None, which: int) -> Tensor | None:
-        """A layer's weight (0) or bias (1), flat and in fp32."""
-        if layer is None:
-            return None
-        if (layer, which) not in self.vectors:
-            with self.weights.layer(layer) as pair:
-                found = pair[which]
-                found = None if found is None else found.flatten().to(torch.float32, copy=True)
-            self.vectors[layer, which] = found
-        return self.vectors[layer, which]
+    def affine(self, layer: str | None, with_weight: bool = True) -> Sequence[Tensor | None]:
+        """A layer's weight and bias, flat and in fp32."""
+        if layer is not None and layer not in self.vectors:
+            with self.weights.layer(layer) as (weight, bias):
+                pair = weight if with_weight else None, bias
+                self.vectors[layer] = [None if v is None else self.keep_vector(v) for v in pair]
+        return self.vectors[layer]
+
+    def keep_vector(self, values: Tensor) -> Tensor:
+        start = self.vectors_end // 4
+        self.vectors_end += round_up(4 * values.numel(), 16)
+        return self.typed(torch.float32)[start : start + values.numel()].copy_(values.flatten())
 
     def pack(self, step: steps.Pack) -> None:
         with ExitStack() as held:
@@ -135,7 +148,7 @@ class _Executor:
         self.backend.ingest(IngestJob(clip, self.all(step.outputs), taps, self.input_values, top))
 
     def copy(self, step: steps.Copy) -> None:
-        torch._foreach_copy_(self.all(step.outputs), self.all(step.inputs))
+        self.backend.copy(self.all(step.inputs), self.all(step.outputs))
 
     def accumulate(self, step: steps.Accumulate) -> None:
         self.backend.accumulate(self.all(step.inputs), self.all(step.outputs))
@@ -157,7 +170,7 @@ class _Executor:
             torch_steps.pool(step.pool, self.frames(cell), residual, self.tensor(out))
 
     def normalise(self, step: steps.Normalise) -> None:
-        gain, shift = self.vector(step.norm.layer, 0), self.vector(step.norm.layer, 1)
+        gain, shift = self.affine(step.norm.layer)
         frames = self.frames(step.inputs), self.frames(step.outputs)
         form = self.frames(step.stats), step.frames, step.padding, step.border
         self.backend.normalise(NormJob(step.norm.shape, *frames, gain, shift, *form))
@@ -190,7 +203,7 @@ class _Executor:
 
     def emit(self, step: steps.Emit) -> None:
         output = self.plan.program.output
-        bias = self.vector(output.bias_layer, 1)
+        bias = self.affine(output.bias_layer, with_weight=False)[1]
         bias = None if bias is None else bias[: depth(output)]
         inputs = [self.frames(taps) for taps in step.inputs]
         with self.sink.receive(step.clip, step.frames, step.rows) as out:
@@ -201,6 +214,20 @@ class _Executor:
             )
             if cells is not None:
                 cells.copy_(deep.view(cells.shape))
+
+
+@lru_cache(maxsize=4096)
+def _geometry(
+    shape: tuple[int, ...], index: tuple[tuple[int, int, int], ...]
+) -> tuple[list[int], list[int], int]:
+    """A view's sizes, strides and first element."""
+    sizes, strides, start = list(shape), [1] * len(shape), 0
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    for axis, cut in enumerate(index):
+        start += cut[0] * strides[axis]
+        sizes[axis], strides[axis] = len(range(*cut)), strides[axis] * cut[2]
+    return sizes, strides, start
 
 
 _HANDLERS: dict[type, Callable[[_Executor, Any], None]] = {

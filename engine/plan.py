@@ -43,7 +43,7 @@ class Outside(NamedTuple):
     bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     program: Program
     size: Size

@@ -89,6 +89,10 @@ class Backend:
         self.accumulate(frames, partials)
         self.finish(shape, partials, stats, frames[0].numel())
 
+    def copy(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Whole rows of contiguous frames, to rows of the same dtype."""
+        (_ends_launch if self.is_native else _ends_reference).copy(inputs, outputs)
+
     def ingest(self, job: IngestJob) -> None:
         (_ends_launch if self.is_native else _ends_reference).ingest(job)
 

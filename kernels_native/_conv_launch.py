@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import _driver
 from ._conv_pack import Layout, packed_layout
 from ._conv_tiles import BOX_COLUMNS, CHUNK
 from ._frames import ConvJob, ceil_div, first_frame
 from ._launch import DTYPE_CODES, addresses, card, launch, layout
+from ._tape import pointers_in, tensor_map
 from ._variants import CONV_TILE_COLUMNS
 from ._winograd import FAR, NEAR
 
@@ -21,15 +20,21 @@ _MAX_JOBS, _MAX_SEGMENTS = 16, 62
 _SOURCE = struct.Struct("<Qq5i2H2i")
 _SEGMENT = struct.Struct("<QIi2b4BH")
 _JOB = struct.Struct("<13Q2i16s")
+_HEADER = "q2iq2i8i4f6i"
 _PARAMS = struct.Struct(
-    f"<128s128s48s48sq2iq2i8i4f6i{_MAX_JOBS * _JOB.size}s{_MAX_SEGMENTS * _SEGMENT.size}s40x"
+    f"<128s128s48s48s{_HEADER}{_MAX_JOBS * _JOB.size}s{_MAX_SEGMENTS * _SEGMENT.size}s40x"
+)
+_POINTERS = pointers_in(
+    "256x"
+    + 2 * _SOURCE.format
+    + _HEADER
+    + _MAX_JOBS * _JOB.format
+    + _MAX_SEGMENTS * _SEGMENT.format
 )
 _MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
 
 _CLUSTER = 2
 _STAGGER_CYCLES = 1500
-
-_tensor_map = lru_cache(maxsize=1024)(_driver.tensor_map)
 
 
 class _Source(NamedTuple):
@@ -38,10 +43,11 @@ class _Source(NamedTuple):
     base: int
     shift: int
     packed: bytes
-    tensor_map: bytes
+    #: What makes its tensor map; empty on the back end that has none.
+    map_arguments: tuple[Any, ...]
 
 
-_NO_SOURCE = _Source(0, 0, b"", b"")
+_NO_SOURCE = _Source(0, 0, b"", ())
 
 
 def convolve(jobs: Sequence[ConvJob]) -> None:
@@ -76,8 +82,7 @@ def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
         blocks = min(blocks, card(out.device.index).multiprocessors // cluster * cluster)
 
     params = _PARAMS.pack(
-        sources[0].tensor_map,
-        sources[1].tensor_map,
+        *(tensor_map(*s.map_arguments) if s.map_arguments else b"" for s in sources),
         sources[0].packed,
         sources[1].packed,
         *layout(out),
@@ -98,37 +103,48 @@ def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
         b"".join(segments),
     )
     shared = where.pipeline.shared_bytes
-    launch(tile.name, out.device, (blocks, 1, 1), threads, params, shared, cluster)
+    maps = tuple((16 * n, s.map_arguments) for n, s in enumerate(sources) if s.map_arguments)
+    pointers = _POINTERS._replace(maps=maps)
+    launch(tile.name, out.device, (blocks, 1, 1), threads, params, shared, cluster, pointers)
 
 
 def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backend: str) -> _Source:
     if not frames:
         return _NO_SOURCE
     starts = [frame.data_ptr() for frame in frames]
-    base = min(starts)
-    # A 32-bit index reaches 32 GiB in the smallest unit, so take the largest that all frames share.
-    shared_bits = 1 << 20
-    for start in starts:
-        shared_bits |= start - base
-    unit = shared_bits & -shared_bits
-    shift = unit.bit_length() - 1
-
     height, width, channels = frames[0].shape
     row_stride, pixel_stride, dtype = layout(frames[0])
+    base, unit, count = _addressing(frames[0], starts)
+    shift = unit.bit_length() - 1
     packed = _SOURCE.pack(
         base, row_stride, pixel_stride, dtype, height, width, channels, *stride, shift, box_rows
     )
     if backend != "wgmma":
-        return _Source(base, shift, packed, b"")
+        return _Source(base, shift, packed, ())
     # The outer dimension overlaps the inner ones: it is only a way to reach any frame's start.
-    tensor_map = _tensor_map(
+    arguments = (
         base,
-        (channels, width, height, (max(starts) - base) // unit + 1),
+        (channels, width, height, count),
         (pixel_stride if width > 1 else 16, row_stride if height > 1 else 16, unit),
         (CHUNK, BOX_COLUMNS * stride[1], box_rows * stride[0], 1),
         (1, stride[1], stride[0], 1),
     )
-    return _Source(base, shift, packed, tensor_map)
+    return _Source(base, shift, packed, arguments)
+
+
+def _addressing(frame: Tensor, starts: list[int]) -> tuple[int, int, int]:
+    """A base, a unit and a count of units that reach every start with a 32-bit index."""
+    storage = frame.untyped_storage()
+    extent = 2 * sum((n - 1) * step for n, step in zip(frame.shape, frame.stride(), strict=True))
+    base, reach = storage.data_ptr(), storage.nbytes() - extent - 2
+    # The whole storage if it can be, so that all launches on one size of frame share a tensor map.
+    if reach < 16 << 31 and base % 16 == 0 and base <= min(starts) and max(starts) <= base + reach:
+        return base, 16, reach // 16 + 1
+    base, shared_bits = min(starts), 1 << 20
+    for start in starts:
+        shared_bits |= start - base
+    unit = shared_bits & -shared_bits
+    return base, unit, (max(starts) - base) // unit + 1
 
 
 def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[bytes]) -> bytes:

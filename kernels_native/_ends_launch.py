@@ -1,17 +1,22 @@
-"""Launches the kernels at a network's thin ends (csrc/ends.cuh)."""
+"""Launches the kernels at a network's thin ends and a band's (csrc/ends.cuh, csrc/copy.cuh)."""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ._frames import EmitJob, IngestJob, ceil_div, first_frame
 from ._launch import DTYPE_CODES, address, addresses, launch, layout
+from ._tape import pointers_in
 
 _TABLE = 16
 _INGEST = struct.Struct(f"<3q2iq2i6i2f{2 * _TABLE}Q")
 _EMIT = struct.Struct(f"<q2i3q2i2Q4i4f{4 * _TABLE}Q")
+_COPY = struct.Struct(f"<{2 * _TABLE}Q{_TABLE}q")
+_COPY_POINTERS = pointers_in(_COPY.format)
+_COPY_BLOCK_BYTES = 16384
 _INGEST_ROWS = 8
 
 
@@ -68,3 +73,14 @@ def emit(job: EmitJob) -> None:
         )
         grid = (ceil_div(width * channels, 256), height, len(inputs))
         launch("halo_ends_emit", job.out.device, grid, 256, params)
+
+
+def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Each pair is contiguous, of one dtype, and in whole aligned vectors."""
+    for start in range(0, len(inputs), _TABLE):
+        sources, targets = inputs[start : start + _TABLE], outputs[start : start + _TABLE]
+        sizes = [source.nbytes for source in sources]
+        tables = *addresses(targets, _TABLE), *addresses(sources, _TABLE)
+        params = _COPY.pack(*tables, *sizes, *[0] * (_TABLE - len(sizes)))
+        grid = (ceil_div(max(sizes), _COPY_BLOCK_BYTES), len(sizes), 1)
+        launch("halo_ends_copy", sources[0].device, grid, 256, params, pointers=_COPY_POINTERS)

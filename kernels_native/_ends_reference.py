@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ._frames import EmitJob, IngestJob
 
@@ -37,3 +40,8 @@ def emit(job: EmitJob) -> None:
         job.not_finite.bitwise_or_(~total.isfinite().all())
         scale, offset, low, high = job.values
         out.copy_((total * scale + offset).clamp_(low, high))
+
+
+def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    for source, target in zip(inputs, outputs, strict=True):
+        target.copy_(source)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _driver, _loader
 from ._frames import Frames
+from ._tape import Pointers, recording
 
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
@@ -49,8 +50,12 @@ def launch(
     params: bytes,
     shared_bytes: int = 0,
     cluster: int = 1,
+    pointers: Pointers | None = None,
 ) -> None:
     """Launches on torch's current stream. The caller has made ``device`` current."""
     stream = torch.cuda.current_stream(device).cuda_stream
     function = _loader.function(name, device.index)
     _driver.launch(function, grid, threads, shared_bytes, stream, params, cluster)
+    if (tape := recording.tape) is not None:
+        assert pointers is not None, f"{name} cannot be recorded"
+        tape.add(function, grid, threads, shared_bytes, params, cluster, pointers)

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _winograd
 from ._frames import NormJob, NormShape, ceil_div, first_frame
 from ._launch import address, addresses, launch, layout
+from ._tape import pointers_in
 
 MAX_CHANNELS = 2048
 MAX_ROWS = 65535
@@ -20,6 +21,7 @@ _TABLE = 48
 _NORM = struct.Struct(f"<q2iq2i2Q8i5f144s4x{3 * _TABLE}Q")
 _PARTIAL = struct.Struct(f"<q2i6i{2 * _TABLE}Q")
 _FINISH = struct.Struct(f"<dif{2 * _TABLE}Q")
+_POINTERS = {packed: pointers_in(packed.format) for packed in (_NORM, _PARTIAL, _FINISH)}
 _KINDS = {"none": 0, "group": 1, "rms": 2}
 _BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
 _ACTIVATIONS = {True: (-math.log2(math.e), 0.0), False: (0.0, -math.inf)}
@@ -76,7 +78,7 @@ def normalise(job: NormJob) -> None:
             *addresses(stats[start : start + batch], _TABLE),
         )
         grid = (columns, out.shape[0], len(inputs) // run)
-        launch(f"halo_norm_f{run}", out.device, grid, threads, params)
+        launch(f"halo_norm_f{run}", out.device, grid, threads, params, pointers=_POINTERS[_NORM])
 
 
 def partial_slots(height: int, width: int, channels: int) -> int:
@@ -98,7 +100,14 @@ def accumulate(frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
             *addresses(partials[start : start + _TABLE], _TABLE),
         )
         grid = (ceil_div(width, pixels), ceil_div(height, _STATS_ROWS), len(inputs))
-        launch("halo_stats_partial", frames[0].device, grid, threads, params)
+        launch(
+            "halo_stats_partial",
+            frames[0].device,
+            grid,
+            threads,
+            params,
+            pointers=_POINTERS[_PARTIAL],
+        )
 
 
 def finish(
@@ -114,4 +123,11 @@ def finish(
             *addresses(inputs, _TABLE),
             *addresses(stats[start : start + _TABLE], _TABLE),
         )
-        launch("halo_stats_finish", inputs[0].device, (shape.groups, len(inputs), 1), 1024, params)
+        launch(
+            "halo_stats_finish",
+            inputs[0].device,
+            (shape.groups, len(inputs), 1),
+            1024,
+            params,
+            pointers=_POINTERS[_FINISH],
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import comfy.model_management as management
@@ -17,13 +18,15 @@ from ._options import GIB
 _TOLERATED_SLOWDOWN = 1.15
 # Free memory drifts between calls; rounding it down lets them share a plan.
 _GRAIN = GIB // 8
+# ComfyUI makes this much room whatever it is told.
+_ALWAYS_FREED = 0.8 * GIB
 
 
 def declared(call: Call, vae: Any, budget: int) -> Plan:
     """The plan that the call takes when ComfyUI makes all the room that it can."""
     if budget:
         return _fit(call, budget, "vram_budget_gb")
-    total = management.get_total_memory(vae.device) - vae.model_size()
+    total = _total_bytes(vae.device) - vae.model_size()
     return _fit(call, _usable(total), "this device")
 
 
@@ -31,7 +34,7 @@ def load_and_plan(call: Call, vae: Any, budget: int) -> Plan:
     """Loads the VAE, evicting other models only where that buys real speed."""
     plan = declared(call, vae, budget)
     to_load = vae.model_size() - vae.patcher.loaded_size()
-    room = _usable(free_bytes(vae) - 1.1 * to_load)
+    room = _usable(free_bytes(vae) - 1.1 * to_load) if plan.bytes > _ALWAYS_FREED else 0
     # Ranking a plan takes a moment, so hopeless ones are not made.
     if not budget and plan.bytes / 8 < room < plan.bytes:
         try:
@@ -82,6 +85,11 @@ def check_ram(plan: Plan, result_bytes: int, operation: str) -> None:
         f"{waiting / GIB:.1f} GiB for what does not fit in VRAM, and {available / GIB:.1f} GiB "
         f"are available. {' '.join(advice)}"
     )
+
+
+@cache
+def _total_bytes(device: torch.device) -> int:
+    return int(management.get_total_memory(device))
 
 
 def _usable(free: float) -> int:

@@ -99,3 +99,54 @@ def test_an_overflow_is_redone_in_the_hosts_dtype():
     assert "redone" in str(_records.latest()["fallbacks"])
     exact = in_fp32.decode(latent)
     assert worst_frame_psnr(result, exact) >= worst_frame_psnr(stock.decode(latent), exact) - 1
+
+
+def test_a_real_out_of_memory_error_is_retried_exactly():
+    stock, x, exact, stock_psnr = _case("wan21", False, "decode", FRAMES)
+    patched = patch_vae(stock)
+    patched.decode(x)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 0.6 * _records.latest()["peak_bytes"]
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        result = patched.decode(x)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "smaller plan" in str(_records.latest()["fallbacks"])
+    assert _psnr("decode", result, exact) >= stock_psnr - 1
+
+
+def test_two_hundred_calls_and_cancels_leave_memory_where_it_began():
+    import comfy.model_management as management
+    import psutil
+
+    stock = seeded_vae("wan21", dim=32)
+    vaes = patch_vae(stock), patch_vae(stock, vram_budget_gb=0.15)
+    work = [(vae.decode, seeded_latent(3, 24, 40)) for vae in vaes]
+    work += [(vae.encode, synthetic_clip(9, 192, 320)) for vae in vaes]
+
+    def held_after(calls):
+        for index in range(calls):
+            call, x = work[index % 4]
+            if index % 5 == 4:
+                management.interrupt_current_processing()
+                with pytest.raises(management.InterruptProcessingException):
+                    call(x)
+            else:
+                call(x)
+        return torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
+
+    (vram, ram), (vram_after, ram_after) = held_after(24), held_after(200)
+    assert vram_after == vram and ram_after < ram + (128 << 20)
+
+
+def test_layers_left_to_cudnn_keep_the_promise(monkeypatch):
+    from comfy_halo.kernels_native import _speed
+
+    _force("mma", monkeypatch)
+    stock, x, exact, stock_psnr = _case("wan21", False, "decode", FRAMES)
+    monkeypatch.setattr(_speed, "TESTED_CAPABILITIES", ())
+    assert _psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
+    monkeypatch.setattr(_speed, "cudnn_is_faster", lambda shape, _: shape.out_channels == 384)
+    assert _psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
+    assert "cuDNN runs layers of width 384" in str(_records.latest()["fallbacks"])

@@ -1,0 +1,75 @@
+"""Copies between host and device on side streams, straight through the driver.
+
+A plan under a tight budget starts thousands of small transfers, and torch's streams and events
+cost several times what the transfers do.
+"""
+
+from __future__ import annotations
+
+import functools
+from ctypes import POINTER, c_size_t, c_uint, c_uint64, c_void_p
+
+import torch
+
+from . import _driver
+
+_EVENT_WITHOUT_TIMING = 2
+_SIGNATURES = {
+    "cuEventCreate": (POINTER(c_void_p), c_uint),
+    "cuEventDestroy_v2": (c_void_p,),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+}
+
+
+@functools.cache
+def _declare() -> None:
+    for name, argument_types in _SIGNATURES.items():
+        getattr(_driver._library(), name).argtypes = argument_types
+
+
+class Lane:
+    """One direction. Batches finish in order, and are named by rising numbers."""
+
+    def __init__(self, device: torch.device, to_host: bool) -> None:
+        _declare()
+        _driver._library_with_context()
+        self._stream = torch.cuda.Stream(device)
+        self._side, self._compute = (
+            self._stream.cuda_stream,
+            torch.cuda.current_stream(device).cuda_stream,
+        )
+        self._copy = "cuMemcpyDtoHAsync_v2" if to_host else "cuMemcpyHtoDAsync_v2"
+        self._idle: list[int] = []
+        self._pending: dict[int, int] = {}
+
+    def start(self, batch: int, copies: list[tuple[int, int, int]], awaited: bool) -> None:
+        """Copies (to, from, bytes) after what is queued for compute. ``awaited``: ``wait`` will name it."""
+        event = (
+            self._idle.pop()
+            if self._idle
+            else _driver._get_handle("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        )
+        self._pending[batch] = event
+        _driver._call("cuEventRecord", event, self._compute)
+        _driver._call("cuStreamWaitEvent", self._side, event, 0)
+        for copy in copies:
+            _driver._call(self._copy, *copy, self._side)
+        if awaited:
+            _driver._call("cuEventRecord", event, self._side)
+        else:
+            self._idle.append(self._pending.pop(batch))
+
+    def wait(self, batch: int) -> None:
+        """Holds back later compute until a batch has arrived."""
+        if batch in self._pending:
+            self._idle.append(self._pending.pop(batch))
+            _driver._call("cuStreamWaitEvent", self._compute, self._idle[-1], 0)
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        for event in (*self._idle, *self._pending.values()):
+            _driver._call("cuEventDestroy_v2", event)
+        self._idle, self._pending = [], {}

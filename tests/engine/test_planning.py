@@ -1,0 +1,92 @@
+"""Plans for the real widths and sizes, which need no weights and no GPU."""
+
+import functools
+import random
+
+import pytest
+import torch
+from halo_support.weights import FAMILIES
+
+from comfy_halo.engine.budget import BudgetTooSmall, fit
+from comfy_halo.engine.plan import Call, draft
+from comfy_halo.engine.program import Size
+from comfy_halo.engine.schedule import Cuts
+from comfy_halo.engine.steps import reads, writes
+from comfy_halo.engine.target import Target
+from comfy_halo.kernels_native._backend import Backend
+from comfy_halo.patches.families import recognise
+
+GIB = 2**30
+
+
+@functools.cache
+def _call(family, operation, frames, height, width):
+    spec = FAMILIES[family]
+    with spec.architecture(spec.dim) as build, torch.device("meta"):
+        program = getattr(recognise(build()), operation).program
+    size = Size(frames, height, width)
+    if operation == "decode":
+        size = Size(1 + frames // 4, height // 8, width // 8)
+    return Call(program, size, 1, Target(Backend("mma"), spec.dtype, torch.float16, 4))
+
+
+def _assert_sound(drafted, plan):
+    """Follows the moves: whatever a step names is there, up to date, and under nothing else."""
+    placement, offsets, version, on_host, intact = plan.placement, {}, {}, {}, {}
+    for index, (step, moves) in enumerate(zip(plan.steps, placement.moves, strict=True)):
+        heirs = drafted.uses.heirs[index]
+        for buffer, offset in moves.places:
+            assert 0 <= offset <= placement.arena_bytes - buffer.bytes
+            offsets[buffer] = offset
+            for other in [b for b in intact if b is not heirs.get(buffer)]:
+                if offsets[other] < offset + buffer.bytes and offset < offsets[other] + other.bytes:
+                    del intact[other]
+            intact[buffer] = on_host[buffer] if buffer in moves.fetches else 0
+        for buffer in reads(step) + writes(step):
+            assert intact[buffer] == version.get(buffer, 0)
+        for buffer in set(writes(step)):
+            intact[buffer] = version[buffer] = version.get(buffer, 0) + 1
+        for old in heirs.values():
+            del intact[old]
+        on_host.update({buffer: intact[buffer] for buffer in moves.spills})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_buffer_is_overwritten_or_stale(seed):
+    pick = random.Random(seed).choice
+    call = _call(("wan21", "seedvr2")[seed % 2], pick(["decode", "encode"]), 13, 96, 64)
+    drafted = draft(call, Cuts(4, pick([0, 4, 6]), pick([1, 4])))
+    floor, peak = drafted.uses.floor, drafted.uses.peak
+    budget = drafted.outside.bytes + floor + int((0, 0.2, 0.6, 2)[seed // 2] * (peak - floor))
+    _assert_sound(drafted, drafted.finish(budget))
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "frames", "stock_gib"),
+    [
+        ("wan21", "decode", 81, 7.2),
+        ("wan21", "encode", 81, 5.1),
+        ("seedvr2", "decode", 33, 15.8),
+        ("seedvr2", "encode", 33, 10.0),
+    ],
+)
+def test_720p_needs_less_than_stock_does(family, operation, frames, stock_gib):
+    assert fit(_call(family, operation, frames, 720, 1280), None).bytes < stock_gib * GIB
+
+
+@pytest.mark.parametrize("family", ["wan21", "seedvr2"])
+def test_ten_times_the_frames_take_no_more_memory_and_ten_times_the_steps(family):
+    short, long = (fit(_call(family, "decode", frames, 480, 832), None) for frames in (49, 481))
+    assert long.bytes < 1.08 * short.bytes
+    assert len(long.steps) < 10 * len(short.steps)
+
+
+@pytest.mark.parametrize("family", ["wan21", "seedvr2"])
+def test_the_smallest_budget_that_is_named_does_fit(family):
+    call = _call(family, "decode", 17, 128, 512)
+    with pytest.raises(BudgetTooSmall) as refusal:
+        fit(call, 1 << 20)
+    floor = refusal.value.floor
+    assert fit(call, floor).bytes <= floor
+    with pytest.raises(BudgetTooSmall):
+        fit(call, floor - (4 << 20))

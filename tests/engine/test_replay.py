@@ -1,0 +1,67 @@
+"""The tensor-core back ends' host side, with the driver replaced by a list of what it is asked."""
+
+import struct
+from types import SimpleNamespace
+
+import pytest
+import torch
+from halo_support import seeded_vae
+
+from comfy_halo.engine import replay
+from comfy_halo.engine.plan import Call, draft, output_size
+from comfy_halo.engine.program import Size
+from comfy_halo.engine.run import into, run
+from comfy_halo.engine.schedule import Cuts
+from comfy_halo.engine.target import Target
+from comfy_halo.kernels_native import _conv_launch, _driver, _launch, _loader, _tape
+from comfy_halo.kernels_native._backend import Backend
+from comfy_halo.patches._weights import HostWeights
+from comfy_halo.patches.families import recognise
+
+CPU, HALF = torch.device("cpu"), torch.float16
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    def tensor_map(address, *rest):
+        return struct.pack("<Qq112x", address, hash(rest))
+
+    made = []
+    monkeypatch.setattr(_driver, "launch", lambda *arguments: made.append(arguments))
+    monkeypatch.setattr(_loader, "function", lambda name, index: name)
+    monkeypatch.setattr(_loader, "route", lambda index: "none")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(_conv_launch, "card", lambda index: _launch.Card("card", 90, 132))
+    for module in (_conv_launch, _tape):
+        monkeypatch.setattr(module, "tensor_map", tensor_map)
+    monkeypatch.setattr(replay, "_tapes", {})
+    return made
+
+
+@pytest.mark.parametrize("backend", ["wgmma", "mma"])
+@pytest.mark.parametrize(("family", "dim"), [("wan21", 16), ("seedvr2", 32)])
+def test_a_moved_tape_launches_what_a_first_run_would(launches, monkeypatch, backend, family, dim):
+    model = seeded_vae(family, dim=dim, dtype=HALF, device="cpu").first_stage_model
+    program, size = recognise(model).decode.program, Size(4, 5, 2)
+    call = Call(program, size, 1, Target(Backend(backend), HALF, HALF, 4))
+    plan = draft(call, Cuts(band_rows=2)).finish(None)
+    result, empty, arenas = torch.empty(1, *output_size(program, size), 3), torch.empty, {}
+
+    def launched_in(arena):
+        def allocate(*shape, **options):
+            if options.get("dtype") != torch.uint8:
+                return empty(*shape, **options)
+            return arenas.setdefault(arena, empty(*shape, **options))
+
+        monkeypatch.setattr(torch, "empty", allocate)
+        launches.clear()
+        run(plan, HostWeights(model, CPU, HALF), CPU, torch.zeros(1, *size, 16), into(result))
+        # These three read or write outside the arena, and are never recorded.
+        return [each for each in launches if not each[0].endswith(("pack", "ingest", "emit"))]
+
+    first = launched_in("first")
+    with monkeypatch.context() as replaying:
+        replaying.delattr(_conv_launch, "convolve")
+        moved = launched_in("second")
+    replay._tapes.clear()
+    assert moved == launched_in("second") != first
