@@ -5,12 +5,15 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.model_management
+import psutil
 import timing
 import torch
 from calls import Case, vae_of
 
 from comfy_halo.engine.pinned import HostMemory
 from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches._vae import decode_stream
 
 #: Each with its budget in GiB, and what its decode is timed against.
 CASES = (
@@ -24,13 +27,17 @@ CASES = (
 
 
 @contextlib.contextmanager
-def capped(budget: float) -> Iterator[None]:
+def capped(vae: Any, budget: float) -> Iterator[int]:
+    """Leaves the allocator holding only the VAE's weights, and yields how much that is."""
+    comfy.model_management.unload_all_models()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    held = torch.cuda.memory_reserved()
+    comfy.model_management.load_models_gpu([vae.patcher], force_full_load=True)
+    total, held = torch.cuda.get_device_properties(0).total_memory, torch.cuda.memory_reserved()
     torch.cuda.set_per_process_memory_fraction((held + budget * timing.GIB) / total)
     try:
-        yield
+        yield held
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -44,13 +51,15 @@ def pcie_gb_per_second() -> float:
 
 def measure(case: Case, budget: float, baseline: str | None, operation: str) -> dict[str, Any]:
     stock = vae_of(case.family)
-    patch_vae(stock).decode(Case(case.family, 64, 64, 5).input("decode"))  # loads the weights
+    patch_vae(stock).decode(Case(case.family, 64, 64, 5).input("decode"))  # compiles the kernels
     # Time does not depend on the pixels, and a large clip takes long to draw.
     x = case._replace(frames=1).input(operation) if operation == "encode" else case.input(operation)
     x = x.repeat(case.frames, 1, 1, 1) if operation == "encode" else x
     work = functools.partial(getattr(patch_vae(stock, vram_budget_gb=budget), operation), x)
-    with capped(budget):
+    with capped(stock, budget) as held:
         figures, result = timing.whole_call(work, 1)
+        reserved = torch.cuda.max_memory_reserved() - held
+    figures["peak_reserved_gib"] = round(reserved / timing.GIB, 3)
     record = _records.latest() or {}
     row = {"case": str(case), "operation": operation, "budget_gib": budget} | figures
     row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
@@ -66,6 +75,22 @@ def measure(case: Case, budget: float, baseline: str | None, operation: str) -> 
     return row
 
 
+def by_length(frames: int) -> dict[str, Any]:
+    """A decode that is streamed and thrown away, as Halo Decode To Video would take it."""
+    case = Case("wan21", 832, 480, frames)
+    vae, latent = patch_vae(vae_of(case.family)), case.input("decode")
+    process, resident = psutil.Process(), []
+
+    def work() -> Any:
+        decode_stream(vae, latent, lambda _: resident.append(process.memory_info().rss))
+
+    row = {"case": str(case)} | timing.whole_call(work, 1)[0]
+    row["ram_range_gib"] = round((max(resident) - min(resident)) / timing.GIB, 3)
+    print(row, flush=True)
+    return row
+
+
 def run() -> dict[str, Any]:
     rows = [measure(*case, operation) for case in CASES for operation in ("decode", "encode")]
-    return {"pcie_gb_per_second": pcie_gb_per_second(), "calls": rows}
+    lengths = [by_length(frames) for frames in (81, 801)]
+    return {"pcie_gb_per_second": pcie_gb_per_second(), "calls": rows, "lengths": lengths}

@@ -1,4 +1,4 @@
-"""Whole `vae.decode` and `vae.encode` calls, CPU tensor to CPU tensor: stock beside each back end."""
+"""Whole `vae.decode` and `vae.encode` calls, CPU tensor to CPU tensor: stock and each back end."""
 
 import functools
 from typing import Any, NamedTuple
@@ -27,11 +27,6 @@ class Case(NamedTuple):
 
 
 LARGE = (Case("wan21", 1280, 720, 81), Case("seedvr2", 1280, 720, 33))
-SMALL = tuple(
-    Case(family, *size)
-    for family in ("wan21", "seedvr2")
-    for size in ((512, 512, 1), (832, 480, 17))
-)
 
 
 @functools.lru_cache(maxsize=2)
@@ -47,7 +42,7 @@ def psnr(operation: str, result: torch.Tensor, exact: torch.Tensor) -> float:
     return round(worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak), 1)
 
 
-def run(cases: tuple[Case, ...]) -> list[dict[str, Any]]:
+def run(cases: tuple[Case, ...] = LARGE) -> list[dict[str, Any]]:
     backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma", "cudnn"]
     return [
         row

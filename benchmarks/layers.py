@@ -1,4 +1,4 @@
-"""One layer (norm, SiLU, 3x3x3 convolution, bias, residual) and the norm alone, beside the peers."""
+"""One layer (norm, SiLU, 3x3x3 convolution, bias, residual) and the norm alone, beside peers."""
 
 import importlib.metadata
 import statistics

@@ -2,15 +2,15 @@
 
 import argparse
 import datetime
+import importlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SUITES = ("calls", "small", "layers", "budgets")
+SUITES = ("calls", "small", "layers", "precision", "budgets", "families", "linears")
 
 
 def _commit() -> str:
@@ -43,7 +43,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     for suite in arguments.suites or SUITES:
         with torch.inference_mode():
-            rows = _run(suite)
+            rows = importlib.import_module(suite).run()
         report = {
             "card": torch.cuda.get_device_name(),
             "commit": arguments.commit or _commit(),
@@ -56,20 +56,6 @@ def main() -> None:
         }
         suffix = "" if arguments.allocator == "native" else "-async"
         (arguments.out / f"{suite}{suffix}.json").write_text(json.dumps(report, indent=1) + "\n")
-
-
-def _run(suite: str) -> Any:
-    if suite == "layers":
-        import layers
-
-        return layers.run()
-    if suite == "budgets":
-        import budgets
-
-        return budgets.run()
-    import calls
-
-    return calls.run(calls.LARGE if suite == "calls" else calls.SMALL)
 
 
 if __name__ == "__main__":

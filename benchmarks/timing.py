@@ -35,7 +35,7 @@ def whole_call(work: Callable[[], torch.Tensor], repeats: int) -> tuple[dict[str
     first, result = timed(work)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    allocated = torch.cuda.memory_allocated()
     times = []
     for _ in range(repeats):
         del result
@@ -46,7 +46,6 @@ def whole_call(work: Callable[[], torch.Tensor], repeats: int) -> tuple[dict[str
         "all_seconds": [round(seconds, 4) for seconds in times],
         "first_call_seconds": round(first, 3),
         "peak_gib": round((torch.cuda.max_memory_allocated() - allocated) / GIB, 3),
-        "peak_reserved_gib": round((torch.cuda.max_memory_reserved() - reserved) / GIB, 3),
     }
     return figures, result
 
@@ -65,7 +64,7 @@ def kernel_seconds(work: Callable[[], object], repeats: int = 20) -> float:
 
 
 def where_time_goes(work: Callable[[], object], rows: int = 12) -> dict[str, float]:
-    """GPU milliseconds by kernel, largest first. Copies overlap the rest, and are left out of it."""
+    """GPU milliseconds by kernel, largest first. Copies overlap the rest, and are left out."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds, _ = timed(work)
     spent: Counter[str] = Counter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 
 from ..kernels_native._frames import round_up
@@ -60,6 +61,8 @@ def fit(call: Call, budget: int | None) -> Plan:
 
     candidates = _candidates(call, sample, budget)
     for cuts in candidates:
+        winograd = min(call.target.winograd, cuts.step)
+        call = call._replace(target=replace(call.target, winograd=winograd))
         # A long clip takes a while to draft, so its beginning is tried first.
         if cuts != candidates[0] or budget < _floor(sample) // 4:
             floor = _floor(draft(_shortened(call, 4), cuts))
@@ -100,8 +103,8 @@ def _floor(trial: Draft) -> int:
 
 
 def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
-    """The tallest bands that should run smoothly, then thinner ones. The last resort, one frame a
-    step, gives up Winograd."""
+    """The tallest bands that should run smoothly, then thinner ones; at last, shorter steps,
+    which fall back on F(2,3) and then on direct convolution."""
     height = lowest_size(call.program, call.size).height
     room = budget - sample.outside.bytes
     if not _is_band_major(sample):
@@ -113,7 +116,8 @@ def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
     thinnest = _BAND_ROWS[-1]
     rows = [n for n in _BAND_ROWS if n < height and (n <= share * height or n == thinnest)]
     rows = [0, *rows] if share >= 1 or not rows else rows
-    return [*(Cuts(4, count, _SEGMENT) for count in rows), Cuts(1, rows[-1], _SEGMENT)]
+    last_resorts = (Cuts(step, rows[-1], _SEGMENT) for step in (2, 1))
+    return [*(Cuts(4, count, _SEGMENT) for count in rows), *last_resorts]
 
 
 def _shortened(call: Call, frames: int) -> Call:

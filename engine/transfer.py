@@ -84,7 +84,7 @@ class Source:
         if (ring := self._ring) is None:
             return block.to(self.device, self._dtype)
         # Stage in the block's own memory order, so that the host only copies and never transposes.
-        order = sorted(range(4), key=lambda axis: -block.stride(axis))
+        order = sorted(range(4), key=lambda axis: -block.stride()[axis])
         block = block.permute(order)
         near, far = ring.take(block.shape)
         if len(self._sent) == SLOTS:

@@ -57,7 +57,7 @@ def fp16_conv3d(
     stride: int | Sequence[int] = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``conv3d`` on fp16 operands, accumulating short runs in fp16 on cards where that is faster."""
+    """``conv3d`` on fp16 operands, summing short runs in fp16 on cards where that is faster."""
     if x.dtype != torch.float16:
         raise TypeError(f"x must be float16, not {x.dtype}")
     return _call(x, weight, bias, residual, stride, (0, 0, 0, 0), True, out, x.dtype)

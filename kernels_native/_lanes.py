@@ -46,7 +46,7 @@ class Lane:
         self._pending: dict[int, int] = {}
 
     def start(self, batch: int, copies: list[tuple[int, int, int]], awaited: bool) -> None:
-        """Copies (to, from, bytes) after what is queued for compute. ``awaited``: ``wait`` will name it."""
+        """Copies (to, from, bytes) after the compute so far; ``awaited`` if ``wait`` will ask."""
         event = (
             self._idle.pop()
             if self._idle

@@ -95,7 +95,7 @@ def cudnn_is_faster(shape: FilterShape, device: torch.device) -> bool:
 
 
 def half_accumulate_pays(device: torch.device) -> bool:
-    """Whether the mma.sync kernels gain from fp16 sums here. ``HALO_FORCE_FP16_ACCUMULATE`` insists."""
+    """Whether the mma.sync kernels gain from fp16 sums on this card, or are forced to use them."""
     if os.environ.get("HALO_FORCE_FP16_ACCUMULATE", "") not in ("", "0"):
         return True
     full = FilterShape("mma", 256, 256, (3, 3, 3), torch.float16, frames=4)

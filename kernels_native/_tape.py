@@ -32,7 +32,8 @@ class Pointers(NamedTuple):
 
 def pointers_in(layout: str) -> Pointers:
     """For a little-endian struct format in which every Q is an address."""
-    words, offset = [], 0
+    words: list[int] = []
+    offset = 0
     for count, code in re.findall(r"(\d*)([a-zA-Z])", layout):
         size = struct.calcsize(f"<{count}{code}")
         if code == "Q":

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_OVERLAP_SEARCH_LIMIT = 100_000
+_OVERLAP_SEARCH_LIMIT: Any = 100_000  # NumPy's annotations leave out the limits that it takes
 
 
 def check_tensor(

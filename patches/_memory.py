@@ -1,4 +1,4 @@
-"""Settles with ComfyUI how much memory a call takes, and refuses what cannot fit before any work."""
+"""Settles a call's memory with ComfyUI, and refuses what cannot fit before any work."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Encode and decode a clip in a real headless ComfyUI, stock beside Halo."""
 
 import argparse
-import os
 import itertools
+import os
 import re
 import sys
 import tempfile

@@ -114,7 +114,8 @@ HALO_DEVICE float load_element(u64 base, i64 index, i32 dtype) {
   if (dtype == kFloat) return __ldg(reinterpret_cast<const float*>(base) + index);
   const u32 bits = __ldg(reinterpret_cast<const u16*>(base) + index);
   float value, unused;
-  dtype == kBFloat ? unpack_pair<true>(bits, value, unused) : unpack_pair<false>(bits, value, unused);
+  dtype == kBFloat ? unpack_pair<true>(bits, value, unused)
+                   : unpack_pair<false>(bits, value, unused);
   return value;
 }
 

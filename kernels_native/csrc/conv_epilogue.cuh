@@ -80,7 +80,8 @@ struct ConvEpilogue {
   HALO_DEVICE static void store_groups(const ConvParams& p, const ConvJob& job, int frame,
                                        Locate locate, float (&sum)[kSize]) {
     locate().template apply_affine<kFrom, kTo>(p, job, sum);
-    if (job.residual[frame]) locate().template add_residual<kFrom, kTo>(p, job.residual[frame], sum);
+    if (job.residual[frame])
+      locate().template add_residual<kFrom, kTo>(p, job.residual[frame], sum);
     if (p.stats_pitch) locate().template measure<kFrom, kTo>(p, job.stats[frame], sum);
     if (p.out.dtype == kBFloat)
       locate().template write<kFrom, kTo, true>(p, job.out[frame], sum);

@@ -121,7 +121,9 @@ HALO_DEVICE void with_taps(const ConvSegment& segment, Add add) {
   }
 }
 
-// Winograd's output transform, in steps that each work in place: there is no third set of registers.
+// Winograd's output transform, in steps that each work in place: there is no third set of
+// registers.
+//
 // (x, y) becomes (x + y, x - y).
 HALO_DEVICE void butterfly(float& x, float& y) {
   asm volatile("add.f32 %0, %0, %1; fma.rn.f32 %1, %1, 0fC0000000, %0;" : "+f"(x), "+f"(y));

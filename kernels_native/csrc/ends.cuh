@@ -24,7 +24,7 @@ struct IngestParams {
   FrameLayout out_layout;
   i32 height, width, out_channels;
   i32 in_height, top;  // output row 0 lies on input row `top`
-  i32 taps;            // 1, or 3 for channels ordered (tap row, tap column, channel) with a zero border
+  i32 taps;  // 1, or 3 for channels ordered (tap row, tap column, channel) with a zero border
   float scale, offset;
   u64 in[16];
   u64 out[16];
@@ -93,8 +93,9 @@ struct Emit {
       const int dt = tap / 3, dx = tap % 3, from = x + dx - p.column_taps / 2;
       const u64 frame = p.in[blockIdx.z][dt];
       if (frame && dx < p.column_taps && u32(from) < u32(p.width))
-        terms[tap] = load_element(frame + p.in_layout.offset(y, from),
-                                  (dt * p.column_taps + dx) * channels + channel, p.in_layout.dtype);
+        terms[tap] =
+            load_element(frame + p.in_layout.offset(y, from),
+                         (dt * p.column_taps + dx) * channels + channel, p.in_layout.dtype);
     }
     HALO_UNROLL for (int tap = 0; tap < 9; ++tap) value += terms[tap];
 

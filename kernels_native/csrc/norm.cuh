@@ -82,7 +82,8 @@ struct Norm {
       total[task] = rsqrtf(fmaxf(__fdividef(sum, p.channels) + p.eps, p.floor * p.floor));
     }
     __syncthreads();
-    HALO_UNROLL for (int item = 0; item < kItems; ++item) scales[item] = total[pixel * kItems + item];
+    HALO_UNROLL for (int item = 0; item < kItems; ++item)
+      scales[item] = total[pixel * kItems + item];
   }
 
   template <bool kInBFloat, bool kOutBFloat>
@@ -101,7 +102,8 @@ struct Norm {
       const int x = source_of(column_of(item) - p.left, p.width, p.border);
       const u64 frame = p.in[frame_of(item)];
       real[item] = (kFrames > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
-      vectors[item] = load_vector(frame + (p.in_layout.offset(y, x) + 2 * channel), real[item] && frame);
+      vectors[item] =
+          load_vector(frame + (p.in_layout.offset(y, x) + 2 * channel), real[item] && frame);
     }
 
     float means[kItems], scales[kItems];
@@ -139,7 +141,8 @@ struct Norm {
           HALO_UNROLL for (int i = 0; i < 2; ++i) {
             float value = fmaf(values[item][i], scales[item], -means[item]);
             value = fmaf(value, gain[2 * pair + i], shift[2 * pair + i]);
-            values[item][i] = kFrames > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
+            values[item][i] =
+                kFrames > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
           }
         }
         HALO_UNROLL for (int item = 0; item < kItems; ++item)
@@ -163,7 +166,8 @@ struct Norm {
 
   // Row 0 of the transform reads only the even frames and the last row only the odd ones; the
   // rows between never read the first frame or the last.
-  HALO_DEVICE static float mixed(const Params& p, const float (&values)[kItems][2], int row, int i) {
+  HALO_DEVICE static float mixed(const Params& p, const float (&values)[kItems][2], int row,
+                                 int i) {
     if constexpr (kFrames == 1) return values[row][i];
     float sum = 0;
     HALO_UNROLL for (int f = 0; f < kFrames; ++f) {

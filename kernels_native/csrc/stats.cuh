@@ -100,12 +100,15 @@ struct StatsFinish {
     double sum = 0, square = 0;
     for (int first = threadIdx.x; first < p.run; first += 8 * kThreads) {
       float2 parts[8];
-      HALO_UNROLL for (int n = 0; n < 8; ++n)
-        parts[n] = first + n * kThreads < p.run ? partials[first + n * kThreads] : make_float2(0, 0);
+      HALO_UNROLL for (int n = 0; n < 8; ++n) {
+        const int at = first + n * kThreads;
+        parts[n] = at < p.run ? partials[at] : make_float2(0, 0);
+      }
       HALO_UNROLL for (int n = 0; n < 8; ++n) sum += parts[n].x, square += parts[n].y;
     }
     add_across_warp(sum, square);
-    if (threadIdx.x % 32 == 0) warps[0][threadIdx.x / 32] = sum, warps[1][threadIdx.x / 32] = square;
+    if (threadIdx.x % 32 == 0)
+      warps[0][threadIdx.x / 32] = sum, warps[1][threadIdx.x / 32] = square;
     __syncthreads();
     if (threadIdx.x >= 32) return;
     sum = warps[0][threadIdx.x], square = warps[1][threadIdx.x];
