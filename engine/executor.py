@@ -106,9 +106,9 @@ class _Executor:
 
     def tensor(self, view: View) -> Tensor:
         buffer, offset = view.buffer, self.offsets[view.buffer]
-        key = (offset, buffer.shape, buffer.dtype, view.index)
+        key = (offset, buffer.shape, buffer.dtype, view.slices)
         if (found := self.tensors.get(key)) is None:
-            sizes, strides, start = _geometry(buffer.shape, view.index)
+            sizes, strides, start = _geometry(buffer.shape, view.slices)
             start += offset // buffer.dtype.itemsize
             found = self.tensors[key] = self.typed(buffer.dtype).as_strided(sizes, strides, start)
         return found
@@ -171,9 +171,9 @@ class _Executor:
 
     def normalise(self, step: steps.Normalise) -> None:
         gain, shift = self.affine(step.norm.layer)
-        frames = self.frames(step.inputs), self.frames(step.outputs)
+        inputs, outputs = self.frames(step.inputs), self.frames(step.outputs)
         form = self.frames(step.stats), step.frames, step.padding, step.border
-        self.backend.normalise(NormJob(step.norm.shape, *frames, gain, shift, *form))
+        self.backend.normalise(NormJob(step.norm.shape, inputs, outputs, gain, shift, *form))
 
     def convolve(self, step: steps.Convolve) -> None:
         frames = self.frames

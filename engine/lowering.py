@@ -146,7 +146,7 @@ class Lowering:
         (y, x), size, out = divmod(phase, 2), self._sizes[index], job.outputs[0]
         upsample = self._layers[index][0].upsample
         assert out is not None
-        start = out.index[0][0] if out.index else 0
+        start = out.slices[0][0] if out.slices else 0
         view = View(out.buffer, ((start + y, start + len(rows), 2), (x, size.width, 2)))
         if upsample is None:
             return job._replace(outputs=[view])

@@ -28,11 +28,11 @@ class Buffer:
 class View(NamedTuple):
     buffer: Buffer
     #: Start, stop and step along the leading axes; empty for the whole buffer.
-    index: tuple[tuple[int, int, int], ...] = ()
+    slices: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*(len(range(*cut)) for cut in self.index), *self.buffer.shape[len(self.index) :])
+        return (*(len(range(*cut)) for cut in self.slices), *self.buffer.shape[len(self.slices) :])
 
 
 Views = Sequence["View | None"]
@@ -174,7 +174,7 @@ def overwritable(step: Step) -> list[tuple[Buffer, Buffer]]:
     return [
         (new.buffer, old.buffer)
         for new, old in pairs
-        if new and old and not new.index and not old.index
+        if new and old and not new.slices and not old.slices
         if (new.buffer.shape, new.buffer.bytes) == (old.buffer.shape, old.buffer.bytes)
         if used.count(old.buffer) == 1
     ]

@@ -12,9 +12,10 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from ..engine.batches import group_size, run_in_groups
 from ..engine.plan import Call, Plan, lowest_size, output_size
 from ..engine.program import Conv, Size
-from ..engine.run import Destination, run
+from ..engine.run import Destination
 from ..kernels_native import _loader
 from ..kernels_native._frames import ValueMap
 from . import _foreign, _guard, _memory, _targets
@@ -109,7 +110,7 @@ def describe(
         raise Declined(reason)
     precision = patch.options.precision_of(operation)
     target, notes = _targets.choose(half.program, device, dtype, precision)
-    return Call(half.program, size, len(x), target), x.movedim(1, -1), notes
+    return Call(half.program, size, group_size(len(x)), target), x.movedim(1, -1), notes
 
 
 @dataclass
@@ -137,7 +138,7 @@ class Work:
     def result_shape(self) -> tuple[int, ...]:
         """``[N, T, H, W, C]``."""
         program = self.call.program
-        return self.call.clips, *output_size(program, self.call.size), program.output.channels
+        return len(self.clips), *output_size(program, self.call.size), program.output.channels
 
     def run(
         self,
@@ -160,7 +161,7 @@ class Work:
         while True:
             ends = clips, destination(call.target == safest), input_values
             try:
-                finite = run(plan, weights, self.device, *ends, progress)
+                finite = run_in_groups(plan, weights, self.device, *ends, progress)
             except Exception as error:
                 smaller = _memory.smaller(call, plan) if _is_out_of_memory(error) else None
                 if smaller is None:
