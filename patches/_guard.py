@@ -42,8 +42,11 @@ def _compare(
     probe = (2 * probe - 1).to(device, target.dtype)
     # Both draw the same noise, if any, and the caller's seed still gives the picture it would have.
     devices = [device] if device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(devices):
-        theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices):
+            theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
+    except (ValueError, NotImplementedError) as refusal:
+        return f"ComfyUI's {operation} refuses a test clip ({refusal})"
     with torch.no_grad(), torch.random.fork_rng(devices):
         clips = half.prepare(half.enter(probe), device, target.dtype)
 

@@ -53,7 +53,7 @@ def patch_vae(
         patch = Patch(stock, options, None, str(error))
         _log.warning("Halo: %s", patch.summary)
 
-    patched = _as_class(stock, _patched_class(type(stock)))
+    patched = _as_class(stock, _patched_class(stock.__class__))
     patched.halo = patch
     if patch.active:
         patched.first_stage_model = StandIn(stock.first_stage_model, patch)

@@ -39,9 +39,8 @@ def _builder(tree: Tree, half: str, first: Input, ahead: int = 0) -> Builder:
     return Builder(tree, first, "replicate", _BORDERS.get(mode, "zero"), ahead)
 
 
-def _latent_statistics(tree: Tree, like: Tensor) -> list[Tensor]:
-    names = (f"per_channel_statistics.{which}-of-means" for which in ("mean", "std"))
-    return [ends.per_channel(tree.model.get_buffer(name), like) for name in names]
+def _latent_statistics(tree: Tree) -> list[Tensor]:
+    return [tree.setting("per_channel_statistics", f"{name}-of-means") for name in ("mean", "std")]
 
 
 # The timestep is one constant, so all that it does is give each norm a gain and a shift.
@@ -110,6 +109,8 @@ def _stride(tree: Tree, module: str) -> tuple[int, int]:
 
 
 def _decode(tree: Tree) -> Half:
+    if tree.has("decoder.conv_in_x_t"):
+        raise Unrecognised("its decoder is a transformer")
     channels, ahead = tree.inputs("decoder.conv_in"), int(not tree.setting("decoder", "causal"))
     net = _builder(tree, "decoder", Input(channels), ahead)
     x = net.conv(0, "decoder.conv_in")
@@ -124,13 +125,15 @@ def _decode(tree: Tree) -> Half:
     norm = _norm(net, x, "decoder.last_time_embedder", "decoder.last_scale_shift_table")
     x = net.conv(x, "decoder.conv_out", norm=norm)
     program = net.finish(x, ("decoder.",), tree.setting("decoder", "patch_size"))
+    statistics = _latent_statistics(tree)
+    noise_share = tree.setting("", "decode_noise_scale") if tree.has(_MULTIPLIER) else None
 
     def prepare(latent: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-        if tree.has(_MULTIPLIER):
+        if noise_share is not None:
             # Drawn where and as the host draws it, so that one seed gives one picture.
             noise = torch.randn_like(latent.to(device, dtype)).to(latent.device).float()
-            latent = latent.float().lerp(noise, tree.setting("", "decode_noise_scale"))
-        mean, deviation = _latent_statistics(tree, latent)
+            latent = latent.float().lerp(noise, noise_share)
+        mean, deviation = (ends.per_channel(values, latent) for values in statistics)
         return latent * deviation + mean
 
     return Half(program, (channels, 2, 2, 2), prepare=prepare, derived=net.derived)
@@ -151,10 +154,10 @@ def _encode(tree: Tree) -> Half:
     # The mean; what follows it is the log-variance.
     channels = tree.setting("encoder", "latent_channels")
     x = net.conv(x, "encoder.conv_out", norm=_norm(net, x), channels=channels)
-    program = net.finish(x, ("encoder.",))
+    program, statistics = net.finish(x, ("encoder.",)), _latent_statistics(tree)
 
     def leave(latent: Tensor, given: Sequence[int]) -> Tensor:
-        mean, deviation = _latent_statistics(tree, latent)
+        mean, deviation = (ends.per_channel(values, latent) for values in statistics)
         return ((latent - mean) / deviation).to(latent.dtype)
 
     probe = (program.input.channels, 9, 64, 64)

@@ -1,8 +1,11 @@
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 from halo_support import seeded_vae
+
+from comfy_halo.engine.plan import draft
 
 # GroupNorm has 32 groups, and a space-to-depth step divides a width by four.
 _NARROWEST = {"wan21": 8, "wan22": 8, "hunyuan15": 16}
@@ -27,3 +30,25 @@ def narrow():
         return vae
 
     return build
+
+
+@pytest.fixture
+def force_plan(monkeypatch):
+    """Gives a function that replaces the planner's choice, and returns the list of plans made."""
+    from comfy_halo.patches import _memory
+
+    def force(cuts, winograd=None, squeeze=None):
+        plans = []
+
+        def plan(call, vae, budget):
+            target = replace(call.target, winograd=winograd or call.target.winograd)
+            drafted = draft(call._replace(target=target), cuts)
+            floor, peak = drafted.uses.floor, drafted.uses.peak
+            room = squeeze and drafted.outside.bytes + floor + int(squeeze * (peak - floor))
+            plans.append(drafted.finish(room))
+            return plans[-1]
+
+        monkeypatch.setattr(_memory, "load_and_plan", plan)
+        return plans
+
+    return force

@@ -1,14 +1,12 @@
 """Each family, through the wrapper and on the reference ops, gives stock ComfyUI's fp32 result."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from halo_support import latent_for, seeded_vae, synthetic_clip
 
-from comfy_halo.engine.plan import draft
 from comfy_halo.engine.schedule import Cuts
-from comfy_halo.patches import _memory, _records, patch_vae
+from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches._vae import decode_stream
 from comfy_halo.patches.families import minimax
 from comfy_halo.patches.families.reader import Tree
 
@@ -57,21 +55,6 @@ def _check(vae, operation, x):
     _assert_same(getattr(patch_vae(vae), operation), getattr(vae, operation), x)
 
 
-def _force(monkeypatch, cuts, winograd, squeeze=None):
-    """Replaces the planner's choice, and returns the list that the plans are added to."""
-    plans = []
-
-    def plan(call, vae, budget):
-        drafted = draft(call._replace(target=replace(call.target, winograd=winograd)), cuts)
-        floor, peak = drafted.uses.floor, drafted.uses.peak
-        room = squeeze and drafted.outside.bytes + floor + int(squeeze * (peak - floor))
-        plans.append(drafted.finish(room))
-        return plans[-1]
-
-    monkeypatch.setattr(_memory, "load_and_plan", plan)
-    return plans
-
-
 @pytest.mark.parametrize(("family", "operation"), VIDEO_HALVES)
 @pytest.mark.parametrize("latents", [1, 2])
 def test_the_shortest_clips(narrow, family, operation, latents):
@@ -81,8 +64,8 @@ def test_the_shortest_clips(narrow, family, operation, latents):
 
 
 @pytest.mark.parametrize(("family", "operation"), VIDEO_HALVES)
-def test_several_chunks_and_a_ragged_last_step(narrow, family, operation, monkeypatch):
-    _force(monkeypatch, Cuts(), winograd=4)
+def test_several_chunks_and_a_ragged_last_step(narrow, family, operation, force_plan):
+    force_plan(Cuts(), winograd=4)
     vae, latents = narrow(family), 7 if (family, operation) == ("cogvideox", "decode") else 6
     _check(vae, operation, _input(vae, operation, latents))
 
@@ -100,16 +83,16 @@ def test_a_batch_given_straight_to_the_model(narrow, family, operation):
 
 @pytest.mark.parametrize(("family", "operation"), HALVES)
 @pytest.mark.parametrize(("cuts", "winograd"), [(Cuts(4, 2, 1), 4), (Cuts(1, 3, 8), 1)])
-def test_bands_and_spills(narrow, family, operation, cuts, winograd, monkeypatch):
-    plans = _force(monkeypatch, cuts, winograd, squeeze=0.1)
+def test_bands_and_spills(narrow, family, operation, cuts, winograd, force_plan):
+    plans = force_plan(cuts, winograd, squeeze=0.1)
     vae = narrow(family)
     _check(vae, operation, _input(vae, operation, 3, height=5))
     assert plans[0].placement.host_bytes > 0
 
 
 @pytest.mark.parametrize("family", ["wan22", "ltx2", "hunyuan15"])
-def test_bands_taller_than_the_networks_reach(narrow, family, monkeypatch):
-    _force(monkeypatch, Cuts(4, 6, 1), winograd=4)
+def test_bands_taller_than_the_networks_reach(narrow, family, force_plan):
+    force_plan(Cuts(4, 6, 1), winograd=4)
     vae = narrow(family)
     _check(vae, "decode", _input(vae, "decode", 2, height=24))
 
@@ -135,6 +118,14 @@ def test_minimax_cuts_every_size_where_the_host_does():
     tiles = minimax._Tiles(Tree(model))
     for length in range(16, 4097, 16):
         assert [tile.start for tile in tiles.along(length)] == model.split_tiles(length)[0]
+
+
+def test_a_batch_too_large_for_one_plan(narrow):
+    vae, frames = narrow("sd"), []
+    latent = latent_for(vae, 1, 2, 2, batch=13)
+    _check(vae, "decode", latent)
+    decode_stream(patch_vae(vae), latent, lambda block: frames.append(block.clone()))
+    torch.testing.assert_close(torch.cat(frames), vae.decode(latent), rtol=0, atol=2e-4)
 
 
 def test_the_noise_of_ltx_follows_the_seed(narrow):
