@@ -145,7 +145,7 @@ def _launch_product(
     cluster = 2 if is_wgmma and rows > LINEAR_TILE_ROWS else 1
     row_tiles = ceil_div(rows, cluster * LINEAR_TILE_ROWS)
     column_tiles = ceil_div(columns, tile.columns)
-    blocks, threads = cluster * row_tiles * column_tiles, tile.columns
+    blocks, threads = cluster * row_tiles * column_tiles, 256
     shared = tile.stages * tile.depth * (LINEAR_TILE_ROWS + tile.columns)
     maps = b"", b""
     if is_wgmma:

@@ -97,7 +97,7 @@ LINEAR_TILES = (
     LinearTile("wgmma", False, 256, 128, 4),
     LinearTile("wgmma", True, 192, 128, 5),
     LinearTile("mma", False, 256, 128, 2),
-    LinearTile("mma", True, 256, 128, 2),
+    LinearTile("mma", True, 128, 64, 4),
 )
 
 

@@ -1,8 +1,9 @@
 // The quantized product on mma.sync and cp.async, within 99 KB of shared memory: int8 from sm_80,
 // fp8 from sm_89.
 //
-// Each warp owns 64 x 64 of a tile. Fragments are read one step ahead of the products, so a stage
-// is free, and is refilled, before its last products are issued.
+// Eight warps each own 64 columns of a tile, and kBlocks blocks of 16 rows. Fragments are read one
+// step ahead of the products, so a stage is free, and is refilled, before its last products are
+// issued. The fp8 tile is narrower, since sm_90 and sm_100 emulate its product in more registers.
 #pragma once
 #include "linear_job.cuh"
 #include "ptx_sm80.cuh"
@@ -40,7 +41,8 @@ template <bool kIsFp8, int kColumns, int kDepth, int kStages>
 struct LinearMma {
   using Params = LinearParams;
   static constexpr int kRows = 128;
-  static constexpr int kThreads = kColumns, kMinBlocks = 256 / kThreads;
+  static constexpr int kThreads = 256, kMinBlocks = 1;
+  static constexpr int kBlocks = kColumns / 64, kWarpsDown = 8 / kBlocks;
   static constexpr int kSteps = kDepth / 32, kPieces = kDepth / 16;
   static constexpr int kSweepRows = kThreads / kPieces;
   static constexpr int kInputBytes = kRows * kDepth, kStageBytes = (kRows + kColumns) * kDepth;
@@ -57,9 +59,11 @@ struct LinearMma {
     u64 base;
     u32 offsets[kTileRows / kSweepRows];
 
-    HALO_DEVICE Source(u64 matrix, i64 stride, int first, int rows) : base(matrix + first * stride) {
+    HALO_DEVICE Source(u64 matrix, i64 stride, int first, int rows)
+        : base(matrix + first * stride) {
       HALO_UNROLL for (int i = 0; i < kTileRows / kSweepRows; ++i)
-        offsets[i] = min(int(threadIdx.x / kPieces) + i * kSweepRows, rows - 1 - first) * u32(stride);
+        offsets[i] =
+            min(int(threadIdx.x / kPieces) + i * kSweepRows, rows - 1 - first) * u32(stride);
     }
 
     HALO_DEVICE void load(u32 to, int k, bool valid) const {
@@ -70,8 +74,21 @@ struct LinearMma {
   };
 
   struct Fragments {
-    u32 a[4][4], b[4][4];
+    u32 a[kBlocks][4], b[4][4];
   };
+
+  using Sum = typename SumOf<kIsFp8>::Type[kBlocks][32];
+
+  // Back and forth over the row blocks, so that each product shares an operand with the last.
+  HALO_DEVICE static void multiply(const Fragments& f, Sum& sum) {
+    HALO_UNROLL for (int octet = 0; octet < 8; ++octet) {
+      const u32* b = f.b[octet / 2] + octet % 2 * 2;
+      HALO_UNROLL for (int i = 0; i < kBlocks; ++i) {
+        const int block = octet % 2 ? kBlocks - 1 - i : i;
+        mma_bytes(sum[block] + 4 * octet, f.a[block], b[0], b[1]);
+      }
+    }
+  }
 
   HALO_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared[];
@@ -79,7 +96,7 @@ struct LinearMma {
     const LinearTile tile(p, blockIdx.x);
     const int top = tile.row * kRows, left = tile.column * kColumns;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int warp_row = warp % 2 * 64, warp_column = warp / 2 * 64;
+    const int warp_row = warp % kWarpsDown * kBlocks * 16, warp_column = warp / kWarpsDown * 64;
 
     const Source<kRows> input(p.input, p.input_stride, top, p.rows);
     const Source<kColumns> weight(p.weight, p.weight_stride, left, p.columns);
@@ -93,15 +110,17 @@ struct LinearMma {
     };
 
     const u32 a_offset = swizzled(warp_row + lane % 16, lane / 16);
-    const u32 b_offset = kInputBytes + swizzled(warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const u32 b_offset =
+        kInputBytes + swizzled(warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
     auto read = [&](u32 stage, int step, Fragments& f) {
       HALO_UNROLL for (int i = 0; i < 4; ++i) {
-        load_matrices(base + stage + (a_offset ^ 32 * step) + i * 16 * kDepth, f.a[i]);
+        if (i < kBlocks)
+          load_matrices(base + stage + (a_offset ^ 32 * step) + i * 16 * kDepth, f.a[i]);
         load_matrices(base + stage + (b_offset ^ 32 * step) + i * 16 * kDepth, f.b[i]);
       }
     };
 
-    typename SumOf<kIsFp8>::Type sum[4][32] = {};
+    Sum sum = {};
     Fragments fragments[2];
     HALO_UNROLL for (int i = 0; i < kStages; ++i) fill(i * kStageBytes);
     wait_for_stage<kStages - 1>();
@@ -116,28 +135,22 @@ struct LinearMma {
         }
         read(stage, (step + 1) % kSteps, fragments[(step + 1) % 2]);
         if (step == kSteps - 1) fill(current);
-        const Fragments& f = fragments[step % 2];
-        HALO_UNROLL for (int octet = 0; octet < 8; ++octet) {
-          const u32* b = f.b[octet / 2] + octet % 2 * 2;
-          HALO_UNROLL for (int i = 0; i < 4; ++i) {
-            const int block = octet % 2 ? 3 - i : i;
-            mma_bytes(sum[block] + 4 * octet, f.a[block], b[0], b[1]);
-          }
-        }
+        multiply(fragments[step % 2], sum);
       }
     }
 
     // The column table takes the place of the first stage.
     const int row = top + warp_row + lane / 4;
-    float row_scales[4][2];
-    HALO_UNROLL for (int i = 0; i < 8; ++i) row_scales[i / 2][i % 2] = load_row_scale(p, row + 8 * i);
+    float row_scales[kBlocks][2];
+    HALO_UNROLL for (int i = 0; i < 2 * kBlocks; ++i)
+      row_scales[i / 2][i % 2] = load_row_scale(p, row + 8 * i);
     const ColumnPair pair = load_column_pair(p, left + 2 * (threadIdx.x % (kColumns / 2)));
     ColumnPair* table = reinterpret_cast<ColumnPair*>(shared);
     wait_for_stage<0>();
     if (threadIdx.x < kColumns / 2) table[threadIdx.x] = pair;
     __syncthreads();
     with_dtype(p.out_dtype, [&](auto dtype) {
-      HALO_UNROLL for (int block = 0; block < 4; ++block)
+      HALO_UNROLL for (int block = 0; block < kBlocks; ++block)
         store_sums<decltype(dtype)::value, 64>(p, sum[block], table + warp_column / 2,
                                                row_scales[block], row + 16 * block,
                                                left + warp_column);

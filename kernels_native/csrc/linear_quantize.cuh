@@ -118,7 +118,8 @@ struct LinearQuantize {
     } else {
       HALO_UNROLL for (int i = 0; i < 64; ++i) {
         const int column = first + i / 16 * 64 + i % 16;
-        use(piece.value[i / 16][i % 16], column < p.columns ? load_element(row, column, p.dtype) : 0);
+        use(piece.value[i / 16][i % 16],
+            column < p.columns ? load_element(row, column, p.dtype) : 0);
       }
     }
   }
@@ -151,7 +152,8 @@ struct LinearQuantize {
     __shared__ u32 peaks[kThreads / 32];
     __shared__ float sums[kThreads / 32];
     u32 bits = __reduce_max_sync(kFullWarp, __float_as_uint(peak));
-    HALO_UNROLL for (int bit = 16; bit; bit /= 2) squares += __shfl_xor_sync(kFullWarp, squares, bit);
+    HALO_UNROLL for (int bit = 16; bit; bit /= 2)
+      squares += __shfl_xor_sync(kFullWarp, squares, bit);
     if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = bits, sums[threadIdx.x / 32] = squares;
     __syncthreads();
     squares = 0;
@@ -247,7 +249,8 @@ struct LinearDequantize {
       } else {
         HALO_UNROLL for (int half = 0; half < 2; ++half) {
           Vector bits;
-          HALO_UNROLL for (int i = 0; i < 4; ++i) bits.pair[i] = __float_as_uint(values[4 * half + i]);
+          HALO_UNROLL for (int i = 0; i < 4; ++i)
+            bits.pair[i] = __float_as_uint(values[4 * half + i]);
           store_vector(out + 4 * column + 16 * half, bits, column < p.columns);
         }
       }

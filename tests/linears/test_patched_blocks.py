@@ -95,6 +95,24 @@ def test_a_block_is_as_close_to_fp32_as_stock(backend, device, name, form):
 
 
 @pytest.mark.parametrize(
+    ("build", "tiled"),
+    [
+        (lambda ops: flux.DoubleStreamBlock(256, 2, 4.0, operations=ops), 4),
+        (lambda ops: flux.SingleStreamBlock(256, 2, operations=ops), 0),
+        (lambda ops: ltx.BasicTransformerBlock(256, 2, 128, 256, operations=ops), 2),
+        (lambda ops: qwen.QwenImageTransformerBlock(256, 2, 128, operations=ops), 4),
+    ],
+    ids=["flux-double", "flux-single", "ltx", "qwen-image"],
+)
+def test_feed_forwards_are_found_inside_a_transformer_block(device, build, tiled):
+    block, _ = case(build, "int8", device)
+    paths = patch_model(patcher_of(block)).get_attachment("halo").paths.values()
+    assert sum("tiled" in path for path in paths) == tiled
+    quantized = sum(hasattr(module, "quant_format") for module in block.modules())
+    assert sum(path.startswith("Halo") for path in paths) == quantized > tiled
+
+
+@pytest.mark.parametrize(
     ("config", "reason"),
     [
         (FORMS["int8"] | {"full_precision_matrix_mult": True}, "asks for full precision"),

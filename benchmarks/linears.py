@@ -1,0 +1,149 @@
+"""Quantized linear layers, a feed-forward block and a whole Wan block, beside stock ComfyUI."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+from timing import GIB, backend, kernel_seconds
+
+SHAPES = (
+    (32760, 5120, 5120),
+    (32760, 13824, 5120),
+    (32760, 5120, 13824),
+    (4608, 12288, 3072),
+    (4608, 3072, 3072),
+)
+TOKENS = (32760, 75600)
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+#: How long each measurement keeps the card busy before it starts, and then lasts.
+_LOAD_SECONDS = 0.1
+
+
+def seconds(work: Callable[[], object]) -> float:
+    estimate = kernel_seconds(work, 1)
+    return kernel_seconds(work, min(max(round(_LOAD_SECONDS / estimate), 2), 1000))
+
+
+def _peak_gib(work: Callable[[], torch.Tensor]) -> float:
+    """Beyond the input and the output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = work()
+    return round((torch.cuda.max_memory_allocated() - before - result.nbytes) / GIB, 3)
+
+
+def _layer(m: int, n: int, k: int) -> dict[str, Any]:
+    """TOP/s, with the quantization of activations and the bias included."""
+    import comfy_kitchen as kitchen
+
+    from comfy_halo.kernels_native import fp8_linear, int8_linear
+
+    x, weight, bias = (torch.randn(s, device="cuda", dtype=BF16) for s in ((m, k), (n, k), (n,)))
+    codes, scale = kitchen.quantize_int8_rowwise(weight)
+    one, weight_fp8 = torch.ones((), device="cuda"), (weight * 64).to(FP8)
+
+    def stock_fp8() -> torch.Tensor:
+        rounded = kitchen.quantize_per_tensor_fp8(x, one, FP8)
+        return torch._scaled_mm(rounded, weight_fp8.T, one, one, bias, None, BF16)
+
+    def rate(work: Callable[..., object], *arguments: object) -> int:
+        return round(2 * m * n * k / seconds(partial(work, *arguments)) / 1e12)
+
+    row: dict[str, Any] = {"shape": [m, n, k]}
+    row["bf16"] = rate(torch.nn.functional.linear, x, weight, bias)
+    for name, convrot in (("int8", False), ("convrot", True)):
+        arguments = (x, codes, scale, bias, BF16, convrot)
+        row[name] = {"stock": rate(kitchen.int8_linear, *arguments)}
+        for ours in _backends():
+            with backend(ours):
+                row[name][ours] = rate(int8_linear, *arguments)
+    row["fp8"] = {"stock": rate(stock_fp8)}
+    for ours in _backends():
+        with backend(ours):
+            row["fp8"][ours] = rate(fp8_linear, x, weight_fp8, one, bias)
+    return row
+
+
+def _backends() -> tuple[str, ...]:
+    return ("wgmma", "mma") if torch.cuda.get_device_capability() == (9, 0) else ("mma",)
+
+
+@contextlib.contextmanager
+def _patched(block: torch.nn.Module) -> Iterator[None]:
+    from halo_support.diffusion import patcher_of
+
+    from comfy_halo.patches import patch_model
+
+    patcher = patch_model(patcher_of(block))
+    patcher.patch_model(load_weights=False)
+    try:
+        yield
+    finally:
+        patcher.unpatch_model(unpatch_weights=False)
+
+
+def _wan_block(form: str) -> list[dict[str, Any]]:
+    """One block of Wan 14B. "stock_fused" is how newer ComfyUI calls an int8 feed-forward."""
+    import comfy.ops
+    from comfy.ldm.flux.layers import EmbedND
+    from comfy.ldm.wan.model import WanAttentionBlock
+    from halo_support.diffusion import seeded_block
+
+    def build(operations: Any) -> torch.nn.Module:
+        settings = {"operations": operations, "device": "cuda", "dtype": BF16}
+        return WanAttentionBlock(
+            "t2v_cross_attn", 5120, 13824, 40, (-1, -1), True, True, 1e-6, settings
+        )
+
+    block = seeded_block(build, form, BF16, "cuda")
+    up, _, down = block.ffn
+    rows = []
+    for tokens in TOKENS:
+        x, shifts, text = (
+            torch.randn(1, n, 5120, device="cuda", dtype=BF16) for n in (tokens, 6, 512)
+        )
+        positions = torch.rand(1, tokens, 3, device="cuda") * 40
+        rope = EmbedND(128, 10000, [44, 42, 42])(positions).movedim(1, 2)
+        feed_forward, whole = partial(block.ffn, x), partial(block, x, shifts, rope, text)
+        row: dict[str, Any] = {"format": form, "tokens": tokens, "feed_forward": {}, "block": {}}
+
+        def measure(work: Callable[[], torch.Tensor]) -> dict[str, float]:
+            return {"peak_gib": _peak_gib(work), "ms": round(1000 * seconds(work), 2)}
+
+        row["feed_forward"]["stock"] = measure(feed_forward)
+        if form != "fp8":
+            row["feed_forward"]["stock_fused"] = measure(
+                lambda x=x: comfy.ops.linear_input_act(down, up(x), "gelu_tanh")
+            )
+        with _patched(block):
+            row["feed_forward"]["halo"] = measure(feed_forward)
+        # Attention takes most of a second at the larger size, and is the same in every format.
+        if tokens == TOKENS[0] or form == "convrot":
+            row["block"]["stock"] = measure(whole)
+            with _patched(block):
+                row["block"]["halo"] = measure(whole)
+        rows.append(row)
+    return rows
+
+
+def run() -> dict[str, Any]:
+    layers = [_layer(*shape) for shape in SHAPES]
+    gains = {
+        form: {
+            ours: round(
+                statistics.geometric_mean(row[form][ours] / row[form]["stock"] for row in layers), 3
+            )
+            for ours in _backends()
+        }
+        for form in ("int8", "convrot", "fp8")
+    }
+    return {
+        "comfy_kitchen": metadata.version("comfy-kitchen"),
+        "layers_top_per_second": layers,
+        "geometric_mean_gain": gains,
+        "wan_14b": [row for form in gains for row in _wan_block(form)],
+    }
