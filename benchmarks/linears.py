@@ -55,8 +55,9 @@ def _layer(m: int, n: int, k: int) -> dict[str, Any]:
 
     row: dict[str, Any] = {"shape": [m, n, k]}
     row["bf16"] = rate(torch.nn.functional.linear, x, weight, bias)
-    for name, convrot in (("int8", False), ("convrot", True)):
-        arguments = (x, codes, scale, bias, BF16, convrot)
+    # On Hopper, comfy-kitchen has a faster kernel for a weight with one scale.
+    for name, scales in (("int8", scale), ("convrot", scale), ("int8_one_scale", one)):
+        arguments = (x, codes, scales, bias, BF16, name == "convrot")
         row[name] = {"stock": rate(kitchen.int8_linear, *arguments)}
         for ours in _backends():
             with backend(ours):
@@ -87,7 +88,10 @@ def _patched(block: torch.nn.Module) -> Iterator[None]:
 
 
 def _wan_block(form: str) -> list[dict[str, Any]]:
-    """One block of Wan 14B. "stock_fused" is how newer ComfyUI calls an int8 feed-forward."""
+    """One block of Wan 14B. "stock_fused" is how newer ComfyUI calls an int8 feed-forward.
+
+    Here "int8" weights have one scale each.
+    """
     import comfy.ops
     from comfy.ldm.flux.layers import EmbedND
     from comfy.ldm.wan.model import WanAttentionBlock
@@ -139,11 +143,11 @@ def run() -> dict[str, Any]:
             )
             for ours in _backends()
         }
-        for form in ("int8", "convrot", "fp8")
+        for form in ("int8", "convrot", "int8_one_scale", "fp8")
     }
     return {
         "comfy_kitchen": metadata.version("comfy-kitchen"),
         "layers_top_per_second": layers,
         "geometric_mean_gain": gains,
-        "wan_14b": [row for form in gains for row in _wan_block(form)],
+        "wan_14b": [row for form in ("int8", "convrot", "fp8") for row in _wan_block(form)],
     }
