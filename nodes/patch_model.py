@@ -15,8 +15,8 @@ class HaloPatchModel(io.ComfyNode):
             node_id="HaloPatchModel",
             display_name="Halo Patch Model",
             category="Halo",
-            description="Runs an int8 or fp8 checkpoint's linear layers faster, and in less "
-            "memory. Put it anywhere between the model's loader and the sampler.",
+            description="Runs an int8 or fp8 checkpoint's linear layers in less memory, and "
+            "int8 ones faster. Put it anywhere between the model's loader and the sampler.",
             search_aliases=["int8", "fp8", "convrot", "speed up model", "chunk feed forward"],
             inputs=[
                 io.Model.Input(
