@@ -164,7 +164,10 @@ def _merge_time(weight: Tensor, recipe: Recipe) -> Tensor:
     runs = list(_time_runs(recipe).values())
     if runs[-1].stop - runs[0].start == len(runs):
         return weight[:, :, runs[0].start :]
-    return torch.stack([weight[:, :, run].sum(2, dtype=torch.float32) for run in runs], dim=2)
+    merged = weight.new_empty((len(runs), *weight[:, :, 0].shape), dtype=torch.float32)
+    for run, out in zip(runs, merged, strict=True):
+        torch.sum(weight[:, :, run], 2, dtype=torch.float32, out=out)
+    return merged.movedim(0, 2)
 
 
 @cache
@@ -243,4 +246,7 @@ def derive_bytes(conv: Conv, shape: FilterShape) -> int:
     elif conv.side > 1:
         # All phases in 16 bits, and the merged taps of two.
         taps = taps * conv.side**2 // 2 + 2 * taps // conv.split
+    if conv.history == "replicate":
+        # Merged taps in fp32 outgrow the half that a 16-bit cast leaves.
+        taps += conv.kernel[1] * conv.kernel[2] // 2 + 1
     return matrix * taps + selections
