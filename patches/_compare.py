@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -68,7 +69,7 @@ def compare(
     scale = halo.stock.spacial_compression_decode()
     comparison = Comparison(
         device=torch.cuda.get_device_name(vae.device) if vae.device.type == "cuda" else "CPU",
-        frames=halo.stock.upscale_ratio[0](latent.shape[2]),
+        frames=halo.stock.upscale_ratio[0](latent.shape[2]) if latent.ndim == 5 else 1,
         width=latent.shape[-1] * scale,
         height=latent.shape[-2] * scale,
         reference=None if reference is None else reference_name,
@@ -82,7 +83,9 @@ def compare(
 def _slice(vae: Any, latent: torch.Tensor, max_frames: int, max_size: int) -> torch.Tensor:
     """The start of the first clip, cropped about its centre."""
     channels = vae.latent_channels
-    if latent.ndim == 4 and latent.shape[1] % channels == 0:  # an image, or frames in the channels
+    if vae.latent_dim == 2:
+        latent = latent[:, :, 0] if latent.ndim == 5 else latent
+    elif latent.ndim == 4 and latent.shape[1] % channels == 0:  # frames in the channels
         latent = latent.unflatten(1, (channels, -1))
     if latent.shape[1] != channels:
         raise ValueError(
@@ -90,7 +93,7 @@ def _slice(vae: Any, latent: torch.Tensor, max_frames: int, max_size: int) -> to
             "the latent belongs to another model"
         )
     latent = latent[:1]
-    if max_frames:
+    if max_frames and latent.ndim == 5:
         latent = latent[:, :, : max(1, vae.downscale_ratio[0](max_frames))]
     if max_size:
         side = max(1, max_size // vae.spacial_compression_decode())
@@ -114,7 +117,8 @@ def _measure(
                 torch.cuda.reset_peak_memory_stats(vae.device)
                 before = torch.cuda.memory_allocated(vae.device)
             start = time.perf_counter()
-            frames = vae.decode(latent)
+            with _same_noise(vae.device):
+                frames = vae.decode(latent)
             if on_gpu:
                 torch.cuda.synchronize(vae.device)
             seconds.append(time.perf_counter() - start)
@@ -125,7 +129,7 @@ def _measure(
         return Row(name, out_of_memory=True), None
     peak = torch.cuda.max_memory_allocated(vae.device) - before if on_gpu else None
     row = Row(name, seconds=seconds[-1], first_call_seconds=seconds[0], peak_bytes=peak)
-    return row, frames[0].cpu()
+    return row, frames.flatten(0, -4).cpu()
 
 
 class _OutOfMemoryError(Exception):
@@ -160,7 +164,21 @@ def _in_fp32(stock: Any) -> Any:
     state = {
         key: value.to("cpu", torch.float32, copy=True) for key, value in stock.get_sd().items()
     }
-    return comfy.sd.VAE(sd=state, device=stock.device, dtype=torch.float32)
+    # Some architectures come from the file's metadata, which the model keeps as its config.
+    config = getattr(stock.first_stage_model, "config", None)
+    metadata = {"config": json.dumps({"vae": config})} if isinstance(config, dict) else None
+    return comfy.sd.VAE(sd=state, device=stock.device, dtype=torch.float32, metadata=metadata)
+
+
+@contextlib.contextmanager
+def _same_noise(device: torch.device) -> Iterator[None]:
+    """Some decoders draw noise. The generators are put back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(0)
+        yield
 
 
 @contextlib.contextmanager

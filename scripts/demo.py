@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     weights.add_argument("--vae", type=existing_file, help="a VAE file; default: seeded weights")
     weights.add_argument(
         "--family",
-        choices=halo_support.FAMILIES,
+        choices=("wan21", "seedvr2"),
         default="wan21",
         help="the architecture of the seeded weights; default: wan21",
     )
