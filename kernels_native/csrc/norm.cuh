@@ -49,7 +49,12 @@ HALO_DEVICE float silu_of_double(float half) {
 template <int kFrames>
 struct Norm {
   using Params = NormParams;
-  static constexpr int kThreads = 256, kMinBlocks = kFrames == 1 ? 4 : 3;
+#if __CUDA_ARCH__ / 100 == 8  // where six frames do not fit in a third of the registers
+  static constexpr int kMinBlocks = kFrames == 1 ? 4 : kFrames == 4 ? 3 : 2;
+#else
+  static constexpr int kMinBlocks = kFrames == 1 ? 4 : 3;
+#endif
+  static constexpr int kThreads = 256;
   static constexpr int kItems = kFrames == 1 ? 4 : kFrames;
 
   // The source of padded position `at`, or -1 for a zero.

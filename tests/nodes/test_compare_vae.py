@@ -26,14 +26,14 @@ def test_it_finds_and_shows_a_planted_error(stock: Any, monkeypatch: pytest.Monk
     expected = stock.decode(latent)[0]
     decode = stock.first_stage_model.decode
 
-    def spoiled(z: torch.Tensor) -> torch.Tensor:
+    def spoiled(model: Any, z: torch.Tensor) -> torch.Tensor:
         frames = decode(z)
         if z.shape == latent.shape:  # and not the small clip on which Halo checks itself
             frames[:, :, 3] += 0.02  # 0.01 of the range, which is 40 dB
         return frames
 
     patched = patch_vae(stock)
-    monkeypatch.setattr(stock.first_stage_model, "decode", spoiled)
+    monkeypatch.setattr(type(stock.first_stage_model), "decode", spoiled)
     comparison, picture = compare(patched, latent, **WHOLE)
 
     _, halo = comparison.rows
@@ -76,14 +76,14 @@ def test_stock_running_out_of_memory_is_a_result(
     expected = stock.decode(latent)[0, 0]
     decode, calls = stock.first_stage_model.decode, []
 
-    def exhausted(z: torch.Tensor) -> torch.Tensor:
+    def exhausted(model: Any, z: torch.Tensor) -> torch.Tensor:
         if z.shape != latent.shape:
             return decode(z)
         calls.append(z.shape)
         raise torch.OutOfMemoryError
 
     patched = patch_vae(stock)
-    monkeypatch.setattr(stock.first_stage_model, "decode", exhausted)
+    monkeypatch.setattr(type(stock.first_stage_model), "decode", exhausted)
     comparison, picture = compare(patched, latent, **WHOLE)
 
     theirs, ours = comparison.rows

@@ -53,8 +53,10 @@ def furnished(cpu_server: Server) -> Server:
 def example(name: str) -> Graph:
     """An example, made small enough for a CPU."""
     graph = json.loads((ROOT / "api_examples" / f"{name}.json").read_text())
+    # A size of its own, or the server's cache would answer for an example that shares nodes.
+    small = SMALL | {"width": 48 + 16 * (EXAMPLES.index(name) % 2)}
     for entry in graph.values():
-        entry["inputs"] = {key: SMALL.get(key, value) for key, value in entry["inputs"].items()}
+        entry["inputs"] = {key: small.get(key, value) for key, value in entry["inputs"].items()}
     return graph
 
 
