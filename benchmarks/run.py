@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SUITES = ("calls", "small", "layers", "precision", "budgets", "families", "linears")
+#: "calls" is last because its profiler can stay attached, and slow later launches.
+SUITES = ("small", "layers", "linears", "precision", "budgets", "families", "calls")
 
 
 def _commit() -> str:

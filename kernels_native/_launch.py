@@ -53,8 +53,9 @@ def launch(
     pointers: Pointers | None = None,
 ) -> None:
     """Launches on torch's current stream. The caller has made ``device`` current."""
-    stream = torch.cuda.current_stream(device).cuda_stream
-    function = _loader.function(name, device.index)
+    # torch.cuda.current_stream takes as long as the launch itself.
+    index = device.index
+    stream, function = torch._C._cuda_getCurrentRawStream(index), _loader.function(name, index)
     _driver.launch(function, grid, threads, shared_bytes, stream, params, cluster)
     if (tape := recording.tape) is not None:
         assert pointers is not None, f"{name} cannot be recorded"

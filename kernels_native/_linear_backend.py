@@ -71,7 +71,7 @@ def _scaled_mm(x: Quantized, layer: Layer, out: Tensor) -> None:
 def empty_quantized(like: Tensor, rows: int, layer: Layer) -> Quantized:
     depth = layer.weight.shape[1]
     pitch = round_up(depth, CODE_ALIGNMENT)
-    codes = like.new_empty((rows, pitch), dtype=layer.weight.dtype)
+    codes = like.new_empty(rows, pitch, dtype=layer.weight.dtype)
     scales = like.new_empty(rows, dtype=torch.float32)
     return Quantized(codes if pitch == depth else codes[:, :depth], scales)
 

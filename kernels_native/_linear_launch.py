@@ -48,10 +48,11 @@ def _row_bytes(matrix: Tensor) -> int:
 
 def _is_aligned(matrix: Tensor, columns: int) -> bool:
     """Whether rows are dense, start on 16 bytes, and hold a multiple of ``columns``."""
+    row_stride, column_stride = matrix.stride()
     return (
-        matrix.stride(1) == 1
+        column_stride == 1
         and matrix.shape[1] % columns == 0
-        and (matrix.data_ptr() | _row_bytes(matrix)) % 16 == 0
+        and (matrix.data_ptr() | row_stride * matrix.element_size()) % 16 == 0
     )
 
 
@@ -62,15 +63,15 @@ def _padded_like(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def aligned(layer: Layer) -> Layer:
     """The layer with its parameters as the kernels read them; usually the very same tensors."""
-    weight = layer.weight
-    if not (_is_aligned(weight, 16) and weight.shape[1] <= weight.stride(0) < _MAX_WEIGHT_STRIDE):
+    weight, scale, bias, group, input_scale = layer
+    rows, columns = weight.shape
+    if not (_is_aligned(weight, 16) and columns <= weight.stride(0) < _MAX_WEIGHT_STRIDE):
         _announce_copy("weight, whose rows are not aligned runs of 16")
-        rows, columns = weight.shape
         padded = weight.new_zeros((rows, round_up(columns, 16)), dtype=torch.int8)
         weight = padded.view(weight.dtype)[:, :columns].copy_(weight)
-    bias = None if layer.bias is None else layer.bias.contiguous()
-    input_scale = None if layer.input_scale is None else layer.input_scale.float()
-    return Layer(weight, layer.scale.float().contiguous(), bias, layer.group, input_scale)
+    bias = None if bias is None else bias.contiguous()
+    input_scale = None if input_scale is None else input_scale.float()
+    return Layer(weight, scale.float().contiguous(), bias, group, input_scale)
 
 
 def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:

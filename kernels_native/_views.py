@@ -111,4 +111,5 @@ def frames_of(view: Tensor) -> list[Tensor]:
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    # An index is quicker to enter than a device, which a small layer's time shows.
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()

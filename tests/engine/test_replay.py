@@ -31,6 +31,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(_loader, "function", lambda name, index: name)
     monkeypatch.setattr(_loader, "route", lambda index: "none")
     monkeypatch.setattr(torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
     monkeypatch.setattr(_conv_launch, "card", lambda index: _launch.Card("card", 90, 132))
     for module in (_conv_launch, _tape):
         monkeypatch.setattr(module, "tensor_map", tensor_map)
