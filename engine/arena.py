@@ -12,6 +12,7 @@ from ..kernels_native._frames import ceil_div, round_up
 from .steps import ALIGNMENT, Buffer, Normalise, Step, overwritable, reads, writes
 
 _UNITS = 256
+_RUN_STEPS = 16
 _WORTH_A_SECOND_TRY = 1 << 30
 
 
@@ -81,18 +82,38 @@ def place(uses: Uses) -> Placement:
 def _place_in_order(uses: Uses, tenants: list[_Tenant]) -> Placement:
     # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
     unit = round_up(ceil_div(max(buffer.bytes for buffer in uses.times), _UNITS), ALIGNMENT)
-    taken = [0] * len(uses.steps)  # a bit for each unit
+    taken = _Timeline(len(uses.steps))
     moves, size = [Moves() for _ in uses.steps], 0
     for tenant in tenants:
-        life = slice(tenant.first, tenant.last + 1)
-        units = ceil_div(tenant.bytes, unit)
-        start = _lowest_gap(reduce(or_, taken[life]), units)
-        claim = (1 << units) - 1 << start
-        taken[life] = [bits | claim for bits in taken[life]]
+        start = taken.claim(tenant.first, tenant.last + 1, ceil_div(tenant.bytes, unit))
         for buffer, offset in tenant.members:
             moves[uses.times[buffer][0]].places.append((buffer, start * unit + offset))
         size = max(size, start * unit + tenant.bytes)
     return Placement(moves, size, {}, 0, 0)
+
+
+class _Timeline:
+    """The units that are taken at each step, a bit for each. Steps are also kept in runs, so that a
+    long life is not gone through step by step."""
+
+    def __init__(self, steps: int) -> None:
+        self._at_step = [0] * steps
+        self._throughout_run = [0] * (steps // _RUN_STEPS + 1)
+        self._within_run = self._throughout_run.copy()
+
+    def claim(self, start: int, stop: int, units: int) -> int:
+        """Takes the lowest units that are free from step ``start`` up to ``stop``."""
+        touched = slice(start // _RUN_STEPS, ceil_div(stop, _RUN_STEPS))
+        whole = slice(ceil_div(start, _RUN_STEPS), stop // _RUN_STEPS)
+        head = slice(start, min(whole.start * _RUN_STEPS, stop))
+        tail = slice(max(whole.stop * _RUN_STEPS, head.stop), stop)
+        steps, throughout, within = self._at_step, self._throughout_run, self._within_run
+        taken = reduce(or_, steps[head] + steps[tail] + throughout[touched] + within[whole])
+        lowest = _lowest_gap(taken, units)
+        claim = (1 << units) - 1 << lowest
+        for table, part in ((steps, head), (steps, tail), (throughout, whole), (within, touched)):
+            table[part] = [bits | claim for bits in table[part]]
+        return lowest
 
 
 @dataclass

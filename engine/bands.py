@@ -8,6 +8,7 @@ attention needs them so and they are small.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernels_native._frames import ceil_div, round_up
@@ -50,7 +51,7 @@ def _rows_read(stage: Stage, rows: range) -> list[range]:
     return [rows, coarser(rows, stage.side)] if isinstance(stage, Modulate) else [rows]
 
 
-def cut(program: Program, sizes: list[Size], band_rows: int) -> dict[int, Bands]:
+def cut(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[int, Bands]:
     """``band_rows`` is a band's height at the lowest resolution; 0 makes one band."""
     live = program.live()
     lowest = min(sizes[index].height for index in live)

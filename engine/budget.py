@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 
@@ -49,7 +52,21 @@ def cost(plan: Plan) -> float:
     return total + _COST_OF_A_BYTE_FETCHED * plan.placement.fetched_bytes
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes objects by the hundred thousand, and would set off full collections, each of
+    which walks everything that ComfyUI has loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @lru_cache(maxsize=8)
+@_collector_paused()
 def fit(call: Call, budget: int | None) -> Plan:
     """Raises BudgetTooSmall, naming the least that would do."""
     sample = _sample(call)

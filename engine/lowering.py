@@ -30,7 +30,7 @@ class Lowering:
     def __init__(
         self,
         program: Program,
-        sizes: list[Size],
+        sizes: Sequence[Size],
         target: Target,
         filters: Filters,
         statistics: Statistics,

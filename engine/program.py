@@ -6,7 +6,9 @@ Resampling in time leaves frame 0 single: a factor of 2 maps ``n + 1`` frames to
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from ..kernels_native._frames import Border, NormShape, ValueMap
@@ -195,6 +197,14 @@ class Program:
     stages: tuple[Stage, ...]
     output: Output
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Kept, because every call looks its program up in several caches."""
+        return hash((self.stages, self.output))
+
     @property
     def input(self) -> Input:
         first = self.stages[0]
@@ -233,7 +243,8 @@ class Size(NamedTuple):
     width: int
 
 
-def sizes(program: Program, size: Size) -> list[Size]:
+@lru_cache(maxsize=64)
+def sizes(program: Program, size: Size) -> Sequence[Size]:
     """Each stage's output size, for an input of ``size``."""
     found: list[Size] = []
     for stage in program.stages:
@@ -253,7 +264,7 @@ def sizes(program: Program, size: Size) -> list[Size]:
                 for side, padding, taps in zip(sides, stage.padding, stage.kernel[1:], strict=True)
             )
             found.append(Size((frames - 1) // stage.stride[0] * stage.split + 1, height, width))
-    return found
+    return tuple(found)
 
 
 def _upsampled(size: Size, upsample: Upsample | None) -> Size:

@@ -16,6 +16,9 @@ from .filters import Weights
 from .plan import Plan, output_size
 from .transfer import Consumer, Sink, Source
 
+# A new thread's first large copy starts a team of OpenMP threads, which a small result never repays.
+_THREADED_BYTES = 32 << 20
+
 
 class Destination(NamedTuple):
     consume: Consumer
@@ -23,6 +26,8 @@ class Destination(NamedTuple):
     #: Whether blocks are wanted on the CPU, rather than on the device that makes them.
     on_host: bool
     values: ValueMap = ValueMap()
+    #: Whether blocks on the CPU are consumed on a worker thread.
+    threaded: bool = True
 
 
 def into(result: Tensor, values: ValueMap = ValueMap()) -> Destination:  # noqa: B008
@@ -31,7 +36,8 @@ def into(result: Tensor, values: ValueMap = ValueMap()) -> Destination:  # noqa:
     def consume(clip: int, frames: range, rows: range, block: Tensor) -> None:
         result[clip, frames.start : frames.stop, rows.start : rows.stop] = block
 
-    return Destination(consume, result.dtype, result.device.type == "cpu", values)
+    on_host = result.device.type == "cpu"
+    return Destination(consume, result.dtype, on_host, values, result.nbytes >= _THREADED_BYTES)
 
 
 def run(
@@ -45,7 +51,7 @@ def run(
 ) -> bool:
     """Takes ``[N, T, H, W, C]`` on any device. Returns whether every result was finite."""
     row = output_size(plan.program, plan.size).width, plan.program.output.channels
-    consume, dtype, on_host, values = destination
+    consume, dtype, on_host, values, threaded = destination
     with ExitStack() as cleanup, torch.no_grad():
         cleanup.enter_context(on_device(device))
         cleanup.enter_context(
@@ -53,7 +59,7 @@ def run(
         )
         source = Source(clips, device, plan.outside.input_block)
         cleanup.callback(source.close)
-        sink = Sink(consume, row, dtype, device, plan.outside.output_block, on_host)
+        sink = Sink(consume, row, dtype, device, plan.outside.output_block, on_host, threaded)
         cleanup.callback(sink.close)
         finite = execute(plan, weights, source, sink, (input_values, values), on_progress)
         sink.drain()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from ..kernels_native import _backend
@@ -17,7 +19,7 @@ class Statistics:
     def __init__(
         self,
         program: Program,
-        sizes: list[Size],
+        sizes: Sequence[Size],
         bands: dict[int, Bands],
         target: Target,
         done: list[Step],

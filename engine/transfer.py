@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -107,8 +108,8 @@ class Source:
 class Sink:
     """Takes finished blocks and gives them to ``consume``, in order.
 
-    With ``to_host`` the blocks arrive on the CPU, on a worker thread. An error there is raised
-    from a later ``receive``, or from ``drain``.
+    With ``to_host`` the blocks arrive on the CPU: on a worker thread if ``threaded``, and otherwise
+    when their slot is wanted. An error is raised from a later ``receive``, or from ``drain``.
     """
 
     def __init__(
@@ -119,31 +120,28 @@ class Sink:
         device: torch.device,
         block_values: int,
         to_host: bool,
+        threaded: bool,
     ) -> None:
-        self._consume, self._row_shape, self._dtype, self._device = (
-            consume,
-            row_shape,
-            dtype,
-            device,
-        )
-        self._ring = (
-            _Ring(block_values, dtype, device) if to_host and device.type == "cuda" else None
-        )
-        self._worker = ThreadPoolExecutor(1, "halo-frames") if to_host else None
-        self._pending: deque[Future[None]] = deque()
+        self._consume, self._row_shape = consume, row_shape
+        self._dtype, self._device, self._to_host = dtype, device, to_host
+        staged = to_host and device.type == "cuda"
+        self._ring = _Ring(block_values, dtype, device) if staged else None
+        self._worker = ThreadPoolExecutor(1, "halo-frames") if to_host and threaded else None
+        #: Each returns once its block has been consumed.
+        self._pending: deque[Callable[[], None]] = deque()
         self._sent: deque[torch.cuda.Event] = deque(maxlen=_DEVICE_SLOTS)
         self._failed = False
 
     @contextmanager
     def receive(self, clip: int, frames: range, rows: range) -> Iterator[Tensor]:
         """Lends a device block to write into."""
-        while len(self._pending) >= SLOTS or (self._pending and self._pending[0].done()):
-            self._pending.popleft().result()
+        if len(self._pending) == SLOTS:
+            self._pending.popleft()()
         shape, sent = (len(frames), len(rows), *self._row_shape), None
         if (ring := self._ring) is None:
             block = torch.empty(shape, dtype=self._dtype, device=self._device)
             yield block
-            if self._worker is None:
+            if not self._to_host:
                 self._consume(clip, frames, rows, block)
                 return
             block = block.cpu()
@@ -155,10 +153,10 @@ class Sink:
             ring.side.wait_stream(ring.compute)
             with torch.cuda.stream(ring.side):
                 block.copy_(near, non_blocking=True)
-            sent = ring.side.record_event(torch.cuda.Event(blocking=True))
+            sent = ring.side.record_event(torch.cuda.Event(blocking=self._worker is not None))
             self._sent.append(sent)
-        assert self._worker is not None
-        self._pending.append(self._worker.submit(self._deliver, sent, clip, frames, rows, block))
+        deliver = partial(self._deliver, sent, clip, frames, rows, block)
+        self._pending.append(self._worker.submit(deliver).result if self._worker else deliver)
 
     def _deliver(
         self, sent: torch.cuda.Event | None, clip: int, frames: range, rows: range, block: Tensor
@@ -174,10 +172,10 @@ class Sink:
 
     def drain(self) -> None:
         while self._pending:
-            self._pending.popleft().result()
+            self._pending.popleft()()
 
     def close(self) -> None:
-        """Lets the blocks that are already finished arrive, and frees the rest."""
+        """Lets the worker consume the blocks that are already finished, and frees the rest."""
         if self._worker:
             self._worker.shutdown()
         if self._ring:

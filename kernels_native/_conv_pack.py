@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -83,9 +83,11 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
     launch("halo_conv_pack", data.device, (blocks, 1, 1), 256, params)
 
 
-def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
+@lru_cache(maxsize=1024)
+def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[int, ...]:
+    """For each tap: where it is read, where it goes, and the pitch of its chunks."""
+    where = packed_layout(shape)
     tap_bytes = 2 * CHUNK * where.tile.channels
-    *outer_strides, row_stride, column_stride = weight.stride()
     taps: list[int] = []
     for plane, offset in where.planes:
         for index in range(plane.rows * plane.columns):
@@ -96,6 +98,12 @@ def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
                 offset + index * tap_bytes,
                 plane.rows * plane.columns * tap_bytes,
             )
+    return tuple(taps)
+
+
+def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
+    *outer_strides, row_stride, column_stride = weight.stride()
+    taps = _taps(shape, row_stride, column_stride)
     return _SOURCE.pack(
         weight.data_ptr(),
         *outer_strides,

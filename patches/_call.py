@@ -142,12 +142,12 @@ class Work:
 
     def run(
         self,
-        plan: Plan,
+        grant: _memory.Grant,
         destination: Callable[[bool], Destination],
         input_values: ValueMap = ValueMap(),  # noqa: B008
     ) -> None:
         """``destination`` is asked for each attempt, and told whether its result is final."""
-        half = self.patch.half(self.operation)
+        half, plan = self.patch.half(self.operation), grant.plan
         if problem := _foreign.in_layers(self.model, self.patch.padding_modes):
             raise Declined(problem)
         if problem := _guard.disagreement(
@@ -157,7 +157,6 @@ class Work:
         call, weights = self.call, HostWeights(self.model, self.device, self.dtype, half.derived)
         clips = half.prepare(self.clips.movedim(-1, 1), self.device, self.dtype).movedim(1, -1)
         safest, progress = _targets.safest(call.target), _progress()
-        budget = self.patch.options.budget_bytes or int(management.get_free_memory(self.device))
         while True:
             ends = clips, destination(call.target == safest), input_values
             try:
@@ -174,16 +173,15 @@ class Work:
                     "a value overflowed fp16, so the call was redone in the VAE's dtype"
                 )
                 call = call._replace(target=safest)
-                smaller = _memory.plan_in_free_memory(
-                    call, self.device, self.patch.options.budget_bytes
-                )
+                budget = self.patch.options.budget_bytes
+                smaller = _memory.plan_in_free_memory(call, self.device, budget).plan
             plan = smaller
             management.soft_empty_cache()
             _memory.check_ram(plan, 0, self.operation)
         if not finite:
             self.notes.append(f"the result is not finite in {self.dtype}")
         progress(1.0)
-        self._publish(plan, max(budget, plan.bytes))
+        self._publish(plan, max(grant.limit, plan.bytes))
 
     def _publish(self, plan: Plan, budget: int) -> None:
         assert self.patch.family is not None

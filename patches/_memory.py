@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import psutil
@@ -22,6 +22,12 @@ _GRAIN = GIB // 8
 _ALWAYS_FREED = 0.8 * GIB
 
 
+class Grant(NamedTuple):
+    plan: Plan
+    #: The budget, or else what was free. Asking the driver again can take milliseconds.
+    limit: int
+
+
 def declared(call: Call, vae: Any, budget: int) -> Plan:
     """The plan that the call takes when ComfyUI makes all the room that it can."""
     if budget:
@@ -30,7 +36,7 @@ def declared(call: Call, vae: Any, budget: int) -> Plan:
     return _fit(call, _usable(total), "this device")
 
 
-def load_and_plan(call: Call, vae: Any, budget: int) -> Plan:
+def load_and_plan(call: Call, vae: Any, budget: int) -> Grant:
     """Loads the VAE, evicting other models only where that buys real speed."""
     plan = declared(call, vae, budget)
     to_load = vae.model_size() - vae.patcher.loaded_size()
@@ -47,15 +53,17 @@ def load_and_plan(call: Call, vae: Any, budget: int) -> Plan:
     )
     # Windows pages to RAM instead of failing, so a plan must never count on an error.
     free = free_bytes(vae)
-    return plan if plan.bytes <= free else _fit(call, _usable(free), "the free memory")
+    if plan.bytes > free:
+        plan = _fit(call, _usable(free), "the free memory")
+    return Grant(plan, budget or free)
 
 
-def plan_in_free_memory(call: Call, device: torch.device, budget: int) -> Plan:
+def plan_in_free_memory(call: Call, device: torch.device, budget: int) -> Grant:
     """For a caller that has already loaded the VAE itself."""
     free = _usable(management.get_free_memory(device))
     if 0 < budget <= free:
-        return _fit(call, budget, "vram_budget_gb")
-    return _fit(call, free, "the free memory")
+        return Grant(_fit(call, budget, "vram_budget_gb"), budget)
+    return Grant(_fit(call, free, "the free memory"), budget or free)
 
 
 def free_bytes(vae: Any) -> int:

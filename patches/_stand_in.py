@@ -66,8 +66,8 @@ class StandIn:
         if result is None:
             clips, *size, channels = work.result_shape
             result = torch.empty((clips, channels, *size), dtype=x.dtype, device=work.device)
-        plan = _memory.plan_in_free_memory(work.call, work.device, self.halo.options.budget_bytes)
-        _memory.check_ram(plan, 0, operation)
+        grant = _memory.plan_in_free_memory(work.call, work.device, self.halo.options.budget_bytes)
+        _memory.check_ram(grant.plan, 0, operation)
         destination = into(result.movedim(1, -1))
-        work.run(plan, lambda final: destination)
+        work.run(grant, lambda final: destination)
         return self.halo.half(operation).leave(result, x.shape)

@@ -168,16 +168,16 @@ class _Patched:
 
     def _result(self: Any, work: Work, *maps: Any, channels_last: bool) -> Tensor:
         """Runs the work into a new ``[N, C, T, H, W]``, given its input and output value maps."""
-        plan = _memory.load_and_plan(work.call, self, self.halo.options.budget_bytes)
+        grant = _memory.load_and_plan(work.call, self, self.halo.options.budget_bytes)
         clips, *size, channels = work.result_shape
         dtype, device = self.vae_output_dtype(), torch.device(self.output_device)
         in_ram = math.prod(work.result_shape) * dtype.itemsize if device.type == "cpu" else 0
-        _memory.check_ram(plan, in_ram, work.operation)
+        _memory.check_ram(grant.plan, in_ram, work.operation)
         shape = (clips, *size, channels) if channels_last else (clips, channels, *size)
         result = torch.empty(shape, dtype=dtype, device=device)
         result = result.movedim(-1, 1) if channels_last else result
         destination = into(result.movedim(1, -1), maps[1])
-        work.run(plan, lambda final: destination, maps[0])
+        work.run(grant, lambda final: destination, maps[0])
         return result
 
     def _output_values(self: Any, work: Work) -> Any:
@@ -211,6 +211,6 @@ class _Patched:
         work = self._work("decode", latent)
         if (values := self._output_values(work)) is None:
             raise Declined("another node has changed how this VAE finishes its pictures")
-        plan = _memory.load_and_plan(work.call, self, self.halo.options.budget_bytes)
-        _memory.check_ram(plan, 0, "decode")
-        work.run(plan, FrameStream(on_frames, work.result_shape[2], values).destination)
+        grant = _memory.load_and_plan(work.call, self, self.halo.options.budget_bytes)
+        _memory.check_ram(grant.plan, 0, "decode")
+        work.run(grant, FrameStream(on_frames, work.result_shape[2], values).destination)

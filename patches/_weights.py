@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import comfy.ops
 import torch
@@ -36,7 +37,10 @@ class HostWeights:
                 self._derived[name] = self._derivations[name](self)
             yield self._derived[name]
             return
-        module = self._model.get_submodule(name)
+        # get_submodule takes as long as the cast, which a single image's time shows.
+        module: Any = self._model
+        for part in name.split("."):
+            module = module._modules[part]
         if not hasattr(module, "comfy_cast_weights"):
             weight, bias = getattr(module, "gamma", None), getattr(module, "bias", None)
             weight = module.get_parameter("weight") if weight is None else weight

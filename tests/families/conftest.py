@@ -46,7 +46,7 @@ def force_plan(monkeypatch):
             floor, peak = drafted.uses.floor, drafted.uses.peak
             room = squeeze and drafted.outside.bytes + floor + int(squeeze * (peak - floor))
             plans.append(drafted.finish(room))
-            return plans[-1]
+            return _memory.Grant(plans[-1], budget)
 
         monkeypatch.setattr(_memory, "load_and_plan", plan)
         return plans

@@ -134,7 +134,9 @@ def test_a_result_that_ram_cannot_hold_is_refused(wan, monkeypatch):
         real = getattr(_memory.psutil, name)()
         scarce = real._replace(**{"available" if name == "virtual_memory" else "free": 1 << 20})
         monkeypatch.setattr(_memory.psutil, name, lambda scarce=scarce: scarce)
-    monkeypatch.setattr(_memory, "load_and_plan", lambda call, *_: _memory.fit(call, None))
+    monkeypatch.setattr(
+        _memory, "load_and_plan", lambda call, *_: _memory.Grant(_memory.fit(call, None), 0)
+    )
     with pytest.raises(MemoryError, match="Decode To Video"):
         patch_vae(wan).decode(torch.zeros(1, 16, 21, 80, 80))
 
