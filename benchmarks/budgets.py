@@ -71,7 +71,6 @@ def measure(case: Case, budget: float, baseline: str | None, operation: str) -> 
         seconds = timing.whole_call(lambda: other.decode(x), 1)[0]["seconds"]
         row |= {"baseline": baseline, "baseline_seconds": seconds}
         row["time_over_baseline"] = round(row["seconds"] / seconds, 2)
-    print(row, flush=True)
     return row
 
 
@@ -86,11 +85,11 @@ def by_length(frames: int) -> dict[str, Any]:
 
     row = {"case": str(case)} | timing.whole_call(work, 1)[0]
     row["ram_range_gib"] = round((max(resident) - min(resident)) / timing.GIB, 3)
-    print(row, flush=True)
     return row
 
 
-def run() -> dict[str, Any]:
-    rows = [measure(*case, operation) for case in CASES for operation in ("decode", "encode")]
-    lengths = [by_length(frames) for frames in (81, 801)]
-    return {"pcie_gb_per_second": pcie_gb_per_second(), "calls": rows, "lengths": lengths}
+def run() -> Iterator[dict[str, Any]]:
+    bus = {"pcie_gb_per_second": pcie_gb_per_second()}
+    for operation in ("decode", "encode"):
+        yield from (measure(*case, operation) | bus for case in CASES)
+    yield from map(by_length, (81, 801))

@@ -1,6 +1,7 @@
 """Whole `vae.decode` and `vae.encode` calls, CPU tensor to CPU tensor: stock and each back end."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -42,23 +43,19 @@ def psnr(operation: str, result: torch.Tensor, exact: torch.Tensor) -> float:
     return round(worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak), 1)
 
 
-def run(cases: tuple[Case, ...] = LARGE) -> list[dict[str, Any]]:
+def run(cases: tuple[Case, ...] = LARGE) -> Iterator[dict[str, Any]]:
     backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma", "cudnn"]
-    return [
-        row
-        for case in cases
-        for operation in ("decode", "encode")
-        for row in _compare(case, operation, backends, large=case in LARGE)
-    ]
+    for case in cases:
+        for operation in ("decode", "encode"):
+            yield from _compare(case, operation, backends)
 
 
-def _compare(case: Case, operation: str, backends: list[str], large: bool) -> list[dict[str, Any]]:
-    x, stock = case.input(operation), vae_of(case.family)
+def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[str, Any]]:
+    x, stock, large = case.input(operation), vae_of(case.family), case in LARGE
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = getattr(vae_of(case.family, torch.float32), operation)(x)
     comfy.model_management.unload_all_models()
 
-    rows: list[dict[str, Any]] = []
     for name in ("stock", *backends):
         work = functools.partial(
             getattr(stock if name == "stock" else patch_vae(stock), operation), x
@@ -67,15 +64,15 @@ def _compare(case: Case, operation: str, backends: list[str], large: bool) -> li
             row, result = timing.whole_call(work, 3 if large else 7)
             row = {"case": str(case), "operation": operation, "runner": name} | row
             row["psnr_db"] = psnr(operation, result, exact)
-            if name != "stock":
+            if name == "stock":
+                stock_seconds = row["seconds"]
+            else:
                 record = _records.latest() or {}
                 if record["backend"] != name:
                     raise RuntimeError(f"{name} did not run: {record['fallbacks']}")
-                row["speedup"] = round(rows[0]["seconds"] / row["seconds"], 2)
+                row["speedup"] = round(stock_seconds / row["seconds"], 2)
                 row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
                 row["route"], row["plan"] = record["route"], record["plan"]
             if large and name not in ("stock", "cudnn"):
                 row["gpu_milliseconds"] = timing.where_time_goes(work)
-        print(row, flush=True)
-        rows.append(row)
-    return rows
+        yield row

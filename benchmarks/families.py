@@ -1,6 +1,7 @@
 """The other families: stock beside the best back end, and the same call under a budget."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -46,8 +47,8 @@ CASES = (
 )
 
 
-def run(cases: tuple[Case, ...] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    return [measure(case, repeats) for case in cases]
+def run(cases: tuple[Case, ...] = CASES, repeats: int = 3) -> Iterator[dict[str, Any]]:
+    return (measure(case, repeats) for case in cases)
 
 
 def measure(case: Case, repeats: int) -> dict[str, Any]:
@@ -63,7 +64,6 @@ def measure(case: Case, repeats: int) -> dict[str, Any]:
     with capped(stock, budget):
         work = _work(patch_vae(stock, vram_budget_gb=budget), case, x)
         row["budgeted"] = {"budget_gib": budget} | _on_halo(work, 1)
-    print(row, flush=True)
     return row
 
 

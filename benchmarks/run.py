@@ -7,7 +7,9 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: "calls" is last because its profiler can stay attached, and slow later launches.
@@ -18,6 +20,22 @@ def _commit() -> str:
     command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
     found = subprocess.run(command, capture_output=True, text=True, check=False)
     return found.stdout.strip() or "unknown"
+
+
+def _record(results: Any, facts: dict[str, Any], path: Path) -> None:
+    """A long suite yields its rows, and each is saved at once, in case the run is cut short."""
+
+    def save(so_far: Any, finished: bool) -> None:
+        report = facts | {"finished": finished, "results": so_far}
+        path.write_text(json.dumps(report, indent=1) + "\n")
+
+    if isinstance(results, Iterator):
+        rows, results = results, []
+        for row in rows:
+            print(row, flush=True)
+            results.append(row)
+            save(results, finished=False)
+    save(results, finished=True)
 
 
 def main() -> None:
@@ -42,21 +60,20 @@ def main() -> None:
     halo_support.use_comfyui_on_demand()
 
     arguments.out.mkdir(parents=True, exist_ok=True)
+    suffix = "" if arguments.allocator == "native" else "-async"
+    facts = {
+        "card": torch.cuda.get_device_name(),
+        "commit": arguments.commit or _commit(),
+        "date": datetime.date.today().isoformat(),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "allocator": arguments.allocator,
+        "weights": "seeded",
+    }
     for suite in arguments.suites or SUITES:
         with torch.inference_mode():
-            rows = importlib.import_module(suite).run()
-        report = {
-            "card": torch.cuda.get_device_name(),
-            "commit": arguments.commit or _commit(),
-            "date": datetime.date.today().isoformat(),
-            "torch": torch.__version__,
-            "cudnn": torch.backends.cudnn.version(),
-            "allocator": arguments.allocator,
-            "weights": "seeded",
-            "results": rows,
-        }
-        suffix = "" if arguments.allocator == "native" else "-async"
-        (arguments.out / f"{suite}{suffix}.json").write_text(json.dumps(report, indent=1) + "\n")
+            results = importlib.import_module(suite).run()
+            _record(results, facts, arguments.out / f"{suite}{suffix}.json")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from .filters import Weights
 from .plan import Plan, output_size
 from .transfer import Consumer, Sink, Source
 
-# A new thread's first large copy starts a team of OpenMP threads, which a small result never repays.
+# A new thread's first large copy starts a team of OpenMP threads, which only large results repay.
 _THREADED_BYTES = 32 << 20
 
 
