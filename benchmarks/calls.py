@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import comfy.model_management
 import timing
 import torch
-from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip
 
 from comfy_halo.patches import _records, patch_vae
 
@@ -36,11 +36,7 @@ def vae_of(family: str, dtype: torch.dtype | None = None) -> Any:
 
 
 def psnr(operation: str, result: torch.Tensor, exact: torch.Tensor) -> float:
-    """The worst frame's. For a latent, the peak is the fp32 latent's range."""
-    if operation == "decode":
-        return round(worst_frame_psnr(result, exact), 1)
-    peak = (exact.max() - exact.min()).item()
-    return round(worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak), 1)
+    return round(result_psnr(operation, result, exact), 1)
 
 
 def run(cases: tuple[Case, ...] = LARGE) -> Iterator[dict[str, Any]]:

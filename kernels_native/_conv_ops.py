@@ -13,6 +13,7 @@ from ._register import register
 from ._select import announce, select
 from ._speed import half_accumulate_pays
 from ._views import (
+    check_channels_last,
     check_out,
     check_tensor,
     empty_channels_last,
@@ -132,6 +133,7 @@ def _run(
     if residual is not None:
         check_tensor("residual", residual, size, x.device)
     check_out(out, size, {"x": x, "weight": weight, "bias": bias, "residual": residual}, "residual")
+    check_channels_last("out", out)
     if not out.numel():
         return
 

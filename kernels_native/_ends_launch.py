@@ -1,4 +1,4 @@
-"""Launches the kernels at a network's thin ends and a band's (csrc/ends.cuh, csrc/copy.cuh)."""
+"""Launches the kernels at a network's thin ends and a band's (csrc/ends*.cuh)."""
 
 from __future__ import annotations
 

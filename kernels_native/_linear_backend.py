@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import _linear_launch, _linear_reference, _loader, _selftest
-from ._backend import NAMES, TENSOR_CORE
+from . import _linear_launch, _linear_reference
+from ._backend import TENSOR_CORE
 from ._frames import round_up
-from ._launch import card
 from ._linear_job import CODE_ALIGNMENT, Activation, Layer, Quantized, Residual
+from ._select import fastest
 from ._variants import VARIANTS
 
-_PASSES = tuple(name for name, variant in VARIANTS.items() if variant.family == "linear_passes")
 _SETTINGS = ("HALO_BACKEND", "HALO_COMPILE_ROUTE", "HALO_DISABLE_KERNELS")
 
 
@@ -88,30 +87,6 @@ def select(device: torch.device, is_fp8: bool) -> LinearBackend:
 
 
 def _choose(device: torch.device, is_fp8: bool) -> LinearBackend:
-    ceiling = os.environ.get("HALO_BACKEND") or NAMES[0]
-    if ceiling not in NAMES:
-        raise ValueError(f"HALO_BACKEND is {ceiling!r}; use one of {', '.join(NAMES)}, or unset it")
-    if device.type != "cuda":
-        reason = f"the kernels need an NVIDIA GPU, and the device is {device.type}"
-        return LinearBackend("torch", reason)
-
-    index = torch.cuda.current_device() if device.index is None else device.index
-    reason = f"HALO_BACKEND is {ceiling}" if ceiling != NAMES[0] else ""
-    for name in TENSOR_CORE[NAMES.index(ceiling) :]:
-        if name == "wgmma" and card(index).capability != 90:
-            continue
-        problem = _problem((_linear_launch.tile_for(name, is_fp8).name, *_PASSES), index)
-        if problem is None:
-            return LinearBackend(name, reason)
-        reason = problem
-    return LinearBackend("torch", reason)
-
-
-def _problem(names: tuple[str, ...], index: int) -> str | None:
-    try:
-        _loader.prepare(names, index)
-    except _loader.KernelUnavailable as error:
-        return str(error)
-    for name, failure in _selftest.failures(index, names).items():
-        return f"{name} failed its self-test on this card ({failure})"
-    return None
+    products = {name: _linear_launch.tile_for(name, is_fp8).name for name in TENSOR_CORE}
+    families = {name: (VARIANTS[each].family, "linear_passes") for name, each in products.items()}
+    return LinearBackend(*fastest(device, families))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ._linear_job import ACTIVATIONS, GROUPS, Activation, Layer
-from ._views import FLOAT_DTYPES, _overlap, _same_view, check_tensor
+from ._views import FLOAT_DTYPES, check_tensor
 
 
 def check_dtype(name: str, dtype: torch.dtype) -> None:
@@ -62,22 +60,3 @@ def check_input(x: Tensor, activation: Activation, depth: int) -> None:
         raise ValueError('input_act_weight must be given with input_act "rms_norm", and only then')
     if activation.weight is not None:
         check_values("input_act_weight", activation.weight, (depth,), x.device)
-
-
-def check_out(
-    out: Tensor, shape: Sequence[int], device: torch.device, inputs: dict[str, Tensor | None]
-) -> None:
-    """``out`` may be the very same view as ``residual``, and overlap no other input."""
-    check_tensor("out", out, shape, device)
-    if not out.numel():
-        return
-    reach = 1
-    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
-        if size > 1 and stride < reach:
-            raise ValueError(f"out overlaps itself: its strides are {out.stride()}")
-        reach += stride * (size - 1)
-    for name, tensor in inputs.items():
-        if tensor is None or (name == "residual" and _same_view(tensor, out)):
-            continue
-        if _overlap(tensor, out):
-            raise ValueError(f"out overlaps {name}, which would be overwritten while it is read")

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ._frames import ceil_div, round_up
 from ._launch import card
-from ._linear_checks import check_input, check_layer, check_out
+from ._linear_checks import check_input, check_layer
 from ._linear_job import CODE_ALIGNMENT, Activation, Layer, Quantized
 from ._linear_ops import backend_for
 from ._register import register
 from ._variants import LINEAR_TILE_ROWS
-from ._views import on_device
+from ._views import check_out, on_device
 
 WORKSPACE_BYTES = 256 << 20
 _ROW_STEP = 2 * LINEAR_TILE_ROWS
@@ -71,7 +71,7 @@ def _run(x: Tensor, *others: Any) -> None:
     (width, depth), (columns, hidden_depth) = up.weight.shape, down.weight.shape
     check_input(x, Activation(), depth)
     check_input(x.new_empty((0, width)), activation, hidden_depth)
-    check_out(out, (*x.shape[:-1], columns), device, {"x": x})
+    check_out(out, (*x.shape[:-1], columns), {"x": x})
     if not out.numel():
         return
     x, out = x.reshape(-1, depth), out.view(-1, columns)

@@ -13,13 +13,12 @@ from ._linear_checks import (
     check_group,
     check_input,
     check_layer,
-    check_out,
     check_values,
 )
 from ._linear_job import FP8, Activation, Layer, Residual
 from ._register import register
 from ._select import announce
-from ._views import on_device
+from ._views import check_out, on_device
 
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, int group, Tensor? input_scale, "
@@ -161,7 +160,7 @@ def _run(x: Tensor, *others: Any, is_fresh: bool = False) -> None:
         check_values("residual_scale", gate, (columns,), device)
     if not is_fresh:
         inputs = {"x": x, "weight": layer.weight, "weight_scale": layer.scale, "bias": layer.bias}
-        check_out(out, shape, device, inputs | {"residual": added, "residual_scale": gate})
+        check_out(out, shape, inputs | {"residual": added, "residual_scale": gate}, "residual")
     if not out.numel():
         return
 
@@ -187,7 +186,7 @@ def _allocate_weight(weight: Tensor, scale: Tensor, group: int, dtype: torch.dty
 def _dequantize(weight: Tensor, scale: Tensor, group: int, out: Tensor) -> None:
     layer = Layer(weight, scale, None, group)
     check_layer(layer, weight.device)
-    check_out(out, weight.shape, weight.device, {"weight": weight, "weight_scale": scale})
+    check_out(out, weight.shape, {"weight": weight, "weight_scale": scale})
     if out.numel():
         with on_device(weight.device):
             backend = backend_for(weight.device, layer)

@@ -1,4 +1,4 @@
-"""Launches the norm and statistics kernels (csrc/norm.cuh, csrc/stats.cuh)."""
+"""Launches the norm and statistics kernels (csrc/norm.cuh, csrc/norm_stats.cuh)."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def accumulate(frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
         )
         grid = (ceil_div(width, pixels), ceil_div(height, _STATS_ROWS), len(inputs))
         launch(
-            "halo_stats_partial",
+            "halo_norm_stats_partial",
             frames[0].device,
             grid,
             threads,
@@ -124,7 +124,7 @@ def finish(
             *addresses(stats[start : start + _TABLE], _TABLE),
         )
         launch(
-            "halo_stats_finish",
+            "halo_norm_stats_finish",
             inputs[0].device,
             (shape.groups, len(inputs), 1),
             1024,

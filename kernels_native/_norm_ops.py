@@ -14,6 +14,7 @@ from ._norm_launch import MAX_CHANNELS, MAX_ROWS
 from ._register import register
 from ._select import announce, select
 from ._views import (
+    check_channels_last,
     check_out,
     check_tensor,
     empty_channels_last,
@@ -156,6 +157,7 @@ def _run(
 ) -> None:
     inputs = {"x": x, "weight": weight, "bias": bias, "stats": stats}
     check_out(out, _padded_shape(x, pad, border), inputs, in_place="x")
+    check_channels_last("out", out)
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None:
             check_tensor(name, vector, x.shape[1:2], x.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -23,41 +24,44 @@ _FAMILIES = {
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Backend:
-    """``HALO_BACKEND`` names the fastest back end that may be taken."""
+    """The back end for convolutions and norms."""
+    if device.type == "cuda" and dtype not in (torch.float16, torch.bfloat16):
+        return Backend("torch", f"the kernels take fp16 and bf16, and the dtype is {dtype}")
+    return Backend(*fastest(device, _FAMILIES))
+
+
+def fastest(device: torch.device, families: Mapping[str, tuple[str, ...]]) -> tuple[str, str]:
+    """The fastest back end whose kernel families work, compiled and ready, or else "torch"; and why
+    no faster one. ``HALO_BACKEND`` names the fastest that may be taken."""
     ceiling = os.environ.get("HALO_BACKEND") or NAMES[0]
     if ceiling not in NAMES:
         raise ValueError(f"HALO_BACKEND is {ceiling!r}; use one of {', '.join(NAMES)}, or unset it")
     if device.type != "cuda":
-        return Backend("torch", f"the kernels need an NVIDIA GPU, and the device is {device.type}")
-    if dtype not in (torch.float16, torch.bfloat16):
-        return Backend("torch", f"the kernels take fp16 and bf16, and the dtype is {dtype}")
+        return "torch", f"the kernels need an NVIDIA GPU, and the device is {device.type}"
 
     index = torch.cuda.current_device() if device.index is None else device.index
     reason = f"HALO_BACKEND is {ceiling}" if ceiling != NAMES[0] else ""
-    for name in NAMES[NAMES.index(ceiling) : -1]:
-        if name == "wgmma" and card(index).capability != 90:
+    for name in NAMES[NAMES.index(ceiling) :]:
+        if name not in families or (name == "wgmma" and card(index).capability != 90):
             continue
-        problem = _problem(name, index)
+        problem = _problem(families[name], index)
         if problem is None:
-            return Backend(name, reason)
+            return name, reason
         reason = problem
-    return Backend("torch", reason)
+    return "torch", reason
 
 
-def _problem(backend: str, index: int) -> str | None:
-    families = _FAMILIES[backend]
+def _problem(families: tuple[str, ...], index: int) -> str | None:
     for family in families:
         if reason := _loader.unavailable(family, index):
             return reason
-    names = [name for name, variant in VARIANTS.items() if variant.family in families]
+    names = tuple(name for name, variant in VARIANTS.items() if variant.family in families)
     try:
         _loader.prepare(names, index)
     except _loader.KernelUnavailable as error:
         return str(error)
-    failures = _selftest.failures(index)
-    for name in names:
-        if name in failures:
-            return f"{name} failed its self-test on this card ({failures[name]})"
+    for name, failure in _selftest.failures(index, names).items():
+        return f"{name} failed its self-test on this card ({failure})"
     return None
 
 

@@ -23,6 +23,7 @@ from ._frames import (
     ValueMap,
 )
 from ._launch import card
+from ._linear_selftest import Random
 from ._variants import CONV_TILES, ConvTile
 
 _log = logging.getLogger(__name__)
@@ -32,7 +33,6 @@ TESTED_CAPABILITIES = (90,)
 _SIZE = (27, 21)
 _TOLERANCE = 0.01
 
-Random = Callable[..., Tensor]
 Case = Callable[[Random, bool], Tensor]
 
 
@@ -110,14 +110,13 @@ _CASES: dict[str, Case] = {
     "halo_norm_f1": partial(_norm, 1),
     "halo_norm_f4": partial(_norm, 2),
     "halo_norm_f6": partial(_norm, 4),
-    "halo_stats_partial": _stats,
-    "halo_stats_finish": _stats,
+    "halo_norm_stats_partial": _stats,
+    "halo_norm_stats_finish": _stats,
     "halo_ends_ingest": _ingest,
     "halo_ends_copy": _copy,
     "halo_ends_emit": _emit,
     **_linear_selftest.CASES,
 }
-_VAE_VARIANTS = tuple(name for name in _CASES if name not in _linear_selftest.CASES)
 
 
 def _check(case: Case, device: torch.device) -> str | None:
@@ -149,7 +148,7 @@ def run(device_index: int, among: tuple[str, ...] = tuple(_CASES)) -> dict[str, 
 
 
 @cache
-def failures(device_index: int, among: tuple[str, ...] = _VAE_VARIANTS) -> dict[str, str]:
+def failures(device_index: int, among: tuple[str, ...]) -> dict[str, str]:
     """The variants to switch off. A card that we have not tested is tested once, and remembered."""
     found = card(device_index)
     if found.capability in TESTED_CAPABILITIES:

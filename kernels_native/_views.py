@@ -1,4 +1,4 @@
-"""Checks on the ``[N, C, T, H, W]`` views that the public ops take. Errors name the argument."""
+"""Checks on the views that the public ops take. Errors name the argument."""
 
 from __future__ import annotations
 
@@ -30,18 +30,22 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device} with x, not on {tensor.device}")
 
 
+def check_channels_last(name: str, view: Tensor) -> None:
+    if view.numel() and view.shape[1] > 1 and view.stride(1) != 1:
+        raise ValueError(
+            f"{name} must be channels-last (an NDHWC view), but its strides are {view.stride()}"
+        )
+
+
 def check_out(
-    out: Tensor, shape: Sequence[int], inputs: dict[str, Tensor | None], in_place: str
+    out: Tensor, shape: Sequence[int], inputs: dict[str, Tensor | None], in_place: str = ""
 ) -> None:
-    """``out`` may be the very same view as the input named ``in_place``, and overlap no other."""
-    x = inputs["x"]
-    check_tensor("out", out, shape, None if x is None else x.device)
+    """``out`` is on the first input's device. It may be the very same view as the input named
+    ``in_place``, and overlap no other."""
+    first = next(iter(inputs.values()))
+    check_tensor("out", out, shape, None if first is None else first.device)
     if not out.numel():
         return
-    if out.shape[1] > 1 and out.stride(1) != 1:
-        raise ValueError(
-            f"out must be channels-last (an NDHWC view), but its strides are {out.stride()}"
-        )
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach:

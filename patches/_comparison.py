@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ._options import GIB
+
 IDENTICAL_DB = 200.0  #: stands for infinity, which JSON lacks
 _MAX_GAIN = 1024
 
@@ -37,7 +39,7 @@ class Row:
             self.name,
             cell(self.seconds, "{:.2f} s"),
             cell(self.speedup, "{:.2f}x"),
-            cell(self.peak_bytes and self.peak_bytes / 2**30, "{:.2f} GiB"),
+            cell(self.peak_bytes and self.peak_bytes / GIB, "{:.2f} GiB"),
             cell(self.mean_psnr, "{:.1f} dB"),
             cell(self.worst_psnr, "{:.1f} dB"),
         ]

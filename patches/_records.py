@@ -9,11 +9,12 @@ from typing import Any
 
 from comfy_execution.utils import get_executing_context
 
+from ._options import GIB
+
 EVENT = "halo.record"
 MAX_PROMPTS = 64
 MAX_RECORDS_PER_PROMPT = 64
 
-_GIB = 2**30
 _logger = logging.getLogger("halo")
 _lock = threading.Lock()  # calls run on ComfyUI's worker thread, and the route on its event loop
 _history: dict[str, deque[dict[str, Any]]] = {}
@@ -41,9 +42,9 @@ class CallRecord:
         if self.ran_stock:
             facts = [f"{call} ran ComfyUI's own code in {self.seconds:.2f} s"]
         else:
-            memory = f"peak {self.peak_bytes / _GIB:.2f} GiB"
+            memory = f"peak {self.peak_bytes / GIB:.2f} GiB"
             if self.budget_bytes:
-                memory += f" of {self.budget_bytes / _GIB:.2f}"
+                memory += f" of {self.budget_bytes / GIB:.2f}"
             kernels = f"{self.backend} ({self.route})" if self.route else self.backend
             facts = [f"{call} in {self.seconds:.2f} s", kernels, self.precision, memory, self.plan]
         return "; ".join(" ".join(fact.split()) for fact in (*facts, *self.fallbacks) if fact)

@@ -167,11 +167,7 @@ def main() -> None:
         with server:
             stock, halo = (measure(server, vae_name, clip, patched) for patched in (False, True))
             latent = stock.result
-            psnr = halo_support.worst_frame_psnr(
-                halo.result.movedim(1, -1),
-                latent.movedim(1, -1),
-                peak=(latent.max() - latent.min()).item(),
-            )
+            psnr = halo_support.result_psnr("encode", halo.result, latent)
             report("encode", stock, halo, psnr)
 
             # Both decode stock's latent, so that this figure is the decoders' alone.

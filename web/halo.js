@@ -49,7 +49,8 @@ app.registerExtension({
 
   setup() {
     const href = new URL("halo.css", import.meta.url).href;
-    document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+    const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href });
+    document.head.append(link);
 
     // A record comes from the node that decodes, long after the patch node ran or was cached.
     api.addEventListener("halo.record", ({ detail: record }) => {

@@ -71,7 +71,8 @@ export class PatchPanel extends Panel {
 
   render() {
     const lines = this.record ? describe(this.record) : [];
-    if (this.summary) lines.unshift(element(this.active ? "halo-muted" : "halo-warning", this.summary));
+    const tone = this.active ? "halo-muted" : "halo-warning";
+    if (this.summary) lines.unshift(element(tone, this.summary));
     this.content.replaceChildren(...lines);
   }
 }

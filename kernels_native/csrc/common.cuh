@@ -138,6 +138,11 @@ HALO_DEVICE void pin_registers(float (&values)[kSize]) {
   HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+// A TMA descriptor, which the driver fills in.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
 // Where the pixels of a frame lie, in bytes; channels are contiguous.
 struct FrameLayout {
   i64 row_stride;

@@ -187,7 +187,7 @@ struct ConvEpilogue {
   }
 
   // Writes the warp's sum and sum of squares for two units of four channels, in the layout that
-  // stats.cuh finishes. Each exchange halves what a lane carries.
+  // norm_stats.cuh finishes. Each exchange halves what a lane carries.
   HALO_DEVICE void store_moments(const ConvParams& p, u64 stats, u32 unit, bool exists,
                                  const float (&moments)[4]) const {
     const bool second = thread & 16, square = thread & 8;

@@ -19,10 +19,6 @@ constexpr int kTileColumns = 16;
 constexpr int kBoxColumns = kTileColumns + 2;  // a tile's pixels and their border
 constexpr int kBoxRowBytes = kBoxColumns * kChunkBytes;
 
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
 struct ConvSource {
   u64 base;
   FrameLayout layout;

@@ -10,12 +10,8 @@
 
 namespace halo {
 
-struct alignas(64) MatrixMap {
-  u64 opaque[16];
-};
-
 struct LinearParams {
-  MatrixMap input_map, weight_map;  // wgmma only
+  TensorMap input_map, weight_map;  // wgmma only
   u64 input, weight, out, residual;
   i64 input_stride, weight_stride, out_stride, residual_stride;  // bytes between rows
   const float* row_scales;

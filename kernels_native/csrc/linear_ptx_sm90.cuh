@@ -39,10 +39,6 @@ HALO_DEVICE void pin_registers(i32 (&values)[kSize]) {
   ", %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define HALO_SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
-#define HALO_SUMS_16(c, i) \
-  HALO_SUMS_4(c, i), HALO_SUMS_4(c, i + 4), HALO_SUMS_4(c, i + 8), HALO_SUMS_4(c, i + 12)
-#define HALO_SUMS_32(c, i) HALO_SUMS_16(c, i), HALO_SUMS_16(c, i + 16)
 #define HALO_SUMS_96(c) HALO_SUMS_32(c, 0), HALO_SUMS_32(c, 32), HALO_SUMS_32(c, 64)
 
 // d[64 x 256] = a[64 x 32] * b[32 x 256] in int8, plus d if `add`.

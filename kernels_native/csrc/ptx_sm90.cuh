@@ -104,12 +104,14 @@ HALO_DEVICE void wgmma_wait() {
 #define HALO_REGISTERS_128 \
   HALO_REGISTERS_96 ", " "%48, %49, %50, %51, %52, %53, %54, %55, " \
   "%56, %57, %58, %59, %60, %61, %62, %63"
-#define HALO_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define HALO_BIND_16(i) HALO_BIND_4(i), HALO_BIND_4(i + 4), HALO_BIND_4(i + 8), HALO_BIND_4(i + 12)
-#define HALO_OPERANDS_32 HALO_BIND_16(0)
-#define HALO_OPERANDS_64 HALO_OPERANDS_32, HALO_BIND_16(16)
-#define HALO_OPERANDS_96 HALO_OPERANDS_64, HALO_BIND_16(32)
-#define HALO_OPERANDS_128 HALO_OPERANDS_96, HALO_BIND_16(48)
+#define HALO_SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define HALO_SUMS_16(c, i) \
+  HALO_SUMS_4(c, i), HALO_SUMS_4(c, i + 4), HALO_SUMS_4(c, i + 8), HALO_SUMS_4(c, i + 12)
+#define HALO_SUMS_32(c, i) HALO_SUMS_16(c, i), HALO_SUMS_16(c, i + 16)
+#define HALO_OPERANDS_32 HALO_SUMS_16("+f", 0)
+#define HALO_OPERANDS_64 HALO_SUMS_32("+f", 0)
+#define HALO_OPERANDS_96 HALO_OPERANDS_64, HALO_SUMS_16("+f", 32)
+#define HALO_OPERANDS_128 HALO_OPERANDS_64, HALO_SUMS_32("+f", 32)
 #define HALO_WGMMA_OF(type, n, matrices)                                    \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
                " {" HALO_REGISTERS_##n "}, " matrices ", 1, 1, 1, 0, 0;"    \

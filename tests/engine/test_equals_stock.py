@@ -16,6 +16,7 @@ from comfy_halo.kernels_native._backend import Backend
 from comfy_halo.patches._weights import HostWeights
 from comfy_halo.patches.families import recognise
 
+pytestmark = pytest.mark.usefixtures("poisoned_arena")
 CPU = torch.device("cpu")
 OPERATIONS = ("decode", "encode")
 
@@ -53,18 +54,6 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
     # No single value stands out either, as one would at a band's edge or a step's boundary.
     assert (result - expected).abs().max() < 2e-4
     return plan
-
-
-@pytest.fixture(autouse=True)
-def _poisoned_memory(monkeypatch):
-    """Fills the arena with NaN, so that reading what was never written shows."""
-    empty = torch.empty
-
-    def poisoned(*size, **options):
-        tensor = empty(*size, **options)
-        return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
-
-    monkeypatch.setattr(torch, "empty", poisoned)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -10,6 +10,7 @@ from comfy_halo.patches._vae import decode_stream
 from comfy_halo.patches.families import minimax
 from comfy_halo.patches.families.reader import Tree
 
+pytestmark = pytest.mark.usefixtures("poisoned_arena")
 IMAGES = ["sd", "flux", "flux2"]
 VIDEOS = ["wan22", "ltx", "ltx090", "ltx2", "hunyuan15", "hunyuan", "cogvideox"]
 VIDEO_HALVES = [
@@ -17,18 +18,6 @@ VIDEO_HALVES = [
     *((family, "encode") for family in [*VIDEOS, "ltx091", "minimax"] if family != "ltx2"),
 ]
 HALVES = VIDEO_HALVES + [(family, half) for family in IMAGES for half in ("decode", "encode")]
-
-
-@pytest.fixture(autouse=True)
-def _poisoned_memory(monkeypatch):
-    """Fills the arena with NaN, so that reading what was never written shows."""
-    empty = torch.empty
-
-    def poisoned(*size, **options):
-        tensor = empty(*size, **options)
-        return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
-
-    monkeypatch.setattr(torch, "empty", poisoned)
 
 
 def _input(vae, operation, latents, height=2, width=2, batch=1):

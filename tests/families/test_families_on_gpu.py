@@ -8,7 +8,7 @@ import itertools
 import comfy.model_management
 import pytest
 import torch
-from halo_support import latent_for, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support import latent_for, result_psnr, seeded_vae, synthetic_clip
 
 from comfy_halo.engine.schedule import Cuts
 from comfy_halo.patches import _records, patch_vae
@@ -54,13 +54,6 @@ def _call(vae, operation, x):
     return getattr(vae, operation)(x)
 
 
-def _psnr(operation, result, exact):
-    if operation == "decode":
-        return worst_frame_psnr(result, exact)
-    peak = (exact.max() - exact.min()).item()
-    return worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak)
-
-
 @pytest.mark.parametrize("harsh", [False, True])
 @pytest.mark.parametrize("family", CASES)
 def test_full_precision(family, harsh, monkeypatch, force_plan, record_property):
@@ -74,7 +67,7 @@ def test_full_precision(family, harsh, monkeypatch, force_plan, record_property)
         monkeypatch.setenv("HALO_BACKEND", backend)
         result, record = _call(patched, operation, x), _records.latest()
         assert record["backend"] == backend, record["fallbacks"]
-        psnr = _psnr(operation, result, exact)
+        psnr = result_psnr(operation, result, exact)
         label = f"{operation} {label} {backend}"
         record_property(label, f"{psnr:.1f} dB, stock {stock_psnr:.1f} dB")
         if psnr < min(stock_psnr - 1, 65) or "redone" in str(record["fallbacks"]):
@@ -84,7 +77,7 @@ def test_full_precision(family, harsh, monkeypatch, force_plan, record_property)
     for operation, frames in itertools.product(operations, {1, latents}):
         x = _input(stock, operation, frames, *size)
         exact = _call(in_fp32, operation, x)
-        case = operation, x, exact, _psnr(operation, _call(stock, operation, x), exact)
+        case = operation, x, exact, result_psnr(operation, _call(stock, operation, x), exact)
         cases += [case] * (frames == latents and not harsh)
         for backend in backends:
             result = check(f"{frames} latents", backend, *case)

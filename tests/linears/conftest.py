@@ -1,28 +1,10 @@
 import pytest
 import torch
 
-
-@pytest.fixture(
-    params=[
-        "torch",
-        pytest.param("wgmma", marks=pytest.mark.gpu),
-        pytest.param("mma", marks=pytest.mark.gpu),
-    ]
-)
-def backend(request, monkeypatch):
-    """Forces each back end in turn. The reference runs on the CPU."""
-    from comfy_halo.kernels_native._linear_backend import select
-
-    monkeypatch.setenv("HALO_BACKEND", request.param)
-    torch.manual_seed(0)
-    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    if request.param != "torch":
-        chosen = select(torch.device("cuda", 0), False)
-        assert chosen.name == request.param, chosen.reason
-    return request.param
+from comfy_halo.kernels_native._linear_backend import select
 
 
 @pytest.fixture
-def device(backend):
-    return torch.device("cpu") if backend == "torch" else torch.device("cuda", 0)
+def select_on_gpu():
+    """How `backend` checks that these tests get the one that it forces."""
+    return lambda: select(torch.device("cuda", 0), is_fp8=False)

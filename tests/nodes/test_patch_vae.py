@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 import torch
-from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip
 from halo_support.server import Event, Graph, Run, Server, node
 
 pytestmark = pytest.mark.slow
@@ -38,13 +38,6 @@ def call(server: Server, name: str, operation: str, vae: str, *, tiled: bool = F
     return {f"{name}_call": step, name: server.save(f"{name}_call")}
 
 
-def psnr(operation: str, actual: torch.Tensor, expected: torch.Tensor) -> float:
-    if operation == "decode":
-        return worst_frame_psnr(actual, expected)
-    span = (expected.max() - expected.min()).item()
-    return worst_frame_psnr(actual.movedim(1, -1), expected.movedim(1, -1), peak=span)
-
-
 def assert_halo_ran(server: Server, run: Run, calls: int = 1) -> None:
     records = server.records(run)
     assert len(records) == calls
@@ -66,11 +59,11 @@ def check_against_stock(server: Server, family: str, operation: str) -> None:
     assert_halo_ran(server, run)
     assert ours.dtype == theirs.dtype
     if not server.gpu:  # where stock is fp32 already
-        assert psnr(operation, ours, theirs) >= 80
+        assert result_psnr(operation, ours, theirs) >= 80
         return
     with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = getattr(seeded_vae(family, dtype=torch.float32), operation)(value).view_as(theirs)
-    assert psnr(operation, ours, exact) >= min(65, psnr(operation, theirs, exact) - 1)
+    assert result_psnr(operation, ours, exact) >= min(65, result_psnr(operation, theirs, exact) - 1)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -104,7 +97,9 @@ def test_tiled_nodes_give_the_untiled_result(server: Server, operation: str) -> 
 
     assert_halo_ran(server, run, calls=2)
     assert torch.equal(server.tensor(run, "tiled"), whole)
-    assert psnr(operation, server.tensor(run, "stock_tiled"), whole) < 40  # tiles do matter here
+    assert (
+        result_psnr(operation, server.tensor(run, "stock_tiled"), whole) < 40
+    )  # tiles do matter here
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

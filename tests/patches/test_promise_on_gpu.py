@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
 
 from comfy_halo.patches import _records, patch_vae
 
@@ -17,13 +17,6 @@ def _exact_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with torch.inference_mode():
         yield
-
-
-def _psnr(operation, result, exact):
-    if operation == "decode":
-        return worst_frame_psnr(result, exact)
-    peak = (exact.max() - exact.min()).item()
-    return worst_frame_psnr(result.movedim(1, -1), exact.movedim(1, -1), peak=peak)
 
 
 @functools.cache
@@ -39,7 +32,7 @@ def _case(family, harsh, operation, frames):
     if operation == "decode":
         x = seeded_latent(1 + frames // 4, HEIGHT // 8, WIDTH // 8)
     exact = getattr(in_fp32, operation)(x)
-    return stock, x, exact, _psnr(operation, getattr(stock, operation)(x), exact)
+    return stock, x, exact, result_psnr(operation, getattr(stock, operation)(x), exact)
 
 
 def _force(backend, monkeypatch):
@@ -59,7 +52,7 @@ def test_full_precision(family, harsh, operation, frames, backend, monkeypatch, 
     call = getattr(patch_vae(stock), operation)
     result, record = call(x), _records.latest()
     assert record["backend"] == backend and "redone" not in str(record["fallbacks"])
-    psnr = _psnr(operation, result, exact)
+    psnr = result_psnr(operation, result, exact)
     record_property("psnr", f"{psnr:.1f} dB, stock {stock_psnr:.1f} dB")
     assert psnr >= min(stock_psnr - 1, 65)
     assert torch.equal(result, call(x))
@@ -79,14 +72,14 @@ def test_a_small_budget_keeps_the_promise_and_the_budget(family, operation, back
     result = call(x)
     assert torch.cuda.max_memory_allocated() - before <= _records.latest()["peak_bytes"] <= budget
     assert torch.cuda.memory_allocated() == before
-    assert _psnr(operation, result, exact) >= min(stock_psnr - 1, 65)
+    assert result_psnr(operation, result, exact) >= min(stock_psnr - 1, 65)
 
 
 def test_fp16_accumulation(monkeypatch, record_property):
     _force("mma", monkeypatch)
     monkeypatch.setenv("HALO_FORCE_FP16_ACCUMULATE", "1")
     stock, x, exact, _ = _case("seedvr2", False, "decode", FRAMES)
-    psnr = _psnr("decode", patch_vae(stock, precision="fp16_accumulate").decode(x), exact)
+    psnr = result_psnr("decode", patch_vae(stock, precision="fp16_accumulate").decode(x), exact)
     assert _records.latest()["precision"] == "fp16_accumulate"
     record_property("psnr", f"{psnr:.1f} dB")
     assert psnr >= 62
@@ -113,7 +106,7 @@ def test_a_real_out_of_memory_error_is_retried_exactly():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "smaller plan" in str(_records.latest()["fallbacks"])
-    assert _psnr("decode", result, exact) >= stock_psnr - 1
+    assert result_psnr("decode", result, exact) >= stock_psnr - 1
 
 
 def test_two_hundred_calls_and_cancels_leave_memory_where_it_began():
@@ -146,7 +139,7 @@ def test_layers_left_to_cudnn_keep_the_promise(monkeypatch):
     _force("mma", monkeypatch)
     stock, x, exact, stock_psnr = _case("wan21", False, "decode", FRAMES)
     monkeypatch.setattr(_speed, "TESTED_CAPABILITIES", ())
-    assert _psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
+    assert result_psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
     monkeypatch.setattr(_speed, "cudnn_is_faster", lambda shape, _: shape.out_channels == 384)
-    assert _psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
+    assert result_psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
     assert "cuDNN runs layers of width 384" in str(_records.latest()["fallbacks"])

@@ -5,7 +5,7 @@ the functions that need it.
 """
 
 from .host import ROOT, comfyui_path, load_pack, use_comfyui, use_comfyui_on_demand
-from .pictures import latent_for, seeded_latent, synthetic_clip, worst_frame_psnr
+from .pictures import latent_for, result_psnr, seeded_latent, synthetic_clip, worst_frame_psnr
 from .weights import FAMILIES, seeded_state_dict, seeded_vae
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "comfyui_path",
     "latent_for",
     "load_pack",
+    "result_psnr",
     "seeded_latent",
     "seeded_state_dict",
     "seeded_vae",

@@ -7,10 +7,7 @@ import torch
 
 
 def worst_frame_psnr(actual: torch.Tensor, expected: torch.Tensor, *, peak: float = 1.0) -> float:
-    """The lowest PSNR in dB over frames shaped [..., H, W, C]; minus infinity if one is not finite.
-
-    For latents, pass `latent.movedim(1, -1)` and the reference's range as `peak`.
-    """
+    """The lowest PSNR in dB of frames [..., H, W, C]; minus infinity if one is not finite."""
     if actual.shape != expected.shape:
         raise ValueError(f"shapes differ: {tuple(actual.shape)} and {tuple(expected.shape)}")
     worst = 0.0
@@ -20,6 +17,14 @@ def worst_frame_psnr(actual: torch.Tensor, expected: torch.Tensor, *, peak: floa
             return -math.inf
         worst = max(worst, error)
     return 10 * math.log10(peak**2 / worst) if worst else math.inf
+
+
+def result_psnr(operation: str, actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """`worst_frame_psnr` of a "decode" or an "encode". A latent's peak is `expected`'s range."""
+    if operation == "decode":
+        return worst_frame_psnr(actual, expected)
+    peak = (expected.max() - expected.min()).item()
+    return worst_frame_psnr(actual.movedim(1, -1), expected.movedim(1, -1), peak=peak)
 
 
 def _frames(clip: torch.Tensor) -> list[torch.Tensor]:
