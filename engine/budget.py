@@ -23,8 +23,11 @@ _TILE_ROWS = 8
 _BAND_ROWS = (96, 64, 48, 40, 32, 24, 20, 16, 12, 8, 6, 4, 2)
 # How much of the arena a band's live buffers may fill; the rest is lost between them.
 _FILL = 0.85
-# Where halos cannot stay anyway, this many steps' buffers should fit, so that fetches run ahead.
-_STEPS_IN_ARENA = 3
+# Bands taller than this lose little by being thinner, and then leave room for the rows handed over.
+_THIN_ROWS, _TALL_FILL = 16, 0.62
+# Where halos cannot stay anyway, this many steps' buffers should fit, so that fetches run ahead
+# and some halos do stay.
+_STEPS_IN_ARENA = 5
 # Frames at the lowest rate. Longer segments move the temporal halos to the host less often, but
 # keep more carried rows there, and make a streamed result wait.
 _SEGMENT = 32
@@ -125,13 +128,14 @@ def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
     height = lowest_size(call.program, call.size).height
     room = budget - sample.outside.bytes
     if not _is_band_major(sample):
-        share = room / (_STEPS_IN_ARENA * sample.uses.floor)
+        share = tall_share = room / (_STEPS_IN_ARENA * sample.uses.floor)
     else:
         filters = sum(buffer.bytes for buffer in sample.uses.times if len(buffer.shape) == 1)
         # Half the filters belong to the lowest resolution, which is done before the bands start.
-        share = (_FILL * room - filters / 2) / max(sample.uses.peak - filters, 1)
-    thinnest = _BAND_ROWS[-1]
-    rows = [n for n in _BAND_ROWS if n < height and (n <= share * height or n == thinnest)]
+        frames = max(sample.uses.peak - filters, 1)
+        share, tall_share = ((fill * room - filters / 2) / frames for fill in (_FILL, _TALL_FILL))
+    tallest = max(min(share * height, _THIN_ROWS), tall_share * height, _BAND_ROWS[-1])
+    rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
     rows = [0, *rows] if share >= 1 or not rows else rows
     last_resorts = (Cuts(step, rows[-1], _SEGMENT) for step in (2, 1))
     return [*(Cuts(4, count, _SEGMENT) for count in rows), *last_resorts]
