@@ -162,7 +162,7 @@ class Work:
             try:
                 finite = run_in_groups(plan, weights, self.device, *ends, progress)
             except Exception as error:
-                smaller = _memory.smaller(call, plan) if _is_out_of_memory(error) else None
+                smaller = _memory.smaller(call, plan) if _memory.is_out_of_memory(error) else None
                 if smaller is None:
                     raise
                 self.notes.append("memory ran out, so a smaller plan was run")
@@ -201,10 +201,6 @@ class Work:
             ran_stock=False,
         )
         publish(record, self.patch.owner)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
 
 
 def _progress() -> Callable[[float], None]:

@@ -15,6 +15,7 @@ from ..engine.plan import Call, output_size
 from ..engine.program import Size
 from ..engine.run import into, run
 from ..engine.target import Target
+from ._memory import is_out_of_memory
 from ._weights import HostWeights
 from .families.reader import Half
 
@@ -45,7 +46,9 @@ def _compare(
     try:
         with torch.no_grad(), torch.random.fork_rng(devices):
             theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
-    except (ValueError, NotImplementedError) as refusal:
+    except Exception as refusal:  # a newer model may count on something that its wrapper sets
+        if is_out_of_memory(refusal):
+            raise
         return f"ComfyUI's {operation} refuses a test clip ({refusal})"
     with torch.no_grad(), torch.random.fork_rng(devices):
         clips = half.prepare(half.enter(probe), device, target.dtype)

@@ -70,6 +70,10 @@ def free_bytes(vae: Any) -> int:
     return int(vae.patcher.get_free_memory(vae.device))
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+
+
 def smaller(call: Call, plan: Plan) -> Plan | None:
     """The plan to try after this one ran out of memory, if there is one."""
     try:

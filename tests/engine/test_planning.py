@@ -2,6 +2,7 @@
 
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -90,3 +91,33 @@ def test_the_smallest_budget_that_is_named_does_fit(family):
     assert fit(call, floor).bytes <= floor
     with pytest.raises(BudgetTooSmall):
         fit(call, floor - (4 << 20))
+
+
+@pytest.mark.parametrize(
+    ("free", "freed", "evicts", "fastest"),
+    [
+        (10, 10, False, True),  # the fastest plan fits
+        (4.5, 20, False, False),  # one nearly as fast fits beside the other models
+        (1.5, 20, True, True),  # what would fit is too slow
+        (1.5, 3, True, False),  # and here ComfyUI cannot make all the room that it is asked for
+    ],
+)
+def test_other_models_are_unloaded_only_where_that_pays(monkeypatch, free, freed, evicts, fastest):
+    from comfy_halo.patches import _memory
+
+    vae, asked = mock.Mock(), []
+    vae.model_size.return_value = vae.patcher.loaded_size.return_value = 0
+    vae.patcher.get_free_memory.return_value = free * GIB
+
+    def load(patchers, memory_required, force_full_load):
+        asked.append(memory_required)
+        if memory_required > free * GIB:
+            vae.patcher.get_free_memory.return_value = freed * GIB
+
+    monkeypatch.setattr(_memory.management, "load_models_gpu", load)
+    monkeypatch.setattr(_memory, "_total_bytes", lambda device: 24 * GIB)
+    call = _call("wan21", "decode", 33, 720, 1280)
+    plan, limit = _memory.load_and_plan(call, vae, 0)
+    assert (asked[0] > free * GIB) == evicts
+    assert (plan.bytes == fit(call, None).bytes) == fastest
+    assert plan.bytes <= limit == (freed if evicts else free) * GIB

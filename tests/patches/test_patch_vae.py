@@ -113,6 +113,19 @@ def test_a_host_that_computes_something_else_is_noticed():
     assert "differs from ComfyUI's" in _records.latest()["fallbacks"][0]
 
 
+def test_a_host_that_cannot_run_the_test_clip_keeps_the_call(monkeypatch):
+    stock = _narrow()
+    model = type(stock.first_stage_model)
+    decode = model.decode
+
+    def fussy(self, z):
+        return decode(self, z) if z.shape == LATENT.shape else self.current_patcher
+
+    monkeypatch.setattr(model, "decode", fussy)
+    assert torch.equal(patch_vae(stock).decode(LATENT), stock.decode(LATENT))
+    assert "current_patcher" in _records.latest()["fallbacks"][0]
+
+
 @pytest.mark.parametrize(
     ("options", "latent", "message"),
     [
