@@ -60,6 +60,7 @@ def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[s
             row, result = timing.whole_call(work, 3 if large else 7)
             row = {"case": str(case), "operation": operation, "runner": name} | row
             row["psnr_db"] = psnr(operation, result, exact)
+            del result  # so that every runner's first call finds the same RAM free
             if name == "stock":
                 stock_seconds = row["seconds"]
             else:
