@@ -75,7 +75,7 @@ def measure(case: Case, budget: float, baseline: str | None, operation: str) -> 
 
 
 def by_length(frames: int) -> dict[str, Any]:
-    """A decode that is streamed and thrown away, as Halo Decode To Video would take it."""
+    """A decode that is streamed and thrown away, as Halo Decode to Video would take it."""
     case = Case("wan21", 832, 480, frames)
     vae, latent = patch_vae(vae_of(case.family)), case.input("decode")
     process, resident = psutil.Process(), []

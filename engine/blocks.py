@@ -7,12 +7,14 @@ layer would run a block ahead of the next, and hold that many more frames.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .filters import recipe_for
 from .program import Conv, Modulate, Program, Size, Span
 
 
 class Blocks:
-    def __init__(self, program: Program, sizes: list[Size], step: int) -> None:
+    def __init__(self, program: Program, sizes: Sequence[Size], step: int) -> None:
         self._sizes, self._step = sizes, step
         #: A frame at which one of the stage's blocks starts; by default frame 0 is alone.
         self._starts: dict[int, int] = {}

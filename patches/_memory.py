@@ -91,7 +91,7 @@ def check_ram(plan: Plan, result_bytes: int, operation: str) -> None:
         return
     advice = ["Raise vram_budget_gb, so that less has to wait in RAM."] if waiting else []
     if operation == "decode" and result_bytes:
-        advice.append("Halo Decode To Video writes frames to a file without holding them all.")
+        advice.append("Halo Decode to Video writes frames to a file without holding them all.")
     raise MemoryError(
         f"This {operation} needs {result_bytes / GIB:.1f} GiB of RAM for its result and "
         f"{waiting / GIB:.1f} GiB for what does not fit in VRAM, and {available / GIB:.1f} GiB "

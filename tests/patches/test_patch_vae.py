@@ -150,7 +150,7 @@ def test_a_result_that_ram_cannot_hold_is_refused(wan, monkeypatch):
     monkeypatch.setattr(
         _memory, "load_and_plan", lambda call, *_: _memory.Grant(_memory.fit(call, None), 0)
     )
-    with pytest.raises(MemoryError, match="Decode To Video"):
+    with pytest.raises(MemoryError, match="Decode to Video"):
         patch_vae(wan).decode(torch.zeros(1, 16, 21, 80, 80))
 
 
