@@ -52,9 +52,16 @@ class HostWeights:
         try:
             # A quantized weight is a tensor subclass, whose memory is not its values.
             is_plain = type(weight) in (Tensor, torch.nn.Parameter)
-            yield weight if is_plain else weight.dequantize(), bias
+            values = weight if is_plain else weight.dequantize(), bias
+            if not token or token[0] is None:
+                yield values
+                return
+            # What came by an offload stream lies in a buffer that the next cast may take.
+            values = values[0].clone(), None if bias is None else bias.clone()
         finally:
             comfy.ops.uncast_bias_weight(module, weight, bias, token)
+        del weight, bias, token
+        yield values
 
     def _moved(self, parameter: Tensor) -> Tensor:
         return parameter.to(self.device, self._dtype)
