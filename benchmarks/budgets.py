@@ -43,8 +43,9 @@ def capped(vae: Any, budget: float) -> Iterator[int]:
 
 
 def pcie_gb_per_second() -> float:
-    host, device = HostMemory(timing.GIB, pin=True), torch.empty(timing.GIB // 4, device="cuda")
-    seconds = timing.kernel_seconds(lambda: device.view(torch.uint8).copy_(host.bytes, True), 3)
+    near = torch.empty(timing.GIB, dtype=torch.uint8, device="cuda")
+    host = HostMemory(timing.GIB, near.device)
+    seconds = timing.kernel_seconds(functools.partial(near.copy_, host.whole(), True), 3)
     host.close()
     return round(timing.GIB / seconds / 1e9, 1)
 

@@ -13,10 +13,12 @@ from . import steps
 from .plan import Call, Draft, Plan, draft, lowest_size
 from .schedule import Cuts
 
-# A rough machine, in multiply-adds: only the ranking of plans depends on it. It is a fast card on
-# an ordinary bus, where moving memory hurts most.
-_COST_OF_A_BYTE_FETCHED = 12_000
-_COST_OF_A_STEP = 4e9
+# A rough machine, in multiply-adds: only the ranking of plans depends on it. It is fitted to an
+# H100, a fast card on an ordinary bus, where moving memory hurts most.
+_COST_OF_A_BYTE_FETCHED = 10_000
+_COST_OF_A_STEP = 1e9
+# Of compute and transfers, the share of the shorter that the longer does not hide.
+_UNHIDDEN_SHARE = 0.25
 _TILE_ROWS = 8
 
 # At the lowest resolution. Multiples of 4 become whole tiles one level up.
@@ -52,7 +54,8 @@ def cost(plan: Plan) -> float:
             rows, width, channels = next(view for view in job.outputs if view).shape
             depth = job.shape.slices * job.shape.kernel[1] * job.shape.kernel[2]
             total += (rows + _TILE_ROWS / 2) * width * channels * job.shape.in_channels * depth
-    return total + _COST_OF_A_BYTE_FETCHED * plan.placement.fetched_bytes
+    shorter, longer = sorted((total, _COST_OF_A_BYTE_FETCHED * plan.placement.fetched_bytes))
+    return longer + _UNHIDDEN_SHARE * shorter
 
 
 @contextmanager

@@ -10,13 +10,15 @@ from .pinned import HostMemory
 from .steps import Buffer
 
 _OUT, _IN = 0, 1
+# Each takes a millisecond or more to give back.
+_SLABS = 8
 
 
 class Spill:
     def __init__(self, placement: Placement, arena: Tensor, offsets: dict[Buffer, int]) -> None:
         self._arena, self._offsets, self._host_offsets = arena, offsets, placement.host_offsets
-        self._host = HostMemory(placement.host_bytes, pin=arena.is_cuda)
         self._lanes = [Lane(arena.device, way == _OUT) for way in (_OUT, _IN) if arena.is_cuda]
+        self._host = HostMemory(placement.host_bytes, arena.device, _SLABS)
         self._awaited = (
             {moves.after_spill for moves in placement.moves},
             {moves.after_fetch for moves in placement.moves},
@@ -41,12 +43,19 @@ class Spill:
         del self._arena
 
     def _start(self, way: int, index: int, buffers: list[Buffer]) -> None:
-        ends = [(self._host.bytes, self._host_offsets), (self._arena, self._offsets)]
-        (target, to), (source, start) = ends if way == _OUT else reversed(ends)
+        copies = []
+        for buffer in buffers:
+            far = self._host_offsets[buffer]
+            apart = self._offsets[buffer] - far
+            for start, size in self._host.pieces(far, buffer.bytes):
+                ends = (start, start + apart) if way == _OUT else (start + apart, start)
+                copies.append((*ends, size))
+        host, arena = self._host.bytes, self._arena
+        target, source = (host, arena) if way == _OUT else (arena, host)
         if self._lanes:
             bases = target.data_ptr(), source.data_ptr()
-            copies = [(bases[0] + to[b], bases[1] + start[b], b.bytes) for b in buffers]
+            copies = [(bases[0] + to, bases[1] + start, size) for to, start, size in copies]
             self._lanes[way].start(index, copies, index in self._awaited[way])
             return
-        for b in buffers:
-            target[to[b] : to[b] + b.bytes] = source[start[b] : start[b] + b.bytes]
+        for to, start, size in copies:
+            target[to : to + size] = source[start : start + size]

@@ -56,8 +56,8 @@ class _Ring:
         if size <= _CACHED_SLOT_BYTES:
             with suppress(RuntimeError):
                 return torch.empty(self._values, dtype=self._dtype, device="cpu", pin_memory=True)
-        self._owned.append(HostMemory(size, pin=True))
-        return self._owned[-1].bytes.view(self._dtype)
+        self._owned.append(HostMemory(size, self._near.device))
+        return self._owned[-1].whole().view(self._dtype)
 
     def close(self) -> None:
         self.side.synchronize()
