@@ -53,7 +53,7 @@ def _rows_read(stage: Stage, rows: range) -> list[range]:
 
 def cut(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[int, Bands]:
     """``band_rows`` is a band's height at the lowest resolution; 0 makes one band."""
-    live = program.live()
+    live = program.live
     lowest = min(sizes[index].height for index in live)
     if not 0 < band_rows < lowest:
         return {index: Bands([0, sizes[index].height], None) for index in live}

@@ -19,7 +19,7 @@ class Blocks:
         #: A frame at which one of the stage's blocks starts; by default frame 0 is alone.
         self._starts: dict[int, int] = {}
         self._spans: dict[int, Span] = {}
-        stages = {index: program.stages[index] for index in reversed(program.live())}
+        stages = {index: program.stages[index] for index in reversed(program.live)}
         looks_ahead = any(isinstance(s, Conv) and s.ahead > 0 for s in stages.values())
         for index, stage in stages.items():
             if isinstance(stage, Conv | Modulate) and stage.norm and stage.norm.span:

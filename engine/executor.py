@@ -21,7 +21,7 @@ from ..kernels_native._frames import (
     round_up,
 )
 from . import steps, torch_steps
-from .filters import Weights, derive
+from .filters import Weights, borrow, derive
 from .plan import Plan
 from .program import depth
 from .replay import Replay
@@ -73,6 +73,7 @@ class _Executor:
         self.typed = cache(self.arena.view)
         self.not_finite = self.arena.new_zeros(1, dtype=torch.int32)
         self.spill: Spill | None = None
+        self.replay = Replay(plan, self.arena)
         self.offsets: dict[Buffer, int] = {}
         self.tensors: dict[tuple[object, ...], Tensor] = {}
         self.vectors: dict[str | None, Sequence[Tensor | None]] = {None: (None, None)}
@@ -80,8 +81,7 @@ class _Executor:
     def run(self, on_progress: Callable[[float], None]) -> bool:
         if self.plan.placement.host_bytes:
             self.spill = Spill(self.plan.placement, self.arena, self.offsets)
-        count = len(self.plan.steps)
-        replay = Replay(self.plan, self.arena)
+        count, replay = len(self.plan.steps), self.replay
         for index, step in enumerate(self.plan.steps):
             moves = self.plan.placement.moves[index]
             self.offsets.update(moves.places)
@@ -134,9 +134,13 @@ class _Executor:
 
     def pack(self, step: steps.Pack) -> None:
         with ExitStack() as held:
-            filters = derive(step.conv, step.recipe, step.shape, self.weights, held)
+            layers = borrow(step.conv, self.weights, held)
+            if self.replay.play_packing(step, layers):
+                return
+            filters = derive(step.conv, step.recipe, step.shape, layers)
             for values, view in zip(filters, step.outputs, strict=True):
-                _backend.pack(step.shape, values, self.tensor(view))
+                with self.replay.record_packing(step, layers, values):
+                    _backend.pack(step.shape, values, self.tensor(view))
 
     def load(self, step: steps.Load) -> None:
         taps, height = self.plan.program.input.taps, self.plan.size.height

@@ -6,7 +6,7 @@ covers a clip's first frames, single images and upsampling in time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -22,6 +22,10 @@ from .program import Conv, History, Pick, Picks, Upsample
 class Weights(Protocol):
     def layer(self, name: str) -> AbstractContextManager[tuple[Tensor, Tensor | None]]:
         """A layer's weight and bias on the device, valid until the context ends."""
+
+
+#: Weights and biases, by their layer's name.
+Layers = Mapping[str, tuple[Tensor, Tensor | None]]
 
 
 class Tap(NamedTuple):
@@ -86,15 +90,22 @@ def _undoubled(frame: int) -> tuple[int, int]:
     return divmod(frame + 1, 2) if frame else (0, 0)
 
 
+def borrow(conv: Conv, weights: Weights, held: ExitStack) -> Layers:
+    """Every layer that goes into a convolution's filters, until ``held`` closes."""
+    others = conv.upsample and conv.upsample.expansion, conv.skip and conv.skip.layer
+    names = dict.fromkeys(name for name in (*conv.layers, *others) if name)
+    return {name: held.enter_context(weights.layer(name)) for name in names}
+
+
 def derive(
-    conv: Conv, recipe: Recipe, shape: FilterShape, weights: Weights, held: ExitStack
+    conv: Conv, recipe: Recipe, shape: FilterShape, layers: Layers
 ) -> Iterator[FilterValues]:
-    """One filter for each output phase in space. ``held`` keeps the layers alive."""
-    layers = [held.enter_context(weights.layer(name)) for name in conv.layers]
-    weight, bias = layers[0]
-    if len(layers) > 1:
-        weight = torch.cat([w for w, _ in layers])
-        bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in layers])
+    """One filter for each output phase in space."""
+    parts = [layers[name] for name in conv.layers]
+    weight, bias = parts[0]
+    if len(parts) > 1:
+        weight = torch.cat([w for w, _ in parts])
+        bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in parts])
     weight = weight.reshape(*weight.shape[:2], *(1, 1, 1, *weight.shape[2:])[-3:])
 
     if conv.arrangement == "unfolded":
@@ -103,7 +114,7 @@ def derive(
         weight, bias = _taps_as_channels(conv, weight), None
 
     if conv.upsample:
-        filters = iter(_fold(conv.upsample, recipe, weight, bias, weights, held))
+        filters = iter(_fold(conv.upsample, recipe, weight, bias, layers))
     else:
         picks = conv.picks[recipe.part] if conv.picks else (Pick(recipe.part * conv.channels),)
         rows = [slice(start, start + step * conv.channels, step) for start, step, _ in picks]
@@ -113,7 +124,7 @@ def derive(
         )
     for phase, values in enumerate(filters):
         if conv.skip and conv.skip.layer:
-            skip, skip_bias = held.enter_context(weights.layer(conv.skip.layer))
+            skip, skip_bias = layers[conv.skip.layer]
             if skip_bias is not None and values.bias is not None:
                 skip_bias = values.bias.float() + skip_bias
             either = values.bias if skip_bias is None else skip_bias
@@ -193,12 +204,7 @@ def _fold_tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _fold(
-    upsample: Upsample,
-    recipe: Recipe,
-    weight: Tensor,
-    bias: Tensor | None,
-    weights: Weights,
-    held: ExitStack,
+    upsample: Upsample, recipe: Recipe, weight: Tensor, bias: Tensor | None, layers: Layers
 ) -> list[FilterValues]:
     """The 2x2 filters, for output phases (0, 0), (0, 1), (1, 0) and (1, 1)."""
     repeated, expanded, bias_rows = _fold_tables(weight.device)
@@ -212,7 +218,7 @@ def _fold(
         folded = (repeated @ merged.T).view(4, 2, 2, out_channels, channels, slots)
         folded = folded.permute(0, 3, 4, 5, 1, 2)
     else:
-        expansion, shift = held.enter_context(weights.layer(upsample.expansion))
+        expansion, shift = layers[upsample.expansion]
         expansion = expansion.reshape(4, upsample.frames, channels, -1)
         total = weight.new_zeros(
             (slots, 16, out_channels * expansion.shape[3]), dtype=torch.float32

@@ -39,7 +39,7 @@ class Lowering:
         self._sizes, self._filters, self._statistics, self._steps = sizes, filters, statistics, done
         self._layers = {
             index: (conv, target.filter_shape(program, conv))
-            for index in program.live()
+            for index in program.live
             if isinstance(conv := program.stages[index], Conv)
         }
 

@@ -75,7 +75,7 @@ class Plan:
 
 def lowest_size(program: Program, size: Size) -> Size:
     found = sizes(program, size)
-    return Size(*map(min, zip(*(found[index] for index in program.live()), strict=True)))
+    return Size(*map(min, zip(*(found[index] for index in program.live), strict=True)))
 
 
 def output_size(program: Program, size: Size) -> Size:

@@ -223,13 +223,14 @@ class Program:
         others = (stage.residual, skip.source if skip else None)
         return [stage.source, *(other for other in others if other is not None)]
 
-    def live(self) -> list[int]:
+    @cached_property
+    def live(self) -> tuple[int, ...]:
         """The stages that run, in order."""
         wanted = {self.output.source}
         for index in reversed(range(len(self.stages))):
             if index in wanted:
                 wanted.update(self.sources(index))
-        return sorted(wanted)
+        return tuple(sorted(wanted))
 
 
 def depth(stage: Stage | Output) -> int:

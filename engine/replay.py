@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels_native import _loader
 from ..kernels_native._backend import TENSOR_CORE
+from ..kernels_native._frames import FilterValues
 from ..kernels_native._tape import Tape
 from . import steps
+from .filters import Layers
 from .plan import Plan
 
 _KEPT_PLANS = 4
 # A tape takes some 2 KB a step.
 _LONGEST_PLAN = 30_000
 
-_tapes: dict[tuple[Plan, torch.device, str], Tape] = {}
+
+class _Recordings(NamedTuple):
+    tape: Tape
+    #: For each packed filter: where its layers lay, and its launch, which reads them there.
+    packings: dict[steps.Buffer, tuple[object, Tape]]
+
+
+_kept: dict[tuple[Plan, torch.device, str], _Recordings] = {}
 
 
 class Replay:
-    """A tape is taken off the shelf while it is in use, and only a finished run puts it back."""
+    """Recordings are taken off the shelf while in use, and only a finished run puts them back."""
 
     def __init__(self, plan: Plan, arena: Tensor) -> None:
-        self._tape: Tape | None = None
+        self._own: _Recordings | None = None
         if plan.target.backend.is_native and len(plan.steps) <= _LONGEST_PLAN:
             self._key = plan, arena.device, _loader.route(arena.device.index)
-            self._tape = _tapes.pop(self._key, None) or Tape(arena.data_ptr())
-            self._tape.move_to(arena.data_ptr())
+            self._base = arena.data_ptr()
+            self._own = _kept.pop(self._key, None) or _Recordings(Tape(self._base), {})
+            self._own.tape.move_to(self._base)
             self._stream = torch.cuda.current_stream(arena.device)
 
     def play(self, index: int) -> bool:
         """Launches a step again, if it was recorded."""
-        if self._tape is None or index not in self._tape.takes:
+        if self._own is None or index not in self._own.tape.takes:
             return False
-        self._tape.play(index, self._stream)
+        self._own.tape.play(index, self._stream)
         return True
 
     def record(self, index: int, step: steps.Step) -> AbstractContextManager[None]:
@@ -43,10 +55,48 @@ class Replay:
         ours = isinstance(step, steps.Normalise | steps.Copy | steps.Accumulate | steps.Finish) or (
             isinstance(step, steps.Convolve) and step.jobs[0].shape.backend in TENSOR_CORE
         )
-        return self._tape.record(index) if ours and self._tape else nullcontext()
+        return self._own.tape.record(index) if ours and self._own else nullcontext()
+
+    def play_packing(self, step: steps.Pack, layers: Layers) -> bool:
+        """Packs a filter again, from its layers' present values, if they lie where they did."""
+        found = self._own.packings.get(step.outputs[0].buffer) if self._own else None
+        if found is None or found[0] != _places(layers):
+            return False
+        found[1].move_to(self._base)
+        found[1].play(0, self._stream)
+        return True
+
+    @contextmanager
+    def record_packing(
+        self, step: steps.Pack, layers: Layers, values: FilterValues
+    ) -> Iterator[None]:
+        """Records the packing of a filter that is read straight from its layers."""
+        alone = len(step.outputs) == 1 and step.shape.backend in TENSOR_CORE
+        if not (self._own and alone and _is_view(values, layers)):
+            yield
+            return
+        tape = Tape(self._base)
+        with tape.record(0):
+            yield
+        self._own.packings[step.outputs[0].buffer] = _places(layers), tape
 
     def keep(self) -> None:
-        if self._tape is not None:
-            _tapes[self._key] = self._tape
-            for key in list(_tapes)[:-_KEPT_PLANS]:
-                del _tapes[key]
+        if self._own is not None:
+            _kept[self._key] = self._own
+            for key in list(_kept)[:-_KEPT_PLANS]:
+                del _kept[key]
+
+
+def _tensors(layers: Layers) -> list[Tensor]:
+    return [tensor for pair in layers.values() for tensor in pair if tensor is not None]
+
+
+def _places(layers: Layers) -> object:
+    return [(tensor.data_ptr(), tensor.dtype, tensor.stride()) for tensor in _tensors(layers)]
+
+
+def _is_view(values: FilterValues, layers: Layers) -> bool:
+    storages = {tensor.untyped_storage().data_ptr() for tensor in _tensors(layers)}
+    return (values.bias is None or values.bias.is_contiguous()) and all(
+        tensor is None or tensor.untyped_storage().data_ptr() in storages for tensor in values
+    )

@@ -20,7 +20,7 @@ def _with(program: Program, index: int, stage: Conv | Input) -> Program:
 
 
 def _convs(program: Program) -> list[tuple[int, Conv]]:
-    return [(index, s) for index in program.live() if isinstance(s := program.stages[index], Conv)]
+    return [(index, s) for index in program.live if isinstance(s := program.stages[index], Conv)]
 
 
 def _is_plain(conv: Conv) -> bool:
@@ -63,7 +63,7 @@ def _absorb_skips(program: Program) -> Program:
 
 def _unfold_thin_input(program: Program) -> Program:
     """Three channels would leave most of every 32-channel chunk empty; 27 fill it."""
-    readers = [index for index in program.live() if 0 in program.sources(index)]
+    readers = [index for index in program.live if 0 in program.sources(index)]
     index, conv = readers[0], program.stages[readers[0]]
     if (
         len(readers) > 1

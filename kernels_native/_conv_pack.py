@@ -12,10 +12,13 @@ from . import _winograd
 from ._conv_tiles import CHUNK, Pipeline, Plane, choose_tile, pipeline, planes
 from ._frames import FilterShape, FilterValues, ceil_div
 from ._launch import DTYPE_CODES, address, launch
+from ._tape import pointers_in
 from ._variants import ConvTile
 
 _SOURCE = struct.Struct("<Q3q6iI" + "iII" * 9)
 _PARAMS = struct.Struct(f"<{_SOURCE.size}s{_SOURCE.size}s3Q4iIi18f")
+# Only the two destinations move with a tape.
+_POINTERS = pointers_in(f"<{2 * _SOURCE.size}x2Q")
 _AFFINE_ROWS = 5
 
 
@@ -80,7 +83,7 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
         *[0.0] * (18 - len(transform)),
     )
     blocks = where.channel_tiles * where.tile.channels
-    launch("halo_conv_pack", data.device, (blocks, 1, 1), 256, params)
+    launch("halo_conv_pack", data.device, (blocks, 1, 1), 256, params, pointers=_POINTERS)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """Records launches, so that a plan's later runs skip the Python that built their parameters.
 
-Everything a recorded launch points at must lie in one allocation. When that moves, so do the
-recorded addresses: each launcher says which words of its parameters they are.
+A tape belongs to one allocation. When that moves, so do the recorded addresses within it: each
+launcher says which words of its parameters they are. Any other address is played as it was.
 """
 
 from __future__ import annotations

@@ -36,23 +36,31 @@ def replaces_methods(model: Any) -> bool:
 
 def in_layers(model: torch.nn.Module, padding_modes: Mapping[str, str]) -> str | None:
     """The tree is shared, so this can change at any time: ask for each call, once it is loaded."""
-    for name, module in model.named_modules():
+    # named_modules takes several times as long, which a single image's time shows.
+    found = [("", model)]
+    for name, module in found:
         own, kind = vars(module), type(module)
         if name and not kind.__module__.startswith(("comfy.", "torch.")):
             change = f"replaced {name} with its {kind.__name__}"
-        elif module._forward_hooks or module._forward_pre_hooks:
+        elif own["_forward_hooks"] or own["_forward_pre_hooks"]:
             change = f"hooked {name or 'the model'}"
-        elif any(_is_foreign(module, method) for method in _LAYER_METHODS if method in own):
+        elif not own.keys().isdisjoint(_LAYER_METHODS) and _has_foreign_code(module):
             change = f"replaced the code of {name or 'the model'}"
         elif own.get("padding_mode", "zeros") != padding_modes.get(name, "zeros"):
             change = f"given {name} {own.get('padding_mode')} padding"
         else:
+            for part, child in own["_modules"].items():
+                if child is not None:
+                    found.append((f"{name}.{part}" if name else part, child))
             continue
         return f"another node has {change}, and Halo would bypass that"
     return None
 
 
-def _is_foreign(module: torch.nn.Module, method: str) -> bool:
+def _has_foreign_code(module: torch.nn.Module) -> bool:
     """A pack that undoes its patch may leave the class's own method on the instance."""
-    own = getattr(type(module), method, None)
-    return own is None or getattr(vars(module)[method], "__func__", None) is not own
+    return any(
+        getattr(vars(module)[method], "__func__", None) is not getattr(type(module), method, False)
+        for method in _LAYER_METHODS
+        if method in vars(module)
+    )

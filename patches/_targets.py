@@ -47,7 +47,7 @@ def choose(
             notes.append("full precision is used, because fp16 accumulation is no faster here")
 
     if backend.name in TENSOR_CORE:
-        convs = [s for index in program.live() if isinstance(s := program.stages[index], Conv)]
+        convs = [s for index in program.live if isinstance(s := program.stages[index], Conv)]
         # The rest are thin or small, and not worth the seconds that timing them would take.
         shapes = {
             target.filter_shape(program, conv)

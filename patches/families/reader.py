@@ -80,7 +80,8 @@ def family(name: str, decode: Callable[[], Half], encode: Callable[[], Half]) ->
 
 
 def padding_modes(model: torch.nn.Module) -> dict[str, str]:
-    modes = {name: vars(module).get("padding_mode") for name, module in model.named_modules()}
+    modules = model.named_modules(remove_duplicate=False)
+    modes = {name: vars(module).get("padding_mode") for name, module in modules}
     return {name: mode for name, mode in modes.items() if mode}
 
 

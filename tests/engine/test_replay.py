@@ -35,7 +35,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(_conv_launch, "card", lambda index: _launch.Card("card", 90, 132))
     for module in (_conv_launch, _tape):
         monkeypatch.setattr(module, "tensor_map", tensor_map)
-    monkeypatch.setattr(replay, "_tapes", {})
+    monkeypatch.setattr(replay, "_kept", {})
     return made
 
 
@@ -64,5 +64,30 @@ def test_a_moved_tape_launches_what_a_first_run_would(launches, monkeypatch, bac
     with monkeypatch.context() as replaying:
         replaying.delattr(_conv_launch, "convolve")
         moved = launched_in("second")
-    replay._tapes.clear()
+    replay._kept.clear()
     assert moved == launched_in("second") != first
+
+
+def test_filters_are_packed_from_where_the_weights_lie_now(launches):
+    model = seeded_vae("wan21", dim=16, dtype=HALF, device="cpu").first_stage_model
+    program, size = recognise(model).encode.program, Size(1, 16, 16)
+    plan = draft(Call(program, size, 1, Target(Backend("mma"), HALF, HALF, 4)), Cuts()).finish(None)
+    layer, weights = model.encoder.middle[0].residual[2], HostWeights(model, CPU, HALF)
+    result, others = torch.empty(1, *output_size(program, size), program.output.channels), []
+
+    def packed_from(weight):
+        """For each launch that reads `weight`: where in it, and where it writes in the arena."""
+        launches.clear()
+        run(plan, weights, CPU, torch.zeros(1, *size, 3), into(result))
+        (kept,) = replay._kept.values()
+        others.append(torch.empty(plan.placement.arena_bytes, dtype=torch.uint8))  # moves the next
+        ends = [struct.unpack_from("<Q328xQ", each[5]) for each in launches if "pack" in each[0]]
+        places = [(source - weight.data_ptr(), to - kept.tape._base) for source, to in ends]
+        return [place for place in places if 0 <= place[0] < weight.nbytes]
+
+    old = layer.weight
+    first = packed_from(old)
+    assert len(first) == 1 and packed_from(old) == first
+    assert any(kept.packings for kept in replay._kept.values())
+    layer.weight = torch.nn.Parameter(old.clone())
+    assert packed_from(old) == [] and packed_from(layer.weight) == first

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfy_halo.engine import steps
-from comfy_halo.engine.filters import derive, derive_bytes
+from comfy_halo.engine.filters import borrow, derive, derive_bytes
 from comfy_halo.engine.program import Size
 from comfy_halo.engine.schedule import Cuts, schedule
 from comfy_halo.engine.target import Target
@@ -51,6 +51,6 @@ def test_the_widest_layers(family, operation):
     declared = max(derive_bytes(step.conv, step.shape) for step in packs)
     for conv, recipe, shape, _ in packs:
         with _Peak(known) as peak, ExitStack() as held:
-            for _values in derive(conv, recipe, shape, weights, held):
+            for _values in derive(conv, recipe, shape, borrow(conv, weights, held)):
                 pass
         assert peak.bytes <= declared, conv.layers

@@ -1,6 +1,8 @@
 """The `full` promise, on the real widths with seeded weights, against stock ComfyUI in fp32."""
 
 import functools
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -73,6 +75,33 @@ def test_a_small_budget_keeps_the_promise_and_the_budget(family, operation, back
     assert torch.cuda.max_memory_allocated() - before <= _records.latest()["peak_bytes"] <= budget
     assert torch.cuda.memory_allocated() == before
     assert result_psnr(operation, result, exact) >= min(stock_psnr - 1, 65)
+
+
+def test_memory_that_cannot_be_pinned_gives_the_same_bits(monkeypatch, caplog):
+    stock, x, _, _ = _case("seedvr2", False, "decode", FRAMES)
+    patch_vae(stock).decode(x)
+    patched = patch_vae(stock, vram_budget_gb=0.5 * _records.latest()["peak_bytes"] / 2**30)
+    expected = patched.decode(x)
+    runtime, turns = torch.cuda.cudart(), itertools.count()
+
+    def every_other(address, size, flags):
+        return runtime.cudaHostRegister(address, size if next(turns) % 2 else 0, flags)
+
+    refusing = mock.Mock(wraps=runtime, cudaHostRegister=every_other)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: refusing)
+    assert torch.equal(patched.decode(x), expected)
+    assert "could not be pinned" in caplog.text
+
+
+def test_weights_changed_in_place_are_packed_anew():
+    stock, latent = seeded_vae("wan21", dim=32), seeded_latent(1, 8, 8)
+    patched = patch_vae(stock)
+    before = patched.decode(latent)
+    stock.first_stage_model.decoder.middle[0].residual[2].weight.neg_()
+    expected = stock.decode(latent)
+    assert (
+        worst_frame_psnr(before, expected) < 35 < worst_frame_psnr(patched.decode(latent), expected)
+    )
 
 
 def test_fp16_accumulation(monkeypatch, record_property):
