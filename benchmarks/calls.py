@@ -1,6 +1,7 @@
 """Whole `vae.decode` and `vae.encode` calls, CPU tensor to CPU tensor: stock and each back end."""
 
 import functools
+import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,10 +41,17 @@ def psnr(operation: str, result: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def run(cases: tuple[Case, ...] = LARGE) -> Iterator[dict[str, Any]]:
-    backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma", "cudnn"]
+    ours = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma"]
     for case in cases:
+        backends = ours + ["cudnn"] * (case in LARGE)
         for operation in ("decode", "encode"):
             yield from _compare(case, operation, backends)
+
+
+def _at_new_sizes(call: Any, case: Case, operation: str) -> float:
+    """The median of first calls at three nearby sizes, for which nothing is planned yet."""
+    inputs = [case._replace(width=case.width + more).input(operation) for more in (-16, 16, 32)]
+    return round(statistics.median(timing.timed(lambda x=x: call(x))[0] for x in inputs), 4)
 
 
 def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[str, Any]]:
@@ -53,9 +61,8 @@ def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[s
     comfy.model_management.unload_all_models()
 
     for name in ("stock", *backends):
-        work = functools.partial(
-            getattr(stock if name == "stock" else patch_vae(stock), operation), x
-        )
+        call = getattr(stock if name == "stock" else patch_vae(stock), operation)
+        work = functools.partial(call, x)
         with timing.backend(backends[0] if name == "stock" else name):
             row, result = timing.whole_call(work, 3 if large else 7)
             row = {"case": str(case), "operation": operation, "runner": name} | row
@@ -70,6 +77,8 @@ def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[s
                 row["speedup"] = round(stock_seconds / row["seconds"], 2)
                 row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
                 row["route"], row["plan"] = record["route"], record["plan"]
-            if large and name not in ("stock", "cudnn"):
+            if not large:
+                row["new_size_seconds"] = _at_new_sizes(call, case, operation)
+            elif name not in ("stock", "cudnn"):
                 row["gpu_milliseconds"] = timing.where_time_goes(work)
         yield row

@@ -39,6 +39,7 @@ def _peak_gib(work: Callable[[], torch.Tensor]) -> float:
 def _layer(m: int, n: int, k: int) -> dict[str, Any]:
     """TOP/s, with the quantization of activations and the bias included."""
     import comfy_kitchen as kitchen
+    from halo_support.diffusion import seeded_block
 
     from comfy_halo.kernels_native import fp8_linear, int8_linear
 
@@ -62,10 +63,19 @@ def _layer(m: int, n: int, k: int) -> dict[str, Any]:
         for ours in _backends():
             with backend(ours):
                 row[name][ours] = rate(int8_linear, *arguments)
-    row["fp8"] = {"stock": rate(stock_fp8)}
-    for ours in _backends():
-        with backend(ours):
-            row["fp8"][ours] = rate(fp8_linear, x, weight_fp8, one, bias)
+
+    def build(operations: Any) -> torch.nn.Module:
+        return torch.nn.Sequential(operations.Linear(k, n, device="cuda", dtype=BF16))
+
+    # Every fp8 form has the same product, so they take turns, to share the card's heat.
+    layer, turns = seeded_block(build, "fp8", BF16, "cuda"), []
+    for _ in range(3):
+        turn = [rate(stock_fp8), rate(fp8_linear, x, weight_fp8, one, bias), rate(layer, x)]
+        with _patched(layer):
+            turns.append([*turn, rate(layer, x)])
+    rates = [statistics.median(each) for each in zip(*turns, strict=True)]
+    row["fp8"] = {"stock": rates[0], "halo": rates[1]}
+    row["fp8_layer"] = {"stock": rates[2], "halo": rates[3]}
     return row
 
 
@@ -141,9 +151,10 @@ def run() -> dict[str, Any]:
             ours: round(
                 statistics.geometric_mean(row[form][ours] / row[form]["stock"] for row in layers), 3
             )
-            for ours in _backends()
+            for ours in layers[0][form]
+            if ours != "stock"
         }
-        for form in ("int8", "convrot", "int8_one_scale", "fp8")
+        for form in ("int8", "convrot", "int8_one_scale", "fp8", "fp8_layer")
     }
     return {
         "comfy_kitchen": metadata.version("comfy-kitchen"),
