@@ -10,7 +10,7 @@ from functools import cache
 from torch import Tensor
 
 from . import _winograd
-from ._frames import NormJob, NormShape, ceil_div, first_frame
+from ._frames import NormJob, NormShape, ceil_div, first_frame, round_up
 from ._launch import address, addresses, launch, layout
 from ._tape import pointers_in
 
@@ -48,7 +48,7 @@ def _block(channels: int) -> tuple[int, int]:
 def normalise(job: NormJob) -> None:
     source, out = first_frame(job.inputs), first_frame(job.outputs)
     run = job.frames + 2 if job.frames > 1 else 1
-    pixels, threads = _block(source.shape[2])
+    pixels, threads = _block(round_up(source.shape[2], 32))
     columns = ceil_div(out.shape[1], pixels * (4 if run == 1 else 1))
     if run > 1 and not job.shape.silu:
         raise ValueError("the Winograd form of the norm always applies SiLU")

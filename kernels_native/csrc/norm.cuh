@@ -65,40 +65,61 @@ struct Norm {
     return at < 0 ? -at : 2 * size - 2 - at;
   }
 
-  // Each item's 1 / root mean square over its pixel's channels, summed in a fixed order.
+  // Sums over a pair of lanes: `first` in the one whose `bit` is clear, and `second` in the other.
+  HALO_DEVICE static float trade(float first, float second, int bit) {
+    const bool upper = threadIdx.x & bit;
+    return (upper ? second : first) + __shfl_xor_sync(kFullWarp, upper ? first : second, bit);
+  }
+
+  // Each item's 1 / root mean square over its pixel's channels, summed in a fixed order. The four
+  // lanes of a quad share the items out, and only pixels that straddle warps meet at a barrier.
   template <bool kIsBFloat>
   HALO_DEVICE static void rms_scales(const Params& p, const Vector (&vectors)[kItems], int lanes,
-                                     int pixel, int pixels, float (&scales)[kItems]) {
-    __shared__ float partial[kItems][kThreads + 1], total[kItems * kThreads];
+                                     int pixel, float (&scales)[kItems]) {
+    float sums[kItems] = {};
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
-      float sum = 0;
       HALO_UNROLL for (int i = 0; i < 4; ++i) {
         float low, high;
         unpack_pair<kIsBFloat>(vectors[item].pair[i], low, high);
-        sum = fmaf(low, low, fmaf(high, high, sum));
+        sums[item] = fmaf(low, low, fmaf(high, high, sums[item]));
       }
-      partial[item][threadIdx.x] = sum;
     }
-    __syncthreads();
-    for (int task = threadIdx.x; task < kItems * pixels; task += blockDim.x) {
-      const float* from = partial[task % kItems] + task / kItems * lanes;
-      float sum = 0;
-      _Pragma("unroll 4") for (int i = 0; i < lanes; ++i) sum += from[i];
-      total[task] = rsqrtf(fmaxf(__fdividef(sum, p.channels) + p.eps, p.floor * p.floor));
+    constexpr int kOwn = (kItems + 3) / 4;
+    float own[kOwn] = {trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2)};
+    if constexpr (kOwn > 1) {
+      own[1] = trade(sums[4], sums[5], 1);
+      own[1] += __shfl_xor_sync(kFullWarp, own[1], 2);
     }
-    __syncthreads();
+    const int span = min(lanes & -lanes, 32);
+    HALO_UNROLL for (int bit = 4; bit < 32; bit *= 2) {
+      if (bit >= span) break;
+      HALO_UNROLL for (int k = 0; k < kOwn; ++k) own[k] += __shfl_xor_sync(kFullWarp, own[k], bit);
+    }
+    if (span < lanes) {
+      __shared__ float spans[kThreads][kOwn];
+      HALO_UNROLL for (int k = 0; k < kOwn; ++k) spans[threadIdx.x][k] = own[k], own[k] = 0;
+      __syncthreads();
+      HALO_NO_UNROLL for (int i = threadIdx.x % 4; i < lanes; i += span) {
+        HALO_UNROLL for (int k = 0; k < kOwn; ++k) own[k] += spans[pixel * lanes + i][k];
+      }
+    }
+    HALO_UNROLL for (int k = 0; k < kOwn; ++k)
+      own[k] = rsqrtf(fmaxf(__fdividef(own[k], p.channels) + p.eps, p.floor * p.floor));
     HALO_UNROLL for (int item = 0; item < kItems; ++item)
-      scales[item] = total[pixel * kItems + item];
+      scales[item] = __shfl_sync(kFullWarp, own[item / 4], item % 4, 4);
   }
 
   template <bool kInBFloat, bool kOutBFloat>
   HALO_DEVICE static void process(const Params& p) {
-    const int lanes = p.channels / 8, pixels = blockDim.x / lanes;
-    const int pixel = threadIdx.x / lanes, channel = 8 * (threadIdx.x - pixel * lanes);
+    // A pixel takes whole quads of lanes. A spare lane acts as if it lay beyond the frame.
+    const int lanes = (p.channels + 31) / 32 * 4, pixels = blockDim.x / lanes;
+    const int pixel = threadIdx.x / lanes, lane = threadIdx.x - pixel * lanes;
+    const bool spare = 8 * lane >= p.channels;
+    const int channel = spare ? 0 : 8 * lane, first_column = spare ? p.out_width : pixel;
     const int y = source_of(int(blockIdx.y) - p.top, p.height, p.border);
     auto frame_of = [&](int item) { return kFrames == 1 ? blockIdx.z : item; };
     auto column_of = [&](int item) {
-      return int(kFrames == 1 ? blockIdx.x * kItems + item : blockIdx.x) * pixels + pixel;
+      return int(kFrames == 1 ? blockIdx.x * kItems + item : blockIdx.x) * pixels + first_column;
     };
 
     Vector vectors[kItems];
@@ -113,7 +134,7 @@ struct Norm {
 
     float means[kItems], scales[kItems];
     HALO_UNROLL for (int item = 0; item < kItems; ++item) means[item] = 0, scales[item] = 1;
-    if (p.kind == kRmsNorm) rms_scales<kInBFloat>(p, vectors, lanes, pixel, pixels, scales);
+    if (p.kind == kRmsNorm) rms_scales<kInBFloat>(p, vectors, lanes, pixel, scales);
 
     HALO_UNROLL for (int quad = 0; quad < 2; ++quad) {
       const int first = channel + 4 * quad;

@@ -59,6 +59,17 @@ def test_padding_into_a_view(device, op, mode, silu):
     assert_rounded(out, exact)
 
 
+@pytest.mark.parametrize("channels", [8, 16, 40, 200, 264, 640, 1024, 2040])
+def test_rms_at_widths_that_do_not_fill_their_lanes(device, channels):
+    x = channels_last(1, channels, 2, 5, 71, dtype=HALF, device=device) + 1
+    (weight, bias), pad = _affine(channels, device), (2, 1, 1, 0, 0)
+    exact = _exact(rms_norm_silu_pad3d, x, weight, bias, pad, "reflect")
+    whole, out = poisoned_window(exact.shape, HALF, device)
+    rms_norm_silu_pad3d(x, weight, bias, pad=pad, out=out)
+    assert_only_view_written(whole, out)
+    assert_rounded(out, exact)
+
+
 def test_no_weight_only_pads(device):
     x = channels_last(1, 24, 2, 5, 6, dtype=BFLOAT, device=device)
     padded = group_norm_silu_pad3d(x, pad=(1, 1, 1, 1, 1), silu=False)
