@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,32 +51,11 @@ class Card:
     shared_bytes: int
 
 
-class _ClusterAttribute(ctypes.Structure):
-    """CUlaunchAttribute: an id, then a 64-byte union, here holding a cluster's dimensions."""
-
-    _fields_ = (
-        ("id", c_int),
-        ("_padding", c_int),
-        ("x", c_uint),
-        ("y", c_uint),
-        ("z", c_uint),
-        ("_unused", c_uint),
-        ("_rest", c_uint64 * 6),
-    )
-
-
-class _LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig."""
-
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", POINTER(_ClusterAttribute)),
-        ("attribute_count", c_uint),
-    )
-
+# CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. Packing it takes a
+# fraction of the time that a ctypes structure does.
+_LAUNCH_CONFIG = struct.Struct("=7I4x2QI4x")
+# CUlaunchAttribute: an id, then a 64-byte union, here holding a cluster's dimensions.
+_CLUSTER_ATTRIBUTE = struct.Struct("=i4x3I52x")
 
 _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuInit": (c_uint,),
@@ -93,8 +73,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "cuFuncGetAttribute": (POINTER(c_int), c_int, c_void_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p),
-    "cuLaunchKernelEx": (POINTER(_LaunchConfig), c_void_p, POINTER(c_char_p), c_void_p),
+    "cuLaunchKernelEx": (c_char_p, c_void_p, POINTER(c_char_p), c_void_p),
     "cuTensorMapEncodeTiled": (
         *(c_void_p, c_int, c_uint32, c_void_p),
         *(POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint32), POINTER(c_uint32)),
@@ -209,6 +188,12 @@ def allow_shared_memory(function: int, total_bytes: int) -> None:
     _call("cuFuncSetAttribute", function, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES, dynamic_bytes)
 
 
+@functools.cache
+def _cluster_attribute(cluster: int) -> ctypes.Array[ctypes.c_char]:
+    packed = _CLUSTER_ATTRIBUTE.pack(_LAUNCH_CLUSTER_DIMENSION, cluster, 1, 1)
+    return ctypes.create_string_buffer(packed)
+
+
 def launch(
     function: int,
     grid: tuple[int, int, int],
@@ -224,19 +209,15 @@ def launch(
     """
     if len(params) > _MAX_PARAMETER_BYTES:
         raise ValueError(f"params is {len(params)} bytes; the limit is {_MAX_PARAMETER_BYTES}")
-    library = _library_with_context()
+    attributes = (ctypes.addressof(_cluster_attribute(cluster)), 1) if cluster > 1 else (0, 0)
+    config = _LAUNCH_CONFIG.pack(*grid, threads, 1, 1, shared_bytes, stream, *attributes)
     # Passed by reference, this pointer is the driver's array of one pointer for each argument.
     arguments = c_char_p(params)
-    if cluster == 1:
-        x, y, z = grid
-        code = library.cuLaunchKernel(
-            function, x, y, z, threads, 1, 1, shared_bytes, stream, arguments, None
-        )
-    else:
-        attribute = ctypes.pointer(_ClusterAttribute(_LAUNCH_CLUSTER_DIMENSION, 0, cluster, 1, 1))
-        config = _LaunchConfig(tuple(grid), (threads, 1, 1), shared_bytes, stream, attribute, 1)
-        code = library.cuLaunchKernelEx(config, function, arguments, None)
-    if code:
+    library = _library()
+    # A refused launch has done nothing, and may only lack a context.
+    if library.cuLaunchKernelEx(config, function, arguments, None) and (
+        code := _library_with_context().cuLaunchKernelEx(config, function, arguments, None)
+    ):
         shape = f"grid {grid}, cluster {cluster}, {threads} threads, {shared_bytes} shared bytes"
         raise _error(library, f"a kernel launch ({shape})", code)
 

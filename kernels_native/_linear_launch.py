@@ -43,7 +43,7 @@ def _announce_copy(what: str) -> None:
 
 
 def _row_bytes(matrix: Tensor) -> int:
-    return matrix.stride(0) * matrix.element_size()
+    return matrix.stride()[0] * matrix.element_size()
 
 
 def _is_aligned(matrix: Tensor, columns: int) -> bool:
@@ -65,7 +65,7 @@ def aligned(layer: Layer) -> Layer:
     """The layer with its parameters as the kernels read them; usually the very same tensors."""
     weight, scale, bias, group, input_scale = layer
     rows, columns = weight.shape
-    if not (_is_aligned(weight, 16) and columns <= weight.stride(0) < _MAX_WEIGHT_STRIDE):
+    if not (_is_aligned(weight, 16) and columns <= weight.stride()[0] < _MAX_WEIGHT_STRIDE):
         _announce_copy("weight, whose rows are not aligned runs of 16")
         padded = weight.new_zeros((rows, round_up(columns, 16)), dtype=torch.int8)
         weight = padded.view(weight.dtype)[:, :columns].copy_(weight)

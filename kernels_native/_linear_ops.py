@@ -57,7 +57,7 @@ def int8_linear(
         check_group("convrot_groupsize", convrot_groupsize)
     layer = Layer(weight, weight_scale, bias, convrot_groupsize if convrot else 0)
     activation = Activation(input_act or "none", input_act_weight, input_act_eps)
-    return _call((x, *layer, *activation, residual, residual_scale), out, out_dtype)
+    return _call(x, layer, activation, residual, residual_scale, out, out_dtype)
 
 
 def fp8_linear(
@@ -80,7 +80,7 @@ def fp8_linear(
         raise TypeError(f"weight must be float8_e4m3fn, not {weight.dtype}")
     layer = Layer(weight, weight_scale, bias, 0, input_scale)
     activation = Activation(input_act or "none", input_act_weight, input_act_eps)
-    return _call((x, *layer, *activation, residual, residual_scale), out, out_dtype)
+    return _call(x, layer, activation, residual, residual_scale, out, out_dtype)
 
 
 def dequantize_int8_convrot_weight(
@@ -119,19 +119,26 @@ def _check_out_dtype(out: Tensor | None, out_dtype: torch.dtype | None) -> None:
             raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
 
 
-def _call(arguments: tuple[Any, ...], out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+def _call(
+    x: Tensor,
+    layer: Layer,
+    activation: Activation,
+    added: Tensor | None,
+    gate: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
     _check_out_dtype(out, out_dtype)
     if out is not None:
-        torch.ops.halo.quantized_linear_out(*arguments, out)
+        torch.ops.halo.quantized_linear_out(x, *layer, *activation, added, gate, out)
         return out
     dtype = out_dtype or torch.bfloat16
-    x = arguments[0]
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.requires_grad or x.is_meta:
-        result: Tensor = torch.ops.halo.quantized_linear(*arguments, dtype)
+        result: Tensor = torch.ops.halo.quantized_linear(x, *layer, *activation, added, gate, dtype)
         return result
     # The dispatcher takes about as long as a small layer does.
-    out = _allocate(*arguments, dtype)
-    _run(*arguments, out, is_fresh=True)
+    out = x.new_empty(_check(x, layer, activation, added, gate), dtype=dtype)
+    _compute(x, layer, activation, added, gate, out)
     return out
 
 
@@ -144,9 +151,19 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
-def _run(x: Tensor, *others: Any, is_fresh: bool = False) -> None:
+def _run(x: Tensor, *others: Any) -> None:
     layer, activation = Layer(*others[:5]), Activation(*others[5:8])
     added, gate, out = others[8:]
+    shape = _check(x, layer, activation, added, gate)
+    inputs = {"x": x, "weight": layer.weight, "weight_scale": layer.scale, "bias": layer.bias}
+    check_out(out, shape, inputs | {"residual": added, "residual_scale": gate}, "residual")
+    _compute(x, layer, activation, added, gate, out)
+
+
+def _check(
+    x: Tensor, layer: Layer, activation: Activation, added: Tensor | None, gate: Tensor | None
+) -> tuple[int, ...]:
+    """Returns the result's shape."""
     device = x.device
     check_layer(layer, device)
     columns, depth = layer.weight.shape
@@ -158,12 +175,20 @@ def _run(x: Tensor, *others: Any, is_fresh: bool = False) -> None:
         if added is None:
             raise ValueError("residual_scale is given without residual")
         check_values("residual_scale", gate, (columns,), device)
-    if not is_fresh:
-        inputs = {"x": x, "weight": layer.weight, "weight_scale": layer.scale, "bias": layer.bias}
-        check_out(out, shape, inputs | {"residual": added, "residual_scale": gate}, "residual")
+    return shape
+
+
+def _compute(
+    x: Tensor,
+    layer: Layer,
+    activation: Activation,
+    added: Tensor | None,
+    gate: Tensor | None,
+    out: Tensor,
+) -> None:
     if not out.numel():
         return
-
+    device, depth = x.device, layer.weight.shape[1]
     matrix = _as_matrix(out)
     residual = None if added is None else Residual(_as_matrix(added), gate)
     with on_device(device):
@@ -176,7 +201,7 @@ def _run(x: Tensor, *others: Any, is_fresh: bool = False) -> None:
             quantized.scales.zero_()
         backend.multiply(quantized, layer, residual, matrix)
     if matrix is not out and matrix.data_ptr() != out.data_ptr():
-        out.copy_(matrix.view(shape))
+        out.copy_(matrix.view(out.shape))
 
 
 def _allocate_weight(weight: Tensor, scale: Tensor, group: int, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_NOTHING = contextlib.nullcontext()
 _OVERLAP_SEARCH_LIMIT: Any = 100_000  # NumPy's annotations leave out the limits that it takes
 
 
@@ -115,5 +116,7 @@ def frames_of(view: Tensor) -> list[Tensor]:
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    # An index is quicker to enter than a device, which a small layer's time shows.
-    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
+    # Entering the device that is already current takes time, which a small layer's shows.
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return _NOTHING
+    return torch.cuda.device(device.index)

@@ -133,13 +133,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream,
-                        void** params, void** extra) {
-  const CUlaunchConfig config = {x, y, z, block_x, block_y, block_z, shared, stream};
-  return cuLaunchKernelEx(&config, function, params, extra);
-}
-
 // For rank 3, the map is the address, then dims, strides, box and element strides.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* address, const cuuint64_t* dims, const cuuint64_t* strides,
