@@ -23,13 +23,11 @@ from ..kernels_native._frames import (
 from . import steps, torch_steps
 from .filters import Weights, borrow, derive
 from .plan import Plan
-from .program import depth
 from .replay import Replay
 from .spill import Spill
 from .steps import Buffer, View, Views
 from .transfer import Sink, Source
-
-_VECTOR_BYTES = 2 << 20
+from .vectors import VECTOR_BYTES, Vectors
 
 
 def execute(
@@ -67,8 +65,7 @@ class _Executor:
         self.input_values = ValueMap(scale * own.scale, offset * own.scale + own.offset)
         self.output_values = values[1]
         # The norms' vectors follow the buffers, so that a recorded launch points nowhere else.
-        self.vectors_end = round_up(plan.placement.arena_bytes, steps.ALIGNMENT)
-        size = self.vectors_end + _VECTOR_BYTES
+        size = round_up(plan.placement.arena_bytes, steps.ALIGNMENT) + VECTOR_BYTES
         self.arena = torch.empty(size, dtype=torch.uint8, device=source.device)
         self.typed = cache(self.arena.view)
         self.not_finite = self.arena.new_zeros(1, dtype=torch.int32)
@@ -76,19 +73,18 @@ class _Executor:
         self.replay = Replay(plan, self.arena)
         self.offsets: dict[Buffer, int] = {}
         self.tensors: dict[tuple[object, ...], Tensor] = {}
-        self.vectors: dict[str | None, Sequence[Tensor | None]] = {None: (None, None)}
 
     def run(self, on_progress: Callable[[float], None]) -> bool:
         if self.plan.placement.host_bytes:
             self.spill = Spill(self.plan.placement, self.arena, self.offsets)
+        room = self.arena[-VECTOR_BYTES:].view(torch.float32)
+        self.vectors = Vectors(self.plan.program, self.weights, room)
         count, replay = len(self.plan.steps), self.replay
         for index, step in enumerate(self.plan.steps):
             moves = self.plan.placement.moves[index]
             self.offsets.update(moves.places)
             if self.spill:
                 self.spill.before(index, moves)
-            if isinstance(step, steps.Normalise):
-                self.affine(step.norm.layer)
             if not replay.play(index):
                 with replay.record(index, step):
                     _HANDLERS[type(step)](self, step)
@@ -118,19 +114,6 @@ class _Executor:
 
     def frames(self, views: Views) -> list[Tensor | None]:
         return [view and self.tensor(view) for view in views]
-
-    def affine(self, layer: str | None, with_weight: bool = True) -> Sequence[Tensor | None]:
-        """A layer's weight and bias, flat and in fp32."""
-        if layer is not None and layer not in self.vectors:
-            with self.weights.layer(layer) as (weight, bias):
-                pair = weight if with_weight else None, bias
-                self.vectors[layer] = [None if v is None else self.keep_vector(v) for v in pair]
-        return self.vectors[layer]
-
-    def keep_vector(self, values: Tensor) -> Tensor:
-        start = self.vectors_end // 4
-        self.vectors_end += round_up(4 * values.numel(), 16)
-        return self.typed(torch.float32)[start : start + values.numel()].copy_(values.flatten())
 
     def pack(self, step: steps.Pack) -> None:
         with ExitStack() as held:
@@ -174,7 +157,7 @@ class _Executor:
             torch_steps.pool(step.pool, self.frames(cell), residual, self.tensor(out))
 
     def normalise(self, step: steps.Normalise) -> None:
-        gain, shift = self.affine(step.norm.layer)
+        gain, shift = self.vectors.affine(step.norm.layer)
         inputs, outputs = self.frames(step.inputs), self.frames(step.outputs)
         form = self.frames(step.stats), step.frames, step.padding, step.border
         self.backend.normalise(NormJob(step.norm.shape, inputs, outputs, gain, shift, *form))
@@ -206,9 +189,7 @@ class _Executor:
             torch_steps.attend(frame, frame, [out])
 
     def emit(self, step: steps.Emit) -> None:
-        output = self.plan.program.output
-        bias = self.affine(output.bias_layer, with_weight=False)[1]
-        bias = None if bias is None else bias[: depth(output)]
+        output, bias = self.plan.program.output, self.vectors.output_bias
         inputs = [self.frames(taps) for taps in step.inputs]
         with self.sink.receive(step.clip, step.frames, step.rows) as out:
             cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None

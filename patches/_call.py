@@ -148,7 +148,7 @@ class Work:
     ) -> None:
         """``destination`` is asked for each attempt, and told whether its result is final."""
         half, plan = self.patch.half(self.operation), grant.plan
-        if problem := _foreign.in_layers(self.model, self.patch.padding_modes):
+        if problem := _foreign.in_layers(self.model, self.operation, self.patch.padding_modes):
             raise Declined(problem)
         if problem := _guard.disagreement(
             self.model, self.operation, half, plan.target, self.device

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _METHODS = ("decode", "encode")
+_OTHER_HALF = {"decode": "encoder", "encode": "decoder"}
 _LAYER_METHODS = ("forward", "_conv_forward", "forward_comfy_cast_weights")
 
 
@@ -34,7 +35,9 @@ def replaces_methods(model: Any) -> bool:
     return any(name in vars(model) for name in _METHODS)
 
 
-def in_layers(model: torch.nn.Module, padding_modes: Mapping[str, str]) -> str | None:
+def in_layers(
+    model: torch.nn.Module, operation: str, padding_modes: Mapping[str, str]
+) -> str | None:
     """The tree is shared, so this can change at any time: ask for each call, once it is loaded."""
     # named_modules takes several times as long, which a single image's time shows.
     found = [("", model)]
@@ -50,7 +53,7 @@ def in_layers(model: torch.nn.Module, padding_modes: Mapping[str, str]) -> str |
             change = f"given {name} {own.get('padding_mode')} padding"
         else:
             for part, child in own["_modules"].items():
-                if child is not None:
+                if child is not None and (name or part != _OTHER_HALF[operation]):
                     found.append((f"{name}.{part}" if name else part, child))
             continue
         return f"another node has {change}, and Halo would bypass that"

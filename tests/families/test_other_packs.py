@@ -85,6 +85,13 @@ def test_a_change_is_never_lost(change, before):
     assert "another node" in record["fallbacks"][0] or "circular" in record["fallbacks"][0]
 
 
+def test_a_change_to_the_decoder_leaves_the_encode_on_halo():
+    stock, clip = _hook(_vae()), synthetic_clip(1, 16, 24)
+    expected = stock.encode(clip)
+    torch.testing.assert_close(patch_vae(stock).encode(clip), expected, rtol=0, atol=2e-4)
+    assert not _records.latest()["ran_stock"]
+
+
 def test_an_object_patch_on_a_sibling_branch_stays_there():
     stock = _vae()
     latent = latent_for(stock, 1, 3, 3)
