@@ -26,6 +26,8 @@ _KINDS = {"none": 0, "group": 1, "rms": 2}
 _BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
 _ACTIVATIONS = {True: (-math.log2(math.e), 0.0), False: (0.0, -math.inf)}
 _STATS_ROWS = 33
+# Small blocks stagger their loads and their arithmetic, which keeps the memory busier.
+_NORM_THREADS = 128
 
 
 @cache
@@ -39,16 +41,16 @@ def _transform(frames: int, present: tuple[bool, ...]) -> bytes:
     )
 
 
-def _block(channels: int) -> tuple[int, int]:
+def _block(channels: int, threads: int = 256) -> tuple[int, int]:
     """The pixels and threads of a block whose threads each own eight channels."""
-    pixels = 256 // (channels // 8)
+    pixels = max(threads // (channels // 8), 1)
     return pixels, pixels * (channels // 8)
 
 
 def normalise(job: NormJob) -> None:
     source, out = first_frame(job.inputs), first_frame(job.outputs)
     run = job.frames + 2 if job.frames > 1 else 1
-    pixels, threads = _block(round_up(source.shape[2], 32))
+    pixels, threads = _block(round_up(source.shape[2], 32), _NORM_THREADS)
     columns = ceil_div(out.shape[1], pixels * (4 if run == 1 else 1))
     if run > 1 and not job.shape.silu:
         raise ValueError("the Winograd form of the norm always applies SiLU")

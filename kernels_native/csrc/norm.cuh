@@ -51,6 +51,8 @@ struct Norm {
   using Params = NormParams;
 #if __CUDA_ARCH__ / 100 == 8  // where six frames do not fit in a third of the registers
   static constexpr int kMinBlocks = kFrames == 1 ? 4 : kFrames == 4 ? 3 : 2;
+#elif __CUDA_ARCH__ == 900
+  static constexpr int kMinBlocks = 4;
 #else
   static constexpr int kMinBlocks = kFrames == 1 ? 4 : 3;
 #endif
