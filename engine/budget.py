@@ -79,8 +79,10 @@ def fit(call: Call, budget: int | None) -> Plan:
     if budget is None:
         cuts = _roomy_cuts(sample)
         return (sample if (call, cuts) == sample[:2] else draft(call, cuts)).finish(None)
-    if sample.uses.peak * _HALVED_SHARE <= budget and (plan := fit(call, None)).bytes <= budget:
-        return plan
+    if sample.uses.peak * _HALVED_SHARE <= budget:
+        plan = fit(call, None)
+        if plan.bytes + plan.outside.slack(budget) <= budget:
+            return plan
 
     candidates = _candidates(call, sample, budget)
     for cuts in candidates:

@@ -24,6 +24,7 @@ from .transfer import staging_bytes
 _MIB = 1 << 20
 # Norm gains, library handles' workspaces and the allocator's rounding.
 _SUNDRY_BYTES = 64 * _MIB
+_MOST_SLACK_PARTS = 20
 
 
 class Call(NamedTuple):
@@ -41,6 +42,13 @@ class Outside(NamedTuple):
     input_block: int
     output_block: int
     bytes: int
+    #: The part of ``bytes`` that single steps take from the allocator and give back.
+    transient: int
+
+    def slack(self, budget: int) -> int:
+        """What a budget keeps free, since an allocator's pool splinters as transients come and go:
+        cudaMallocAsync has reserved as much again as the largest of them."""
+        return min(self.transient, budget // _MOST_SLACK_PARTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,14 +101,16 @@ class Draft(NamedTuple):
 
     def finish(self, budget: int | None) -> Plan:
         """Raises DoesNotFit."""
-        room = math.inf if budget is None else budget - self.outside.bytes
+        outside, room = self.outside, math.inf
+        if budget is not None:
+            slack = max(min(outside.slack(budget), budget - outside.bytes - self.uses.floor), 0)
+            outside = outside._replace(bytes=outside.bytes + slack)
+            room = budget - outside.bytes
         placement = place(self.uses) if self.uses.peak <= room else None
         if placement is None or placement.arena_bytes > room:
             placement = place_within(self.uses, int(room))
         program, size, _, target = self.call
-        return Plan(
-            program, size, target, self.cuts, list(self.uses.steps), placement, self.outside
-        )
+        return Plan(program, size, target, self.cuts, list(self.uses.steps), placement, outside)
 
 
 def draft(call: Call, cuts: Cuts) -> Draft:
@@ -123,7 +133,7 @@ def _outside(call: Call, done: list[Step]) -> Outside:
     if max(program.input.patch, program.output.patch) > 1:
         transient = max(transient, 4 * block_in, 4 * block_out)
     total = staging_bytes(4 * (block_in + block_out)) + transient + _SUNDRY_BYTES
-    return Outside(block_in, block_out, round_up(total, 2 * _MIB))
+    return Outside(block_in, block_out, round_up(total, 2 * _MIB), transient)
 
 
 def _transient_bytes(step: Step, target: Target) -> int:

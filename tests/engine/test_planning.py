@@ -93,6 +93,15 @@ def test_the_smallest_budget_that_is_named_does_fit(family):
         fit(call, floor - (4 << 20))
 
 
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_a_budget_leaves_slack_for_the_allocator(share):
+    call = _call("seedvr2", "decode", 9, 480, 832)
+    budget = int(share * fit(call, None).bytes)
+    plan = fit(call, budget)
+    allocated = plan.placement.arena_bytes + draft(call, plan.cuts).outside.bytes
+    assert allocated + min(plan.outside.transient, budget // 20) == plan.bytes <= budget
+
+
 @pytest.mark.parametrize(
     ("free", "freed", "evicts", "fastest"),
     [
