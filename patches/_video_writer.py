@@ -129,9 +129,18 @@ class VideoWriter:
             if self._container is not None:
                 with self._container:
                     for stream in self._container.streams if self._frames else ():
-                        self._container.mux(stream.encode(None))
+                        self._container.mux(self._flush(stream))
         if self._sink.error:
             raise self._sink.error
+
+    def _flush(self, stream: Any) -> list[av.Packet]:
+        packets: list[av.Packet] = stream.encode(None)
+        if stream.type == "video" and self._frames < 3:
+            # Until its third frame, x265 takes decoding times from memory that it has not set.
+            # So few frames are never reordered: each is decoded when it is shown.
+            for packet in packets:
+                packet.dts = packet.pts
+        return packets
 
     def _open(self, height: int, width: int, channels: int) -> None:
         if channels not in (1, 3, 4):

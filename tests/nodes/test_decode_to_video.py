@@ -1,9 +1,11 @@
 """Halo Decode to Video: the files it writes, read back, and what a failure leaves."""
 
 import contextlib
+import ctypes
 import errno
 import json
 import math
+import platform
 import resource
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -70,6 +72,36 @@ def test_every_codec_keeps_the_picture_and_the_timing(tmp_path: Path, codec: str
     with av.open(str(tmp_path / "a.mp4")) as container:
         times = [frame.time for frame in container.decode(video=0)]
     assert times == pytest.approx([index / 29.97 for index in range(9)], abs=1e-4)
+
+
+@pytest.fixture
+def poisoned_heap() -> Iterator[None]:
+    """Have glibc fill each allocation, so that an encoder's unset field is never zero by luck."""
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("needs glibc")
+    libc, m_perturb = ctypes.CDLL(None), -6
+    # This fills with 0xFF, so the field reads -1. FFmpeg would repair a time that overflows.
+    libc.mallopt(m_perturb, 0x100)
+    yield
+    libc.mallopt(m_perturb, 0)
+
+
+@pytest.mark.parametrize(
+    "sound", [None, Sound(torch.zeros(2, 48000), 48000)], ids=["mute", "sound"]
+)
+@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.usefixtures("poisoned_heap")
+def test_a_clip_shorter_than_the_encoders_delay_is_whole(
+    tmp_path: Path, codec: str, length: int, sound: Sound | None
+) -> None:
+    clip = synthetic_clip(length, 144, 176)
+    write(tmp_path / "a.mp4", clip, VideoSettings(16, codec, 100, {}), sound)
+
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        times = [frame.time for frame in container.decode(video=0)]
+    assert times == pytest.approx([index / 16 for index in range(length)], abs=1e-4)
+    assert worst_frame_psnr(luma(read_frames(tmp_path / "a.mp4")), luma(clip)) > 40
 
 
 @pytest.mark.parametrize("codec", CODECS)
