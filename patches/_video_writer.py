@@ -25,14 +25,18 @@ class Codec:
     best_crf: int  #: at quality 100
     options: Mapping[str, str] = field(default_factory=dict)
     tag: str | None = None
+    least_side: int = 2
 
 
 CODECS = {
     "h264": Codec("libx264", "yuv420p", 40, 8),
     # Apple's players take HEVC only under the hvc1 tag.
-    "h265": Codec("libx265", "yuv420p10le", 42, 10, {"x265-params": "log-level=error"}, "hvc1"),
+    "h265": Codec(
+        "libx265", "yuv420p10le", 42, 10, {"x265-params": "log-level=error"}, "hvc1", least_side=16
+    ),
     "vp9": Codec("libvpx-vp9", "yuv420p", 55, 10, {"b": "0", "cpu-used": "4", "row-mt": "1"}),
-    "av1": Codec("libsvtav1", "yuv420p10le", 55, 10, {"preset": "8"}),
+    # SVT-AV1 accepts smaller frames, but can then corrupt the heap.
+    "av1": Codec("libsvtav1", "yuv420p10le", 55, 10, {"preset": "8"}, least_side=16),
 }
 
 _MUXER_OPTIONS = {
@@ -40,6 +44,9 @@ _MUXER_OPTIONS = {
     "movflags": "empty_moov+delay_moov+default_base_moof+use_metadata_tags",
     "frag_duration": "1000000",
     "flush_packets": "1",
+    # Sound always waits for the picture. At a low frame rate the encoder lags by minutes, and sound
+    # that ran ahead would force the header out before the video's parameters are known.
+    "max_interleave_delta": "0",
 }
 _LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
 _AUDIO_RATE = 48000  # AAC takes only some rates; PyAV resamples the others to this one
@@ -147,11 +154,16 @@ class VideoWriter:
             raise ValueError(f"the VAE gives {channels} channels a pixel; a video takes 1, 3 or 4")
         if height % 2 or width % 2:
             raise ValueError(f"the frames are {width}x{height}; a video needs even sides")
+        codec = CODECS[self._settings.codec]
+        if min(height, width) < codec.least_side:
+            raise ValueError(
+                f"the frames are {width}x{height}; {self._settings.codec} needs sides of at least "
+                f"{codec.least_side}"
+            )
         self._container = av.open(self._sink, "w", format="mp4", options=_MUXER_OPTIONS)
         for key, value in self._settings.metadata.items():
             self._container.metadata[key] = json.dumps(value)
 
-        codec = CODECS[self._settings.codec]
         crf = codec.worst_crf + (codec.best_crf - codec.worst_crf) * self._settings.quality / 100
         options = {**codec.options, "crf": str(round(crf))}
         self._video = self._container.add_stream(codec.encoder, self._rate, options)

@@ -149,6 +149,15 @@ def test_sound_is_in_step_and_as_long_as_the_clip(
     assert times[-1] == pytest.approx(2, abs=0.03)
 
 
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_slide_show_with_sound_is_playable(tmp_path: Path, codec: str) -> None:
+    clip, silence = synthetic_clip(2, 64, 64), Sound(torch.zeros(1, 1), 48000)
+    write(tmp_path / "a.mp4", clip, VideoSettings(0.01, codec, 100, {}), silence)
+
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx([0, 100])
+
+
 def test_the_writers_ram_is_flat(tmp_path: Path) -> None:
     clip = synthetic_clip(4, 128, 192)
     writer = VideoWriter(tmp_path / "a.mp4", VideoSettings(16, "h264", 0, {}))
@@ -216,6 +225,14 @@ def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) ->
 def test_a_failure_before_the_first_frame_leaves_nothing(output: Path, stock: Any) -> None:
     with pytest.raises(ValueError, match="another model"):
         decode_to_video(patch_vae(stock), seeded_latent(1, 2, 2, channels=4), "clip", SETTINGS)
+    assert list(output.iterdir()) == []
+
+
+@pytest.mark.parametrize("codec", ["h265", "av1"])
+def test_frames_too_small_for_the_codec_are_refused(output: Path, stock: Any, codec: str) -> None:
+    settings = VideoSettings(16, codec, 70, {})
+    with pytest.raises(ValueError, match=f"16x8; {codec} needs sides of at least 16"):
+        decode_to_video(patch_vae(stock), seeded_latent(1, 1, 2), "clip", settings)
     assert list(output.iterdir()) == []
 
 
