@@ -148,8 +148,7 @@ class _Executor:
         torch_steps.merge(self.all(step.inputs), self.tensor(step.outputs[0]))
 
     def rescale(self, step: steps.Rescale) -> None:
-        for frame, by in zip(self.all(step.outputs), self.all(step.inputs), strict=True):
-            torch_steps.modulate(frame, by, step.top)
+        self.backend.modulate(self.all(step.outputs), self.all(step.inputs), step.top)
 
     def average(self, step: steps.Average) -> None:
         residuals = self.frames(step.residuals or [None] * len(step.outputs))
@@ -181,12 +180,7 @@ class _Executor:
         )
 
     def attend(self, step: steps.Attend) -> None:
-        inputs, outputs = self.all(step.inputs), self.all(step.outputs)
-        if step.context:
-            torch_steps.attend(inputs[0], self.tensor(step.context), outputs)
-            return
-        for frame, out in zip(inputs, outputs, strict=True):
-            torch_steps.attend(frame, frame, [out])
+        self.backend.attend(self.all(step.inputs), self.all(step.contexts), self.all(step.outputs))
 
     def emit(self, step: steps.Emit) -> None:
         output, bias = self.plan.program.output, self.vectors.output_bias

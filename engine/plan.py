@@ -140,13 +140,13 @@ def _transient_bytes(step: Step, target: Target) -> int:
     """What a step takes from torch's allocator while it runs."""
     if isinstance(step, steps.Pack):
         return derive_bytes(step.conv, step.shape)
-    if isinstance(step, steps.Attend):
+    if isinstance(step, steps.Attend) and not target.backend.attends(step.outputs[0].shape[2]):
         # The result, and the fp32 sums behind it.
-        return 3 * step.outputs[0].buffer.bytes * (len(step.outputs) if step.context else 1)
+        return 3 * step.outputs[0].buffer.bytes
     if isinstance(step, steps.Average):
         cell = next(view for view in step.inputs[0] if view).buffer.bytes * step.pool.frames
         return cell + step.outputs[0].buffer.bytes
-    if isinstance(step, steps.Rescale):
+    if isinstance(step, steps.Rescale) and not target.backend.is_native:
         return step.outputs[0].buffer.bytes + 9 * step.inputs[0].buffer.bytes
     if isinstance(step, steps.Convolve):
         job = step.jobs[0]

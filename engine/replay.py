@@ -20,6 +20,7 @@ from .plan import Plan
 _KEPT_PLANS = 4
 # A tape takes some 2 KB a step.
 _LONGEST_PLAN = 30_000
+_ALWAYS_OURS = (steps.Normalise, steps.Rescale, steps.Copy, steps.Accumulate, steps.Finish)
 
 
 class _Recordings(NamedTuple):
@@ -52,7 +53,7 @@ class Replay:
 
     def record(self, index: int, step: steps.Step) -> AbstractContextManager[None]:
         """Records a step that is nothing but our own launches within the arena."""
-        ours = isinstance(step, steps.Normalise | steps.Copy | steps.Accumulate | steps.Finish) or (
+        ours = isinstance(step, _ALWAYS_OURS) or (
             isinstance(step, steps.Convolve) and step.jobs[0].shape.backend in TENSOR_CORE
         )
         return self._own.tape.record(index) if ours and self._own else nullcontext()

@@ -181,7 +181,8 @@ class _Scheduler:
     def _attend(self, stage: Attention, frames: range, rows: range, outputs: list[View]) -> None:
         source, height = stage.source, len(rows)
         if not stage.whole_clip:
-            self.steps.append(steps.Attend(_present(self._read(source, frames, 0, rows)), outputs))
+            own = _present(self._read(source, frames, 0, rows))
+            self.steps.append(steps.Attend(own, outputs, own))
             return
         if source not in self.contexts:
             total, _, width = self.sizes[source]
@@ -189,11 +190,13 @@ class _Scheduler:
             self.contexts[source] = Buffer(shape, self.target.dtype)
             for block in self.blocks.within(source, 0, total):
                 inputs = _present(self._read(source, block, 0, rows))
-                places = [finer(range(frame, frame + 1), height) for frame in block]
-                clip = _Piece(self.contexts[source], 0)
-                self.steps.append(steps.Copy(inputs, [clip.view(place) for place in places]))
-        own = _Piece(self.contexts[source], 0).view(finer(frames, height))
-        self.steps.append(steps.Attend([own], outputs, View(own.buffer)))
+                self.steps.append(steps.Copy(inputs, self._in_context(source, block)))
+        whole = [View(self.contexts[source])] * len(frames)
+        self.steps.append(steps.Attend(self._in_context(source, frames), outputs, whole))
+
+    def _in_context(self, source: int, frames: range) -> list[View]:
+        clip, height = _Piece(self.contexts[source], 0), self.sizes[source].height
+        return [clip.view(finer(range(frame, frame + 1), height)) for frame in frames]
 
     def _pool(
         self, stage: Pool, frames: range, band: int, rows: range, outputs: list[View]

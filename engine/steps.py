@@ -122,8 +122,8 @@ class Convolve(NamedTuple):
 class Attend(NamedTuple):
     inputs: Sequence[View]
     outputs: Sequence[View]
-    #: A whole clip's frames, one below the other. The one input is then the outputs' rows of it.
-    context: View | None = None
+    #: Each input's keys and values: itself, or a whole clip's frames, with it among them.
+    contexts: Sequence[View]
 
 
 class Emit(NamedTuple):

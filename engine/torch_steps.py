@@ -5,20 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels_native._frames import Frames, first_frame
 from .program import Pool
-
-
-def attend(own: Tensor, context: Tensor, outputs: Sequence[Tensor]) -> None:
-    """The queries of ``own``, whose rows are those of ``outputs``, over all of ``context``."""
-    query = own.flatten(0, 1)[None, None].chunk(3, dim=3)[0]
-    _, key, value = context.flatten(0, 1)[None, None].chunk(3, dim=3)
-    mixed = F.scaled_dot_product_attention(query, key, value).reshape(-1, *outputs[0].shape)
-    for frame, out in zip(mixed, outputs, strict=True):
-        out.copy_(frame)
 
 
 def pool(stage: Pool, frames: Frames, residual: Tensor | None, out: Tensor) -> None:
@@ -41,15 +31,6 @@ def pool(stage: Pool, frames: Frames, residual: Tensor | None, out: Tensor) -> N
         out.copy_(means)
     else:
         torch.add(means, residual, out=out)
-
-
-def modulate(frame: Tensor, by: Tensor, top: int) -> None:
-    """In place. ``top`` is how many rows of ``by``'s first one lie above ``frame``."""
-    side = frame.shape[1] // by.shape[1]
-    rows = by.to(frame.dtype)[:, None].expand(-1, side, -1, -1).flatten(0, 1)
-    scale, shift = rows[top : top + len(frame), :, None].chunk(2, dim=3)
-    cells = frame.unflatten(1, (-1, side))
-    torch.addcmul(shift, cells, scale, out=cells)
 
 
 def merge(stats: Sequence[Tensor], out: Tensor) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from . import (
+    _attention_launch,
+    _attention_reference,
     _conv_launch,
     _conv_pack,
     _conv_reference,
@@ -19,6 +21,7 @@ from . import (
     _norm_reference,
 )
 from ._frames import ConvJob, EmitJob, FilterShape, FilterValues, IngestJob, NormJob, NormShape
+from ._variants import ATTENTION_KERNELS
 
 #: Fastest first. "cudnn" is our norm and end kernels around torch's convolution.
 NAMES = ("wgmma", "mma", "cudnn", "torch")
@@ -68,6 +71,11 @@ class Backend:
     def normalise(self, job: NormJob) -> None:
         (_norm_launch if self.is_native else _norm_reference).normalise(job)
 
+    def modulate(self, frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
+        """Scales and shifts frames in place, by the two halves of a coarser pixel's channels.
+        ``top`` is how many rows of ``by``'s first one lie above the frames."""
+        (_norm_launch if self.is_native else _norm_reference).modulate(frames, by, top)
+
     def partial_slots(self, height: int, width: int, channels: int) -> int:
         norms = _norm_launch if self.is_native else _norm_reference
         return int(norms.partial_slots(height, width, channels))
@@ -88,6 +96,17 @@ class Backend:
         partials = stats[0].new_empty(size).unbind()
         self.accumulate(frames, partials)
         self.finish(shape, partials, stats, frames[0].numel())
+
+    def attends(self, channels: int) -> bool:
+        """Whether attention at this width is our kernel, rather than torch's."""
+        return self.name == "wgmma" and channels in ATTENTION_KERNELS
+
+    def attend(
+        self, frames: Sequence[Tensor], contexts: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        """Each frame's queries, over its context. A pixel's channels are query, key and value."""
+        ours = self.attends(outputs[0].shape[2])
+        (_attention_launch if ours else _attention_reference).attend(frames, contexts, outputs)
 
     def copy(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Whole rows of contiguous frames, to rows of the same dtype."""

@@ -1,4 +1,4 @@
-"""Launches the norm and statistics kernels (csrc/norm.cuh, csrc/norm_stats.cuh)."""
+"""Launches the norm, modulation and statistics kernels (csrc/norm*.cuh)."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ MAX_ROWS = 65535
 
 _TABLE = 48
 _NORM = struct.Struct(f"<q2iq2i2Q8i5f144s4x{3 * _TABLE}Q")
+_MODULATE = struct.Struct(f"<q2iq2i6i{2 * _TABLE}Q")
 _PARTIAL = struct.Struct(f"<q2i6i{2 * _TABLE}Q")
 _FINISH = struct.Struct(f"<dif{2 * _TABLE}Q")
-_POINTERS = {packed: pointers_in(packed.format) for packed in (_NORM, _PARTIAL, _FINISH)}
+_POINTERS = {each: pointers_in(each.format) for each in (_NORM, _MODULATE, _PARTIAL, _FINISH)}
 _KINDS = {"none": 0, "group": 1, "rms": 2}
 _BORDERS = {"zero": 0, "reflect": 1, "replicate": 2}
 _ACTIVATIONS = {True: (-math.log2(math.e), 0.0), False: (0.0, -math.inf)}
 _STATS_ROWS = 33
+_MODULATE_ROWS = 4
 # Small blocks stagger their loads and their arithmetic, which keeps the memory busier.
 _NORM_THREADS = 128
 
@@ -81,6 +83,27 @@ def normalise(job: NormJob) -> None:
         )
         grid = (columns, out.shape[0], len(inputs) // run)
         launch(f"halo_norm_f{run}", out.device, grid, threads, params, pointers=_POINTERS[_NORM])
+
+
+def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
+    height, width, channels = frames[0].shape
+    blocks = ceil_div(width * channels // 8, 256), ceil_div(height, _MODULATE_ROWS)
+    for start in range(0, len(frames), _TABLE):
+        own = slice(start, start + _TABLE)
+        params = _MODULATE.pack(
+            *layout(frames[0]),
+            *layout(by[0]),
+            height,
+            width,
+            channels,
+            width // by[0].shape[1],
+            top,
+            0,
+            *addresses(frames[own], _TABLE),
+            *addresses(by[own], _TABLE),
+        )
+        grid, pointers = (*blocks, len(frames[own])), _POINTERS[_MODULATE]
+        launch("halo_norm_modulate", frames[0].device, grid, 256, params, pointers=pointers)
 
 
 def partial_slots(height: int, width: int, channels: int) -> int:

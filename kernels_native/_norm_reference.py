@@ -49,6 +49,15 @@ def normalise(job: NormJob) -> None:
                 out.copy_(frame)
 
 
+def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
+    for frame, coarse in zip(frames, by, strict=True):
+        side = frame.shape[1] // coarse.shape[1]
+        rows = coarse.to(frame.dtype)[:, None].expand(-1, side, -1, -1).flatten(0, 1)
+        scale, shift = rows[top : top + len(frame), :, None].chunk(2, dim=3)
+        cells = frame.unflatten(1, (-1, side))
+        torch.addcmul(shift, cells, scale, out=cells)
+
+
 def _normalised(job: NormJob, index: int, size: torch.Size) -> Tensor:
     source, shape = job.inputs[index], job.shape
     if source is None:

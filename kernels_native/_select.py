@@ -17,7 +17,7 @@ from ._variants import VARIANTS
 _log = logging.getLogger(__name__)
 
 _FAMILIES = {
-    "wgmma": ("conv_wgmma", "conv_pack", "norm", "ends"),
+    "wgmma": ("conv_wgmma", "attention", "conv_pack", "norm", "ends"),
     "mma": ("conv_mma", "conv_pack", "norm", "ends"),
     "cudnn": ("norm", "ends"),
 }

@@ -24,7 +24,7 @@ from ._frames import (
 )
 from ._launch import card
 from ._linear_selftest import Random
-from ._variants import CONV_TILES, ConvTile
+from ._variants import ATTENTION_KERNELS, CONV_TILES, ConvTile
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +61,13 @@ def _conv(tile: ConvTile, random: Random, native: bool) -> Tensor:
     return out
 
 
+def _attention(channels: int, random: Random, native: bool) -> Tensor:
+    x = random(2, *_SIZE, 3 * channels).unbind()
+    out = x[0].new_full((2, *_SIZE, channels), torch.nan)
+    Backend("wgmma" if native else "torch").attend(x, x, out.unbind())
+    return out
+
+
 def _norm(frames: int, random: Random, native: bool) -> Tensor:
     x = random(frames + 2, *_SIZE, 96)
     out = torch.full_like(x, torch.nan)
@@ -68,6 +75,12 @@ def _norm(frames: int, random: Random, native: bool) -> Tensor:
     job = NormJob(shape, x.unbind(), out.unbind(), random(96).float(), frames=frames)
     _other(native).normalise(job)
     return out
+
+
+def _modulate(random: Random, native: bool) -> Tensor:
+    x, by = random(2, *_SIZE, 96), random(2, 10, 7, 192).bfloat16()
+    _other(native).modulate(x.unbind(), by.unbind(), 2)
+    return x
 
 
 def _stats(random: Random, native: bool) -> Tensor:
@@ -107,9 +120,11 @@ def _other(native: bool) -> Backend:
 _CASES: dict[str, Case] = {
     **{tile.name: partial(_conv, tile) for tile in CONV_TILES},
     "halo_conv_pack": partial(_conv, ConvTile("mma", 32, 24, 4)),
+    **{name: partial(_attention, channels) for channels, name in ATTENTION_KERNELS.items()},
     "halo_norm_f1": partial(_norm, 1),
     "halo_norm_f4": partial(_norm, 2),
     "halo_norm_f6": partial(_norm, 4),
+    "halo_norm_modulate": _modulate,
     "halo_norm_stats_partial": _stats,
     "halo_norm_stats_finish": _stats,
     "halo_ends_ingest": _ingest,

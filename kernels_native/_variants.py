@@ -76,6 +76,15 @@ def _conv_variant(tile: ConvTile) -> Variant:
     return Variant(tile.name, "conv_mma", "conv_mma.cuh", kernel, 80)
 
 
+#: By the head's channels. The queries of a wider one would leave its keys no shared memory.
+ATTENTION_KERNELS = {channels: f"halo_attention_c{channels}" for channels in (384, 512)}
+
+
+def _attention_variant(channels: int) -> Variant:
+    name, kernel = ATTENTION_KERNELS[channels], f"halo::AttentionWgmma<{channels}>"
+    return Variant(name, "attention", "attention_wgmma.cuh", kernel, 90, True)
+
+
 @dataclass(frozen=True)
 class LinearTile:
     """The work of one thread block of a quantized product, and its ring of stages."""
@@ -119,9 +128,11 @@ VARIANTS: dict[str, Variant] = {
     for variant in (
         *map(_conv_variant, CONV_TILES),
         Variant("halo_conv_pack", "conv_pack", "conv_pack.cuh", "halo::ConvPack", 80),
+        *map(_attention_variant, ATTENTION_KERNELS),
         Variant("halo_norm_f1", "norm", "norm.cuh", "halo::Norm<1>", 75),
         Variant("halo_norm_f4", "norm", "norm.cuh", "halo::Norm<4>", 75),
         Variant("halo_norm_f6", "norm", "norm.cuh", "halo::Norm<6>", 75),
+        Variant("halo_norm_modulate", "norm", "norm_modulate.cuh", "halo::Modulate", 75),
         Variant("halo_norm_stats_partial", "norm", "norm_stats.cuh", "halo::StatsPartial", 75),
         Variant("halo_norm_stats_finish", "norm", "norm_stats.cuh", "halo::StatsFinish", 75),
         Variant("halo_ends_ingest", "ends", "ends.cuh", "halo::Ingest", 75),

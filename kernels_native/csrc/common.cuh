@@ -138,6 +138,11 @@ HALO_DEVICE void pin_registers(float (&values)[kSize]) {
   HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+template <class Word, int kSize>
+HALO_DEVICE void pin_registers(Word (&values)[kSize]) {
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // A TMA descriptor, which the driver fills in.
 struct alignas(64) TensorMap {
   u64 opaque[16];

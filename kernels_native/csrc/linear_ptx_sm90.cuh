@@ -1,35 +1,8 @@
-// Hopper's 8-bit warpgroup products, and the two-dimensional copies that feed them.
+// Hopper's 8-bit warpgroup products.
 #pragma once
 #include "ptx_sm90.cuh"
 
 namespace halo {
-
-HALO_DEVICE void copy_rows(u32 to, const void* map, u32 barrier, int column, int row) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
-      "l"(map), "r"(barrier), "r"(column), "r"(row)
-      : "memory");
-}
-
-// To the same address and barrier in both blocks of a cluster.
-HALO_DEVICE void copy_rows_to_both(u32 to, const void* map, u32 barrier, int column, int row) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-      "l"(map), "r"(barrier), "r"(column), "r"(row), "h"(u16(0b11))
-      : "memory");
-}
-
-// A shared-memory matrix with rows of 128 bytes, swizzled in blocks of eight rows.
-HALO_DEVICE u64 swizzled_rows_descriptor(u32 address) {
-  return matrix_descriptor(address, 16, 1024, false) | u64(1) << 62;
-}
-
-template <int kSize>
-HALO_DEVICE void pin_registers(i32 (&values)[kSize]) {
-  HALO_UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(values[i])::"memory");
-}
 
 #define HALO_REGISTERS_192 HALO_REGISTERS_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \

@@ -51,6 +51,23 @@ HALO_DEVICE void copy_box(u32 to, const void* map, u32 barrier, int c0, int c1, 
       : "memory");
 }
 
+HALO_DEVICE void copy_rows(u32 to, const void* map, u32 barrier, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(column), "r"(row)
+      : "memory");
+}
+
+// To the same address and barrier in both blocks of a cluster.
+HALO_DEVICE void copy_rows_to_both(u32 to, const void* map, u32 barrier, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(column), "r"(row), "h"(u16(0b11))
+      : "memory");
+}
+
 HALO_DEVICE void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -81,6 +98,11 @@ struct Ring {
 HALO_DEVICE u64 matrix_descriptor(u32 address, u32 along_k, u32 along_rows, bool swizzle_64) {
   const u32 low = (address & 0x3ffff) >> 4 | along_k >> 4 << 16;
   return u64(along_rows >> 4 | u32(swizzle_64) << 31) << 32 | low;
+}
+
+// A shared-memory matrix with rows of 128 bytes, swizzled in blocks of eight rows.
+HALO_DEVICE u64 swizzled_rows_descriptor(u32 address) {
+  return matrix_descriptor(address, 16, 1024, false) | u64(1) << 62;
 }
 
 HALO_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -40,7 +40,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["wgmma", "mma"])
-@pytest.mark.parametrize(("family", "dim"), [("wan21", 16), ("seedvr2", 32)])
+@pytest.mark.parametrize(("family", "dim"), [("wan21", 16), ("seedvr2", 32), ("cogvideox", 32)])
 def test_a_moved_tape_launches_what_a_first_run_would(launches, monkeypatch, backend, family, dim):
     model = seeded_vae(family, dim=dim, dtype=HALF, device="cpu").first_stage_model
     program, size = recognise(model).decode.program, Size(4, 5, 2)
