@@ -13,9 +13,9 @@ from . import _driver
 from ._frames import ceil_div, round_up
 from ._launch import DTYPE_CODES, address, card, launch
 from ._linear_job import ACTIVATIONS, Activation, Layer, Quantized, Residual
-from ._variants import LINEAR_TILE_ROWS, LINEAR_TILES, LinearTile
+from ._variants import LINEAR_TILE_ROWS, LINEAR_TILES, QUANTIZE_KERNELS, LinearTile
 
-_QUANTIZE = struct.Struct("<3Q2q2Q7if")
+_QUANTIZE = struct.Struct("<3Q2q2Q6if4x")
 _DEQUANTIZE = struct.Struct("<2Q2qQ4i")
 _PRODUCT = struct.Struct("<128s128s4Q4q4Q11i52x")
 
@@ -98,11 +98,10 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
         DTYPE_CODES[x.dtype],
         ACTIVATIONS.index(activation.name),
         layer.group,
-        layer.is_fp8,
         _PREFETCH_BYTES // (2 * x.shape[1]),
         activation.eps,
     )
-    name, limit = ("halo_linear_quantize", 512) if vectorised else ("halo_linear_quantize_any", 256)
+    name, limit = QUANTIZE_KERNELS[layer.is_fp8, vectorised], 512 if vectorised else 256
     threads = min(round_up(ceil_div(columns, _PIECE_COLUMNS), 32), limit)
     launch(name, x.device, (rows, 1, 1), threads, params)
 

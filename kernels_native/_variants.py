@@ -10,7 +10,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Variant:
-    """One entry point: a device header, and the kernel type in it to instantiate."""
+    """One entry point: a device header, and the kernel type in it to instantiate.
+
+    A card may run an image built for any earlier one from ``min_capability`` on, so all of those
+    must do the same work. A path that needs a later instruction is a variant of its own.
+    """
 
     name: str
     family: str
@@ -119,8 +123,20 @@ def _linear_variant(tile: LinearTile) -> Variant:
     return Variant(tile.name, family, "linear_mma.cuh", f"halo::LinearMma<{shape}>", capability)
 
 
-def _linear_pass(name: str, kernel: str) -> Variant:
-    return Variant(f"halo_linear_{name}", "linear_passes", "linear_quantize.cuh", kernel, 80)
+#: By whether the codes are fp8, and whether the rows are 16-bit and aligned.
+QUANTIZE_KERNELS = {
+    (False, True): "halo_linear_quantize",
+    (False, False): "halo_linear_quantize_any",
+    (True, True): "halo_linear_quantize_fp8",
+    (True, False): "halo_linear_quantize_fp8_any",
+}
+
+
+def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
+    family, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
+    kernel = f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>"
+    name = QUANTIZE_KERNELS[is_fp8, vectorised]
+    return Variant(name, family, "linear_quantize.cuh", kernel, capability)
 
 
 VARIANTS: dict[str, Variant] = {
@@ -139,9 +155,14 @@ VARIANTS: dict[str, Variant] = {
         Variant("halo_ends_copy", "ends", "ends_copy.cuh", "halo::Copy", 75),
         Variant("halo_ends_emit", "ends", "ends.cuh", "halo::Emit", 75),
         *map(_linear_variant, LINEAR_TILES),
-        _linear_pass("quantize", "halo::LinearQuantize<true>"),
-        _linear_pass("quantize_any", "halo::LinearQuantize<false>"),
-        _linear_pass("dequantize", "halo::LinearDequantize"),
+        *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
+        Variant(
+            "halo_linear_dequantize",
+            "linear_passes",
+            "linear_quantize.cuh",
+            "halo::LinearDequantize",
+            80,
+        ),
     )
 }
 

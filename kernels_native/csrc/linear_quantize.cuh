@@ -67,17 +67,14 @@ HALO_DEVICE u32 pack_int8(const float* v, float multiplier) {
                      0x5410);
 }
 
+// From sm_89. Deliberately unguarded: an image for an earlier card must fail to compile.
 HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
-  u32 bits = 0;
-#if __CUDA_ARCH__ >= 890
+  u32 bits;
   asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
       " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
       : "=r"(bits)
       : "f"(v[0] * multiplier), "f"(v[1] * multiplier), "f"(v[2] * multiplier),
         "f"(v[3] * multiplier));
-#else
-  __trap();
-#endif
   return bits;
 }
 
@@ -89,14 +86,14 @@ struct QuantizeParams {
   i64 x_stride, out_stride;  // bytes between rows; out's have room for columns rounded up to 16
   float* scales;
   const float* fp8_scale;  // null for 1
-  i32 rows, columns, dtype, activation, group, is_fp8;
+  i32 rows, columns, dtype, activation, group;
   i32 rows_ahead;  // how far on the row is that this block asks L2 to fetch
   float eps;
 };
 
 // A block a row: activation, rotation, the row's scale, rounding. A row that the block's registers
 // hold is read once. kVectorised rows are 16-bit, and aligned multiples of 8 columns.
-template <bool kVectorised>
+template <bool kIsFp8, bool kVectorised>
 struct LinearQuantize {
   using Params = QuantizeParams;
   static constexpr int kThreads = kVectorised ? 512 : 256, kMinBlocks = 1;
@@ -178,7 +175,7 @@ struct LinearQuantize {
       const int first = RowPiece::first_column((last - abs(step)) * blockDim.x + threadIdx.x);
       RowPiece piece;
       squares += produce(p, row, first, piece);
-      if (step <= 0 && !p.is_fp8) {
+      if (step <= 0 && !kIsFp8) {
         HALO_UNROLL for (int i = 0; i < 64; ++i)
           asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(piece.value[i / 16][i % 16])));
       }
@@ -186,9 +183,9 @@ struct LinearQuantize {
 
       if (step == 0) {
         float factor = RowPiece::rotation_scale(p.group), scale;
-        if (!p.is_fp8 || p.activation == kRmsNorm) reduce(peak, squares);
+        if (!kIsFp8 || p.activation == kRmsNorm) reduce(peak, squares);
         if (p.activation == kRmsNorm) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
-        if (p.is_fp8) {
+        if constexpr (kIsFp8) {
           scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
         } else {
           scale = peak * factor * (1.f / 127);
@@ -200,7 +197,7 @@ struct LinearQuantize {
       const u64 out = p.out + blockIdx.x * p.out_stride + first;
       HALO_UNROLL for (int run = 0; run < 4; ++run) {
         Vector packed;
-        if (p.is_fp8) {
+        if constexpr (kIsFp8) {
           HALO_UNROLL for (int i = 0; i < 4; ++i)
             packed.pair[i] = pack_fp8(piece.value[run] + 4 * i, multiplier);
         } else {

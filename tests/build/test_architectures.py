@@ -1,7 +1,13 @@
 """Which architectures a build is for, and the flags that follow."""
 
+import itertools
+import re
+
 import architectures
 import pytest
+
+from comfy_halo.kernels_native import _built, _sources
+from comfy_halo.kernels_native._variants import QUANTIZE_KERNELS, VARIANTS
 
 CUDA_13 = [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
 CUDA_12_4 = [75, 80, 86, 87, 89, 90]
@@ -91,3 +97,29 @@ def test_gencode_flags():
         "--generate-code=arch=compute_90a,code=sm_90a",
         "--generate-code=arch=compute_80,code=compute_80",
     ]
+
+
+def test_no_module_offers_a_card_an_image_from_before_the_kernels_instructions():
+    kinds = {(v.min_capability, v.architecture_specific): v for v in VARIANTS.values()}
+    lists = [c for n in (1, 2) for c in itertools.combinations(architectures.ALL, n)]
+    for built, variant, card in itertools.product(lists, kinds.values(), CUDA_13):
+        images = architectures.images(built, variant.min_capability, variant.architecture_specific)
+        if image := _built._best_image(images, card):
+            assert variant.runs_on(int(re.sub(r"\D", "", image))) and variant.runs_on(card)
+
+
+@pytest.mark.parametrize(("built", "expected"), [([80], None), ([86], None), ([80, 89], 89)])
+def test_fp8_quantizing_on_hopper_comes_only_from_an_image_with_fp8(built, expected):
+    for vectorised in (False, True):
+        variant = VARIANTS[QUANTIZE_KERNELS[True, vectorised]]
+        images = architectures.images(built, variant.min_capability, False)
+        assert _built._best_image(images, 90) == (expected and f"compute_{expected}")
+
+
+def test_no_path_is_left_out_of_an_image():
+    """A branch on the architecture has to offer another way to the same result, not a trap."""
+    for path in _sources.DIRECTORY.rglob("*.cuh"):
+        text = path.read_text(encoding="utf-8")
+        assert not re.search(r"__trap|\btrap;|__brkpt|\bassert\(", text), path.name
+        for branches in re.findall(r"^#if [^\n]*__CUDA_ARCH__.*?^#endif", text, re.M | re.S):
+            assert re.search(r"^#else\n\s*[^#\s]", branches, re.M), path.name
