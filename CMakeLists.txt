@@ -61,7 +61,7 @@ list(JOIN HALO_ARCHITECTURES "," architectures)
 message(STATUS "Halo: ${CMAKE_CUDA_COMPILER} builds for ${architectures} "
                "(${HALO_ARCHITECTURES_ORIGIN})")
 # Each unit holds the digest of its source, so an edit has to run the generator again.
-file(GLOB generator_inputs "${HALO_CSRC}/*.cuh" cmake/*.py)
+file(GLOB_RECURSE generator_inputs "${HALO_CSRC}/*.cuh" cmake/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs}
              kernels_native/_sources.py kernels_native/_variants.py _version.py)
 

@@ -1,4 +1,4 @@
-"""Launches attention with one wide head (csrc/attention_wgmma.cuh)."""
+"""Launches attention with one wide head (csrc/attention/)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns convolution jobs into launches, on either back end (csrc/conv_job.cuh)."""
+"""Turns convolution jobs into launches, on either back end (csrc/conv/params.cuh)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lays out and packs a filter for the tensor-core kernels (csrc/conv_pack.cuh)."""
+"""Lays out and packs a filter for the tensor-core kernels (csrc/conv/pack.cuh)."""
 
 from __future__ import annotations
 

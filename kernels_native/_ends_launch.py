@@ -1,4 +1,4 @@
-"""Launches the kernels at a network's thin ends and a band's (csrc/ends*.cuh)."""
+"""Launches the kernels that move frames into, out of and between bands (csrc/frame_io/)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Launches the quantized linear layer's kernels (csrc/linear_*.cuh)."""
+"""Launches the quantized linear layer's kernels (csrc/linear/)."""
 
 from __future__ import annotations
 

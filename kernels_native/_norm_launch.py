@@ -1,4 +1,4 @@
-"""Launches the norm, modulation and statistics kernels (csrc/norm*.cuh)."""
+"""Launches the norm, modulation and statistics kernels (csrc/norm/)."""
 
 from __future__ import annotations
 

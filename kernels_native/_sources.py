@@ -26,7 +26,10 @@ def _read(name: str) -> str:
 
 
 def headers(unit: str) -> dict[str, str]:
-    """The text of each header that a translation unit reaches, by its name in the csrc folder."""
+    """The text of each header that a translation unit reaches, by its path under csrc.
+
+    Includes give that whole path, even for a neighbour, since NVRTC finds headers by name alone.
+    """
     found: dict[str, str] = {}
     pending = _INCLUDE.findall(unit)
     while pending:

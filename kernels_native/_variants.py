@@ -75,9 +75,9 @@ def _conv_variant(tile: ConvTile) -> Variant:
     shape = f"{tile.channels}, {tile.rows}, {tile.frames}"
     if tile.backend == "wgmma":
         kernel = f"halo::ConvWgmma<{shape}>"
-        return Variant(tile.name, "conv_wgmma", "conv_wgmma.cuh", kernel, 90, True)
+        return Variant(tile.name, "conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True)
     kernel = f"halo::ConvMma<{shape}, {str(tile.half_accumulate).lower()}>"
-    return Variant(tile.name, "conv_mma", "conv_mma.cuh", kernel, 80)
+    return Variant(tile.name, "conv_mma", "conv/sm80_mma.cuh", kernel, 80)
 
 
 #: By the head's channels. The queries of a wider one would leave its keys no shared memory.
@@ -86,7 +86,7 @@ ATTENTION_KERNELS = {channels: f"halo_attention_c{channels}" for channels in (38
 
 def _attention_variant(channels: int) -> Variant:
     name, kernel = ATTENTION_KERNELS[channels], f"halo::AttentionWgmma<{channels}>"
-    return Variant(name, "attention", "attention_wgmma.cuh", kernel, 90, True)
+    return Variant(name, "attention", "attention/sm90_wgmma.cuh", kernel, 90, True)
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,10 @@ def _linear_variant(tile: LinearTile) -> Variant:
     shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
     if tile.backend == "wgmma":
         kernel = f"halo::LinearWgmma<{shape}>"
-        return Variant(tile.name, "linear_wgmma", "linear_wgmma.cuh", kernel, 90, True)
+        return Variant(tile.name, "linear_wgmma", "linear/sm90_wgmma.cuh", kernel, 90, True)
     family, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
-    return Variant(tile.name, family, "linear_mma.cuh", f"halo::LinearMma<{shape}>", capability)
+    kernel = f"halo::LinearMma<{shape}>"
+    return Variant(tile.name, family, "linear/sm80_mma.cuh", kernel, capability)
 
 
 #: By whether the codes are fp8, and whether the rows are 16-bit and aligned.
@@ -136,30 +137,30 @@ def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
     family, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
     kernel = f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>"
     name = QUANTIZE_KERNELS[is_fp8, vectorised]
-    return Variant(name, family, "linear_quantize.cuh", kernel, capability)
+    return Variant(name, family, "linear/quantize.cuh", kernel, capability)
 
 
 VARIANTS: dict[str, Variant] = {
     variant.name: variant
     for variant in (
         *map(_conv_variant, CONV_TILES),
-        Variant("halo_conv_pack", "conv_pack", "conv_pack.cuh", "halo::ConvPack", 80),
+        Variant("halo_conv_pack", "conv_pack", "conv/pack.cuh", "halo::ConvPack", 80),
         *map(_attention_variant, ATTENTION_KERNELS),
-        Variant("halo_norm_f1", "norm", "norm.cuh", "halo::Norm<1>", 75),
-        Variant("halo_norm_f4", "norm", "norm.cuh", "halo::Norm<4>", 75),
-        Variant("halo_norm_f6", "norm", "norm.cuh", "halo::Norm<6>", 75),
-        Variant("halo_norm_modulate", "norm", "norm_modulate.cuh", "halo::Modulate", 75),
-        Variant("halo_norm_stats_partial", "norm", "norm_stats.cuh", "halo::StatsPartial", 75),
-        Variant("halo_norm_stats_finish", "norm", "norm_stats.cuh", "halo::StatsFinish", 75),
-        Variant("halo_ends_ingest", "ends", "ends.cuh", "halo::Ingest", 75),
-        Variant("halo_ends_copy", "ends", "ends_copy.cuh", "halo::Copy", 75),
-        Variant("halo_ends_emit", "ends", "ends.cuh", "halo::Emit", 75),
+        Variant("halo_norm_f1", "norm", "norm/apply.cuh", "halo::Norm<1>", 75),
+        Variant("halo_norm_f4", "norm", "norm/apply.cuh", "halo::Norm<4>", 75),
+        Variant("halo_norm_f6", "norm", "norm/apply.cuh", "halo::Norm<6>", 75),
+        Variant("halo_norm_modulate", "norm", "norm/modulate.cuh", "halo::Modulate", 75),
+        Variant("halo_norm_stats_partial", "norm", "norm/stats.cuh", "halo::StatsPartial", 75),
+        Variant("halo_norm_stats_finish", "norm", "norm/stats.cuh", "halo::StatsFinish", 75),
+        Variant("halo_ends_ingest", "ends", "frame_io/ingest.cuh", "halo::Ingest", 75),
+        Variant("halo_ends_copy", "ends", "frame_io/copy.cuh", "halo::Copy", 75),
+        Variant("halo_ends_emit", "ends", "frame_io/emit.cuh", "halo::Emit", 75),
         *map(_linear_variant, LINEAR_TILES),
         *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
         Variant(
             "halo_linear_dequantize",
             "linear_passes",
-            "linear_quantize.cuh",
+            "linear/quantize.cuh",
             "halo::LinearDequantize",
             80,
         ),

@@ -103,7 +103,7 @@ def test_the_registrys_archive_runs(unpacked_archive, tools, tmp_path):
 @pytest.mark.slow
 def test_the_archive_obeys_the_registrys_rules(unpacked_archive, tools):
     def headers(root):
-        return {path.name for path in root.glob("kernels_native/csrc/*.cuh")}
+        return {path.relative_to(root) for path in root.glob("kernels_native/csrc/**/*.cuh")}
 
     assert headers(unpacked_archive) == headers(ROOT)
     assert "All validation checks passed" in comfy_cli(tools, unpacked_archive, "validate")

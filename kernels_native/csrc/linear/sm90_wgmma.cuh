@@ -5,8 +5,8 @@
 // Hopper sums fp8 products in fewer bits than fp32 has. So a run of 512 is summed there and then
 // added into a second set of registers, which is why the fp8 tile is narrower.
 #pragma once
-#include "linear_job.cuh"
-#include "linear_ptx_sm90.cuh"
+#include "linear/epilogue.cuh"
+#include "ptx/sm90.cuh"
 
 namespace halo {
 
@@ -105,7 +105,7 @@ struct LinearWgmma {
       multiply(p, pipe, group, stages, sum);
     }
 
-    asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");
+    warpgroup_sync(group);
     with_dtype(p.out_dtype, [&](auto dtype) {
       store_sums<decltype(dtype)::value, kColumns>(p, sum, table, row_scales, row, column);
     });
@@ -117,14 +117,13 @@ struct LinearWgmma {
     if (threadIdx.x < kStages) {
       barrier_init(pipe.full() + 16 * threadIdx.x, 1);
       barrier_init(pipe.empty() + 16 * threadIdx.x, 8 * p.cluster);
-      asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-                       : "memory");
+      barrier_init_fence();
     }
     cluster_sync();
 
     const int group = __shfl_sync(kFullWarp, threadIdx.x / 128, 0);
     if (group == 2) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      release_registers<40>();
       if (threadIdx.x != 256) return;
       for_each_tile(p, [&](int row, int column) { load(p, pipe, row, column); });
       // The other block arrives at our barriers until its last product, so we must outlive that.
@@ -133,7 +132,7 @@ struct LinearWgmma {
         pipe.ring.advance(kStages);
       }
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      claim_registers<232>();
       // Tables alternate, since a warp may start a tile while another still stores the last.
       int table = 2 * group;
       for_each_tile(p, [&](int row, int column) {

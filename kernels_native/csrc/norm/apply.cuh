@@ -6,7 +6,7 @@
 // by `transform` into as many fp16 frames.
 // A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
 #pragma once
-#include "common.cuh"
+#include "ptx/math.cuh"
 
 namespace halo {
 
@@ -32,19 +32,12 @@ static_assert(sizeof(NormParams) == 1400, "_norm_launch.py packs this layout");
 
 // x / (1 + 2^(x * slope + offset)): SiLU, or with a slope of 0 and an offset of minus infinity, x.
 HALO_DEVICE float activate(float x, float slope, float offset) {
-  float exponential, reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(fmaf(x, slope, offset)));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + exponential));
-  return x * reciprocal;
+  return x * rcp_approx(1 + exp2_approx(fmaf(x, slope, offset)));
 }
 
-// SiLU of 2 * half in two instructions, for the Winograd form, which instructions bound rather than
+// SiLU of 2 * x in two instructions, for the Winograd form, which instructions bound rather than
 // bandwidth. Its error is within an fp16 rounding, well under what the transform adds anyway.
-HALO_DEVICE float silu_of_double(float half) {
-  float tangent;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
-  return fmaf(half, tangent, half);
-}
+HALO_DEVICE float silu_of_double(float x) { return fmaf(x, tanh_approx(x), x); }
 
 template <int kFrames>
 struct Norm {

@@ -4,18 +4,10 @@
 // two pixels of each block. Packing permutes the output channels so that the thread's eight values
 // of every 32 are neighbours in memory, and leave as one 16-byte store.
 #pragma once
-#include "conv_job.cuh"
+#include "conv/params.cuh"
+#include "ptx/math.cuh"
 
 namespace halo {
-
-// The thread's index, read afresh. What an epilogue derives from it is then recomputed there, not
-// held in registers through the main loop, which has none to spare.
-HALO_DEVICE u32 fresh_thread_index() {
-  u32 index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index < 1024);
-  return index;
-}
 
 // kBlockRows: rows from one block to the next. kPairRows, kPairColumns: from a thread's first
 // pixel of a block to its second. kHasEdges: whether the bias may differ on a frame's edge.
@@ -48,7 +40,7 @@ struct ConvEpilogue {
       if (first >= min(p.channels, channel + kChannels)) continue;
       HALO_UNROLL for (int pixel = 0; pixel < kPixels; ++pixel) {
         const u64 address = residual + p.residual.offset(y + row(pixel), x + column(pixel));
-        if (inside(p, pixel)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address + 2 * first));
+        if (inside(p, pixel)) prefetch_l2(address + 2 * first);
       }
     }
   }
@@ -187,7 +179,7 @@ struct ConvEpilogue {
   }
 
   // Writes the warp's sum and sum of squares for two units of four channels, in the layout that
-  // norm_stats.cuh finishes. Each exchange halves what a lane carries.
+  // norm/stats.cuh finishes. Each exchange halves what a lane carries.
   HALO_DEVICE void store_moments(const ConvParams& p, u64 stats, u32 unit, bool exists,
                                  const float (&moments)[4]) const {
     const bool second = thread & 16, square = thread & 8;

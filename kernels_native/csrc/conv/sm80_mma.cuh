@@ -8,8 +8,9 @@
 // With kHalfAccumulate, a stage (at most 288 products) is summed in fp16 and then added into fp32,
 // so the error does not grow with the depth of the reduction.
 #pragma once
-#include "conv_epilogue.cuh"
-#include "ptx_sm80.cuh"
+#include "conv/epilogue.cuh"
+#include "conv/winograd.cuh"
+#include "ptx/sm80.cuh"
 
 namespace halo {
 

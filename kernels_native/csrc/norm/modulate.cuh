@@ -1,6 +1,6 @@
 // Scales and shifts normalised frames in place, by the pixels of coarser frames.
 #pragma once
-#include "common.cuh"
+#include "elements.cuh"
 
 namespace halo {
 

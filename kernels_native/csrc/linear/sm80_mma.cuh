@@ -5,35 +5,14 @@
 // step ahead of the products, so a stage is free, and is refilled, before its last products are
 // issued. The fp8 tile is narrower, since sm_90 and sm_100 emulate its product in more registers.
 #pragma once
-#include "linear_job.cuh"
-#include "ptx_sm80.cuh"
+#include "linear/epilogue.cuh"
+#include "ptx/sm80.cuh"
 
 namespace halo {
 
-HALO_DEVICE void mma_bytes(i32* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-HALO_DEVICE void mma_bytes(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// As copy_async, and brings the rest of the 128-byte line into L2 for the next stage.
-HALO_DEVICE void copy_async_ahead(u32 to, u64 from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
-}
-
 template <int kPending>
 HALO_DEVICE void wait_for_stage() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  wait_for_copy_groups<kPending>();
   __syncthreads();
 }
 
@@ -105,7 +84,7 @@ struct LinearMma {
     auto fill = [&](u32 stage) {
       input.load(to + stage, next_k, next_k < p.depth);
       weight.load(to + stage + kInputBytes, next_k, next_k < p.depth);
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      commit_copy_group();
       next_k += kDepth;
     };
 

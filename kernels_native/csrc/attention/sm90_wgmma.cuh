@@ -5,7 +5,8 @@
 // in shared memory. Keys and values pass through one ring, 64 channels a stage; the two blocks of a
 // cluster have neighbouring queries, and each fetch half of a stage for both.
 #pragma once
-#include "ptx_sm90.cuh"
+#include "ptx/math.cuh"
+#include "ptx/sm90.cuh"
 
 namespace halo {
 
@@ -18,25 +19,6 @@ struct AttentionParams {
   float log2_scale;
 };
 static_assert(sizeof(AttentionParams) == 1088, "_attention_launch.py packs this layout");
-
-#define HALO_WGMMA_WEIGHTED(type)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type         \
-               " {" HALO_REGISTERS_64 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"  \
-               : HALO_OPERANDS_64                                                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-// d[64 x 64] += a[64 x 16] * b[16 x 64], with a in registers and b's rows along memory.
-template <bool kIsBFloat>
-HALO_DEVICE void wgmma_weighted(float* d, const u32* a, u64 b) {
-  if constexpr (kIsBFloat) HALO_WGMMA_WEIGHTED("bf16");
-  else HALO_WGMMA_WEIGHTED("f16");
-}
-
-HALO_DEVICE float power_of_two(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
 
 template <int kChannels>
 struct AttentionWgmma {
@@ -127,7 +109,7 @@ struct AttentionWgmma {
         largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
       largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, 2));
-      factors[row] = power_of_two((rows.largest[row] - largest) * scale);
+      factors[row] = exp2_approx((rows.largest[row] - largest) * scale);
       rows.largest[row] = largest;
       rows.total[row] *= factors[row];
       rows.stored[row] *= factors[row];
@@ -136,8 +118,8 @@ struct AttentionWgmma {
       HALO_UNROLL for (int i = 0; i < kOutputs / 2; ++i) sum[i] *= factors[i / 2 % 2];
     }
     HALO_UNROLL for (int i = 0; i < kKeys / 4; ++i) {
-      const float low = power_of_two((scores[2 * i] - rows.largest[i % 2]) * scale);
-      const float high = power_of_two((scores[2 * i + 1] - rows.largest[i % 2]) * scale);
+      const float low = exp2_approx((scores[2 * i] - rows.largest[i % 2]) * scale);
+      const float high = exp2_approx((scores[2 * i + 1] - rows.largest[i % 2]) * scale);
       rows.total[i % 2] += low + high;
       weights[i] = pack_pair<kIsBFloat>(low, high);
     }
@@ -181,8 +163,7 @@ struct AttentionWgmma {
       pin_registers(scores);
       consume<kChunks>(pipe, [&](int chunk, u64 keys) {
         // Or the compiler keeps every step's descriptor in registers, and spills.
-        u32 address = pipe.queries() + group * (kQueryBytes / 2);
-        asm volatile("" : "+r"(address));
+        const u32 address = opaque(pipe.queries() + group * (kQueryBytes / 2));
         const u64 queries = swizzled_rows_descriptor(address + chunk * kQueryBytes);
         HALO_UNROLL for (int step = 0; step < kChunk / 16; ++step)
           wgmma<kKeys, kIsBFloat>(scores, queries + 2 * step, keys + 2 * step);
@@ -200,8 +181,8 @@ struct AttentionWgmma {
       pin_registers(weights);
       consume<kOutputChunks>(pipe, [&](int chunk, u64 values) {
         HALO_UNROLL for (int step = 0; step < kKeys / 16; ++step)
-          wgmma_weighted<kIsBFloat>(sum + chunk * (kChunk / 2), weights + 4 * step,
-                                    values + step * 2 * kChunk);
+          wgmma_from_registers<kIsBFloat>(sum + chunk * (kChunk / 2), weights + 4 * step,
+                                          values + step * 2 * kChunk);
       });
       pin_registers(sum);
       if (u32(left - 1) % kKeysBetweenStores < kKeys) store<kIsBFloat>(p, rows, sum);
@@ -214,17 +195,16 @@ struct AttentionWgmma {
     if (threadIdx.x <= kStages) {
       barrier_init(pipe.full() + 16 * threadIdx.x, 1);
       barrier_init(pipe.empty() + 16 * threadIdx.x, 16);
-      asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-                       : "memory");
+      barrier_init_fence();
     }
     cluster_sync();
 
     const int group = __shfl_sync(kFullWarp, threadIdx.x / 128, 0);
     if (group == 2) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+      release_registers<24>();
       if (threadIdx.x == 256) load(p, pipe);
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+      claim_registers<240>();
       p.dtype == kBFloat ? compute<true>(p, pipe, group) : compute<false>(p, pipe, group);
     }
   }

@@ -5,8 +5,9 @@
 // is a shifted descriptor into it. Weights arrive a column of taps at a time, on a ring of their
 // own; the blocks of a cluster work on neighbouring tiles and each fetch a share of them for all.
 #pragma once
-#include "conv_epilogue.cuh"
-#include "ptx_sm90.cuh"
+#include "conv/epilogue.cuh"
+#include "conv/winograd.cuh"
+#include "ptx/sm90.cuh"
 
 namespace halo {
 
@@ -157,14 +158,13 @@ struct ConvWgmma {
       barrier_init(pipe.barrier(1, threadIdx.x), 8);
       barrier_init(pipe.barrier(2, threadIdx.x), 1);
       barrier_init(pipe.barrier(3, threadIdx.x), 8 * p.cluster);
-      asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-                       : "memory");
+      barrier_init_fence();
     }
     cluster_sync();
 
     const int group = __shfl_sync(kFullWarp, threadIdx.x / 128, 0);
     if (group == 2) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+      release_registers<24>();
       if (threadIdx.x != 256) return;
       for_each_tile(p, [&](const ConvTile& tile) {
         const ConvJob& job = p.jobs[tile.job];
@@ -177,7 +177,7 @@ struct ConvWgmma {
         pipe.weight_ring.advance(p.weight_stages);
       }
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+      claim_registers<240>();
       // The second warpgroup starts late and stays late, so that each one's epilogue falls where
       // the other has the tensor cores.
       if (group == 1) {

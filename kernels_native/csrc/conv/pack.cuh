@@ -1,10 +1,11 @@
-// Turns a convolution's weights into the image that conv_job.cuh describes, one block an output
+// Turns a convolution's weights into the image that params.cuh describes, one block an output
 // channel: Winograd's filter transform in fp32, a power-of-two scale, and the epilogue's table.
 //
 // The scale brings the channel's largest weight just under 2^-4. That keeps small weights clear of
 // fp16's subnormals, and a run of fp16 sums clear of overflow.
 #pragma once
-#include "conv_job.cuh"
+#include "conv/params.cuh"
+#include "elements.cuh"
 
 namespace halo {
 
@@ -75,7 +76,7 @@ struct ConvPack {
       reinterpret_cast<float*>(p.affine)[threadIdx.x * gridDim.x + channel] = value;
     }
 
-    // The accumulator column that conv_epilogue.cuh stores as this channel.
+    // The accumulator column that epilogue.cuh stores as this channel.
     const int within = channel % p.tile_channels;
     const int column = (within & ~30) | (within >> 1 & 3) << 3 | (within >> 3 & 3) << 1;
     const u64 tile = p.packed + u64(channel / p.tile_channels) * p.tile_pitch + 16 * column;

@@ -4,12 +4,12 @@
 // (run, thread, i / 4, i % 4), the rotation is one 4 x 4 butterfly on each digit, and only one of
 // the four crosses threads.
 #pragma once
-#include "common.cuh"
+#include "elements.cuh"
 
 namespace halo {
 
 // The Hadamard matrix whose -1 entries lie on the anti-diagonal.
-HALO_DEVICE void butterfly(float& a, float& b, float& c, float& d) {
+HALO_DEVICE void hadamard4(float& a, float& b, float& c, float& d) {
   const float sum = (a + b) + (c + d), first = a, second = b;
   a = fmaf(-2.f, d, sum);
   b = fmaf(-2.f, c, sum);
@@ -31,8 +31,8 @@ struct RowPiece {
   HALO_DEVICE void rotate(int group) {
     HALO_UNROLL for (int run = 0; run < 4; ++run) {
       float(&v)[16] = value[run];
-      HALO_UNROLL for (int i = 0; i < 16; i += 4) butterfly(v[i], v[i + 1], v[i + 2], v[i + 3]);
-      HALO_UNROLL for (int i = 0; i < 4; ++i) butterfly(v[i], v[i + 4], v[i + 8], v[i + 12]);
+      HALO_UNROLL for (int i = 0; i < 16; i += 4) hadamard4(v[i], v[i + 1], v[i + 2], v[i + 3]);
+      HALO_UNROLL for (int i = 0; i < 4; ++i) hadamard4(v[i], v[i + 4], v[i + 8], v[i + 12]);
       HALO_UNROLL for (int i = 0; i < 16; ++i) {
         const float other = __shfl_xor_sync(kFullWarp, v[i], 1);
         v[i] = (v[i] + other) + __shfl_xor_sync(kFullWarp, v[i] - other, 2);
@@ -40,17 +40,14 @@ struct RowPiece {
     }
     if (group == 256) {
       HALO_UNROLL for (int i = 0; i < 16; ++i)
-        butterfly(value[0][i], value[1][i], value[2][i], value[3][i]);
+        hadamard4(value[0][i], value[1][i], value[2][i], value[3][i]);
     }
   }
 };
 
 // x / (1 + 2^exponent).
 HALO_DEVICE float times_sigmoid(float x, float exponent) {
-  float power, inverse;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.f + power));
-  return x * inverse;
+  return x * rcp_approx(1.f + exp2_approx(exponent));
 }
 
 HALO_DEVICE float silu(float x) { return times_sigmoid(x, -1.442695041f * x); }
@@ -67,19 +64,12 @@ HALO_DEVICE u32 pack_int8(const float* v, float multiplier) {
                      0x5410);
 }
 
-// From sm_89. Deliberately unguarded: an image for an earlier card must fail to compile.
 HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
-  u32 bits;
-  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
-      " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
-      : "=r"(bits)
-      : "f"(v[0] * multiplier), "f"(v[1] * multiplier), "f"(v[2] * multiplier),
-        "f"(v[3] * multiplier));
-  return bits;
+  return pack_e4m3(v[0] * multiplier, v[1] * multiplier, v[2] * multiplier, v[3] * multiplier);
 }
 
-// As _linear_job.py numbers them.
-enum Activation : i32 { kNoActivation = 0, kGelu = 1, kSwiGlu = 2, kRmsNorm = 3 };
+// As _linear_job.py numbers them. kRowNorm is an RMS norm over the row.
+enum Activation : i32 { kNoActivation = 0, kGelu = 1, kSwiGlu = 2, kRowNorm = 3 };
 
 struct QuantizeParams {
   u64 x, norm_weight, out;   // norm_weight has x's dtype
@@ -131,7 +121,7 @@ struct LinearQuantize {
         HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
       } else if (p.activation == kSwiGlu) {
         HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = silu(v[i]);
-      } else if (p.activation == kRmsNorm) {
+      } else if (p.activation == kRowNorm) {
         HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
       }
     }
@@ -165,7 +155,7 @@ struct LinearQuantize {
     if (kVectorised && p.rows_ahead && blockIdx.x + p.rows_ahead < p.rows) {
       const int bytes = p.columns * (p.activation == kSwiGlu ? 4 : 2);
       HALO_NO_UNROLL for (int i = 128 * threadIdx.x; i < bytes; i += 128 * blockDim.x)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + p.rows_ahead * p.x_stride + i));
+        prefetch_l2(row + p.rows_ahead * p.x_stride + i);
     }
 
     // Up the row to find its peak, then back down to round it: the last sweep serves both.
@@ -177,14 +167,14 @@ struct LinearQuantize {
       squares += produce(p, row, first, piece);
       if (step <= 0 && !kIsFp8) {
         HALO_UNROLL for (int i = 0; i < 64; ++i)
-          asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(piece.value[i / 16][i % 16])));
+          peak = max_or_nan(peak, fabsf(piece.value[i / 16][i % 16]));
       }
       if (step < 0) continue;
 
       if (step == 0) {
         float factor = RowPiece::rotation_scale(p.group), scale;
-        if (!kIsFp8 || p.activation == kRmsNorm) reduce(peak, squares);
-        if (p.activation == kRmsNorm) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
+        if (!kIsFp8 || p.activation == kRowNorm) reduce(peak, squares);
+        if (p.activation == kRowNorm) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
         if constexpr (kIsFp8) {
           scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
         } else {

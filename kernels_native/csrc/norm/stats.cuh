@@ -4,7 +4,7 @@
 // pixels. They come from StatsPartial or from a convolution's epilogue. StatsFinish adds them in
 // fp64, so a mean hundreds of times the deviation still leaves the variance intact.
 #pragma once
-#include "common.cuh"
+#include "elements.cuh"
 
 namespace halo {
 

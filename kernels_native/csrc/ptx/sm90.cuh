@@ -8,6 +8,11 @@ HALO_DEVICE void barrier_init(u32 barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count));
 }
 
+// Makes new barriers visible to the cluster and to the copy engine.
+HALO_DEVICE void barrier_init_fence() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 HALO_DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -41,6 +46,22 @@ HALO_DEVICE void barrier_arrive_at(u32 barrier, u32 rank, bool take_part) {
 
 HALO_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Among the 128 threads of one warpgroup. Barrier 0 is __syncthreads'.
+HALO_DEVICE void warpgroup_sync(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+}
+
+// A whole warpgroup goes down, or up, to kRegisters a thread.
+template <int kRegisters>
+HALO_DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+HALO_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 HALO_DEVICE void copy_box(u32 to, const void* map, u32 barrier, int c0, int c1, int c2, int c3) {
@@ -151,6 +172,48 @@ HALO_DEVICE void wgmma(float* d, u64 a, u64 b) {
   HALO_WGMMA(64, "%32, %33");
   HALO_WGMMA(96, "%48, %49");
   HALO_WGMMA(128, "%64, %65");
+}
+
+#define HALO_WGMMA_FROM_REG(type)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type         \
+               " {" HALO_REGISTERS_64 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"  \
+               : HALO_OPERANDS_64                                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// d[64 x 64] += a[64 x 16] * b[16 x 64], with a in registers and b's rows along memory.
+template <bool kIsBFloat>
+HALO_DEVICE void wgmma_from_registers(float* d, const u32* a, u64 b) {
+  if constexpr (kIsBFloat) HALO_WGMMA_FROM_REG("bf16");
+  else HALO_WGMMA_FROM_REG("f16");
+}
+
+#define HALO_REGISTERS_192 HALO_REGISTERS_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define HALO_REGISTERS_256 HALO_REGISTERS_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103" \
+  ", %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119" \
+  ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define HALO_SUMS_96(c) HALO_SUMS_32(c, 0), HALO_SUMS_32(c, 32), HALO_SUMS_32(c, 64)
+
+// d[64 x 256] = a[64 x 32] * b[32 x 256] in int8, plus d if `add`.
+HALO_DEVICE void wgmma_bytes(i32 (&d)[128], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %130, 0;"
+      " wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {" HALO_REGISTERS_256 "}, %128, %129, p;}"
+      : HALO_SUMS_96("+r"), HALO_SUMS_32("+r", 96)
+      : "l"(a), "l"(b), "r"(u32(add)));
+}
+
+// The same for 192 columns of e4m3.
+HALO_DEVICE void wgmma_bytes(float (&d)[96], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %98, 0;"
+      " wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 {" HALO_REGISTERS_192 "},"
+      " %96, %97, p, 1, 1;}"
+      : HALO_SUMS_96("+f")
+      : "l"(a), "l"(b), "r"(u32(add)));
 }
 
 }  // namespace halo

@@ -1,6 +1,6 @@
 // Several small copies in one launch: the rows that one band of a frame hands to the next.
 #pragma once
-#include "common.cuh"
+#include "ptx/math.cuh"
 
 namespace halo {
 

@@ -1,0 +1,50 @@
+// What both back ends of the quantized product share: its parameters and the order of its tiles.
+//
+//   out[m, n] = residual[m, n] + gate[n] * (sum[m, n] * row_scale[m] * weight_scale[n] + bias[n])
+//
+// where sum is the product of 8-bit activations [M, K] and weights [N, K], both dense along K.
+// Everything after the sum is fp32, rounded once. Rows of out and residual start on 16 bytes, and
+// have room for N rounded up to 8.
+#pragma once
+#include "common.cuh"
+
+namespace halo {
+
+struct LinearParams {
+  TensorMap input_map, weight_map;  // wgmma only
+  u64 input, weight, out, residual;
+  i64 input_stride, weight_stride, out_stride, residual_stride;  // bytes between rows
+  const float* row_scales;
+  const float* weight_scales;
+  u64 bias, gate;
+  i32 rows, columns, depth;
+  i32 weight_scale_step;  // 0 for one scale
+  i32 out_dtype, bias_dtype, gate_dtype;
+  i32 row_tiles, column_tiles;  // a row tile is a whole cluster's
+  i32 band, cluster;
+};
+
+// Tiles go down a band of rows before moving across, so those in flight share operands in L2.
+struct LinearTile {
+  int row, column;
+
+  HALO_DEVICE LinearTile(const LinearParams& p, u32 index) {
+    const u32 band_tiles = p.band * p.column_tiles;
+    const u32 top = index / band_tiles * p.band, within = index % band_tiles;
+    const u32 height = min(u32(p.band), p.row_tiles - top);
+    row = top + within % height;
+    column = within / height;
+  }
+};
+
+// int8 products are summed exactly; fp8 ones in floating point.
+template <bool kIsFp8>
+struct SumOf {
+  using Type = i32;
+};
+template <>
+struct SumOf<true> {
+  using Type = float;
+};
+
+}  // namespace halo
