@@ -1,13 +1,27 @@
-"""Latent in, video file out, without holding the clip in RAM."""
+"""Latent in, video file out, written while it is decoded."""
 
+import logging
+from datetime import datetime
 from typing import Any
 
 from comfy.cli_args import args
 from comfy_api.latest import io, ui
 
 from ..patches._video import decode_to_video
+from ..patches._video_names import expand
 from ..patches._video_writer import CODECS, VideoSettings
 from ._latent import picture_latent
+
+_logger = logging.getLogger("halo")
+
+
+class _PreviewWithWarnings(ui.PreviewVideo):
+    def __init__(self, files: list[ui.SavedResult], warnings: list[str]) -> None:
+        super().__init__(files)
+        self.warnings = warnings
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**super().as_dict(), "warnings": self.warnings}
 
 
 class HaloDecodeToVideo(io.ComfyNode):
@@ -18,7 +32,8 @@ class HaloDecodeToVideo(io.ComfyNode):
             display_name="Halo Decode to Video",
             category="Halo",
             description="Decodes a latent straight into an MP4 file in the output folder. With a "
-            "patched VAE the clip is never held in RAM.",
+            "patched VAE, frames are written as they are finished instead of collecting in RAM. "
+            "When VRAM is short, up to 129 of them wait there.",
             search_aliases=["save video", "long video", "stream decode", "latent to mp4"],
             inputs=[
                 io.Latent.Input("samples", tooltip="The latent. Each clip of a batch gets a file."),
@@ -30,7 +45,8 @@ class HaloDecodeToVideo(io.ComfyNode):
                 io.Audio.Input(
                     "audio",
                     optional=True,
-                    tooltip="A sound track, cut or padded with silence to the clip's length.",
+                    tooltip="A sound track, cut or padded with silence to the clip's length. "
+                    "Flawed sound is repaired or left out, with a warning.",
                 ),
                 io.Float.Input(
                     "fps",
@@ -46,7 +62,8 @@ class HaloDecodeToVideo(io.ComfyNode):
                     default="video/Halo",
                     optional=True,
                     tooltip="The start of the file's name, inside the output folder. It takes "
-                    "the same placeholders as Save Video, such as %width%.",
+                    "the same placeholders as Save Video, such as %date:yyyy-MM-dd%, "
+                    "%KSampler.seed% and %width%.",
                 ),
                 io.Combo.Input(
                     "codec",
@@ -79,8 +96,18 @@ class HaloDecodeToVideo(io.ComfyNode):
         codec: str = "h264",
         quality: int = 70,
     ) -> io.NodeOutput:
-        metadata = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
+        warnings: list[str] = []
+
+        def warn(message: str) -> None:
+            if message not in warnings:
+                warnings.append(message)
+                _logger.warning("Halo: %s", message)
+
+        metadata = dict(cls.hidden.extra_pnginfo or {})
+        if cls.hidden.prompt is not None:
+            metadata["prompt"] = cls.hidden.prompt
         settings = VideoSettings(fps, codec, quality, {} if args.disable_metadata else metadata)
-        files = decode_to_video(vae, picture_latent(samples), filename_prefix, settings, audio)
+        prefix = expand(filename_prefix, cls.hidden.prompt or {}, datetime.now())
+        files = decode_to_video(vae, picture_latent(samples), prefix, settings, audio, warn)
         results = [ui.SavedResult(name, folder, io.FolderType.output) for name, folder in files]
-        return io.NodeOutput(ui=ui.PreviewVideo(results))
+        return io.NodeOutput(ui=_PreviewWithWarnings(results, warnings))

@@ -1,11 +1,12 @@
 """Frames and sound into an MP4 file, as they arrive.
 
-The file is fragmented: its index is spread through it, a second at a time. So memory does not grow
-with its length, and whatever reached the disk before a failure can be played.
+The file is written in fragments: its index is spread through it, a second at a time. So memory does
+not grow with its length, and whatever reached the disk before a failure can be played.
 """
 
 import json
-import struct
+import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -15,6 +16,11 @@ from typing import Any
 import av
 import torch
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+
+from ._video_mp4 import Contents, indexed_copy
+from ._video_sound import Sound, SoundTrack, Warn
+
+_logger = logging.getLogger("halo")
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,6 @@ _MUXER_OPTIONS = {
     # that ran ahead would force the header out before the video's parameters are known.
     "max_interleave_delta": "0",
 }
-_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
-_AUDIO_RATE = 48000  # AAC takes only some rates; PyAV resamples the others to this one
 _BT709, _SRGB = 1, 13  # code points of ITU-T H.273
 
 
@@ -73,22 +77,12 @@ class VideoSettings:
             raise ValueError(f"quality is {self.quality}, but must be from 0 to 100")
 
 
-@dataclass(frozen=True)
-class Sound:
-    waveform: torch.Tensor  #: [channels, samples]
-    rate: int
-
-    def __post_init__(self) -> None:
-        if len(self.waveform) not in _LAYOUTS:
-            raise ValueError(f"audio has {len(self.waveform)} channels, but must have 1, 2 or 6")
-        if self.rate <= 0:
-            raise ValueError(f"audio has the sample rate {self.rate}, which is not above zero")
-        if not self.waveform.isfinite().all():
-            raise ValueError("audio has samples that are NaN or infinite")
-
-
 class _Sink:
-    """A new file that keeps a write error to itself, so that FFmpeg can still be shut down."""
+    """A new file that keeps a write error to itself, so that FFmpeg can still be shut down.
+
+    It must seek: FFmpeg goes back to fill in a box's size, and a box that holds a workflow is
+    larger than its buffer.
+    """
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("xb", buffering=0)
@@ -103,20 +97,41 @@ class _Sink:
                 self.error = error
         return len(data)
 
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self.file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.file.tell()
+
 
 class VideoWriter:
-    """Creates `path`, which must be new. A full disk raises OSError from `write` or `close`."""
+    """Creates `path`, which must be new. A full disk raises OSError from any of the methods."""
 
-    def __init__(self, path: Path, settings: VideoSettings, sound: Sound | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: VideoSettings,
+        sound: Sound | None = None,
+        warn: Warn = _logger.warning,
+    ) -> None:
         self.path = path
         self._settings = settings
         self._sound = sound
+        self._warn = warn
         self._rate = Fraction(settings.fps).limit_denominator(1001)
+        # The JSON is ASCII, so that NUL and lone surrogates get through FFmpeg's C strings.
+        self._metadata = {
+            str(key).encode(errors="backslashreplace").decode(): json.dumps(value, default=str)
+            for key, value in settings.metadata.items()
+        }
         self._frames = 0
-        self._samples = 0
         self._reformatter = VideoReformatter()
         self._container: Any = None
         self._sink = _Sink(path)
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self._frames, self._rate, self._metadata)
 
     def write(self, frames: torch.Tensor) -> None:
         """Append CPU frames [n, H, W, C] in 0..1. Nothing of `frames` is kept after the call."""
@@ -125,24 +140,30 @@ class VideoWriter:
         for frame in frames:
             self._container.mux(self._video.encode(self._to_yuv(frame)))
             self._frames += 1
-            if self._sound is not None:
-                self._catch_up_sound(self._sound)
+            self._container.mux(self._track.packets(self._frames / self._rate))
             if self._sink.error:
                 raise self._sink.error
 
-    def close(self) -> None:
-        """Write what the encoders still hold, and finish the file."""
+    def stop(self) -> None:
+        """Write what the encoders still hold, and close the file as it is, in fragments."""
         with self._sink.file:
             if self._container is not None:
                 with self._container:
-                    for stream in self._container.streams if self._frames else ():
-                        self._container.mux(self._flush(stream))
+                    if self._frames:
+                        self._container.mux(self._last_video_packets())
+                        self._container.mux(self._track.packets(self._frames / self._rate, True))
         if self._sink.error:
             raise self._sink.error
 
-    def _flush(self, stream: Any) -> list[av.Packet]:
-        packets: list[av.Packet] = stream.encode(None)
-        if stream.type == "video" and self._frames < 3:
+    def close(self) -> None:
+        """Stop, and make the file an ordinary MP4."""
+        self.stop()
+        with indexed_copy(self.path, self.contents) as copy:
+            copy.replace(self.path)
+
+    def _last_video_packets(self) -> list[av.Packet]:
+        packets: list[av.Packet] = self._video.encode(None)
+        if self._frames < 3:
             # Until its third frame, x265 takes decoding times from memory that it has not set.
             # So few frames are never reordered: each is decoded when it is shown.
             for packet in packets:
@@ -161,8 +182,7 @@ class VideoWriter:
                 f"{codec.least_side}"
             )
         self._container = av.open(self._sink, "w", format="mp4", options=_MUXER_OPTIONS)
-        for key, value in self._settings.metadata.items():
-            self._container.metadata[key] = json.dumps(value)
+        self._container.metadata.update(self._metadata)
 
         crf = codec.worst_crf + (codec.best_crf - codec.worst_crf) * self._settings.quality / 100
         options = {**codec.options, "crf": str(round(crf))}
@@ -175,9 +195,7 @@ class VideoWriter:
         if codec.tag:
             context.codec_tag = codec.tag
 
-        if self._sound is not None:
-            layout = _LAYOUTS[len(self._sound.waveform)]
-            self._audio = self._container.add_stream("aac", _AUDIO_RATE, layout=layout)
+        self._track = SoundTrack(self._container, self._sound, self._warn)
 
     def _to_yuv(self, frame: torch.Tensor) -> av.VideoFrame:
         pixel_format = self._video.codec_context.pix_fmt
@@ -185,6 +203,7 @@ class VideoWriter:
         if pixel_format.endswith("10le"):
             top, dtype, rgb_format = 65535, torch.uint16, "rgb48le"
         rgb = frame[..., :3].expand(-1, -1, 3).mul(top).add_(0.5).clamp_(0, top)
+        rgb.nan_to_num_(0)  # black, as in Save Video; casting NaN to an integer is undefined
         levels = rgb.to(dtype, memory_format=torch.contiguous_format).numpy()
         # Left to itself FFmpeg converts with the BT.601 matrix, whatever the stream is tagged as.
         yuv = self._reformatter.reformat(
@@ -195,35 +214,3 @@ class VideoWriter:
         )
         yuv.pts, yuv.time_base = self._frames, 1 / self._rate
         return yuv
-
-    def _catch_up_sound(self, sound: Sound) -> None:
-        end = round(self._frames * sound.rate / self._rate)
-        if end == self._samples:
-            return
-        piece = sound.waveform[:, self._samples : end].float().cpu()
-        piece = torch.nn.functional.pad(piece, (0, end - self._samples - piece.shape[1]))
-        frame = av.AudioFrame.from_ndarray(
-            piece.contiguous().numpy(), format="fltp", layout=_LAYOUTS[len(piece)]
-        )
-        frame.sample_rate, frame.time_base = sound.rate, Fraction(1, sound.rate)
-        frame.pts, self._samples = self._samples, end
-        self._container.mux(self._audio.encode(frame))
-
-
-def salvage(path: Path) -> int:
-    """Cut an unfinished file back to its last whole fragment, and count the frames it holds."""
-    size, position, whole = path.stat().st_size, 0, 0
-    with path.open("r+b") as file:
-        while position + 8 <= size:
-            file.seek(position)
-            length, kind = struct.unpack(">I4s", file.read(8))
-            position += length
-            if length < 8 or position > size:
-                break
-            if kind == b"mdat":
-                whole = position
-        file.truncate(whole)
-    if not whole:
-        return 0
-    with av.open(str(path)) as container:
-        return sum(packet.size > 0 for packet in container.demux(video=0))

@@ -184,8 +184,8 @@ def test_each_clip_of_a_batch_gets_a_file(output: Path, stock: Any, patched: boo
 def test_a_name_taken_meanwhile_is_not_overwritten(
     output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    taken, close = output / "clip_00001_.mp4", VideoWriter.close
-    monkeypatch.setattr(VideoWriter, "close", lambda self: (taken.write_text("mine"), close(self)))
+    taken, stop = output / "clip_00001_.mp4", VideoWriter.stop
+    monkeypatch.setattr(VideoWriter, "stop", lambda self: (taken.write_text("mine"), stop(self)))
     files = decode_to_video(patch_vae(stock), seeded_latent(1, 2, 2), "clip", SETTINGS)
     assert files == [("clip_00002_.mp4", "")]
     assert taken.read_text() == "mine"
@@ -240,23 +240,6 @@ def test_a_prefix_cannot_leave_the_output_folder(output: Path, stock: Any) -> No
     with pytest.raises(Exception, match="outside the output folder"):
         decode_to_video(stock, seeded_latent(1, 2, 2), "../clip", SETTINGS)
     assert list(output.parent.rglob("*")) == [output]
-
-
-@pytest.mark.parametrize(
-    ("waveform", "cause"),
-    [
-        (torch.zeros(1, 3, 100), "3 channels"),
-        (torch.zeros(2, 2, 100), "one track"),
-        (torch.full((1, 2, 100), math.nan), "NaN"),
-    ],
-)
-def test_bad_audio_is_refused_before_any_work(
-    output: Path, stock: Any, waveform: torch.Tensor, cause: str
-) -> None:
-    audio = {"waveform": waveform, "sample_rate": 44100}
-    with pytest.raises(ValueError, match=cause):
-        decode_to_video(stock, seeded_latent(1, 2, 2), "clip", SETTINGS, audio)
-    assert list(output.iterdir()) == []
 
 
 def graph_for(server: Server, latent: torch.Tensor, **options: Any) -> Graph:
