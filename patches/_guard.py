@@ -1,4 +1,4 @@
-"""Checks a reader against the host's own code, once for each loaded model.
+"""Checks a reading against ComfyUI's own code, before its first call.
 
 Readers go by parameter names, and ComfyUI can change what a network computes without renaming
 anything. A tiny clip through both shows that before a user's picture does.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from ..engine.budget import fit
 from ..engine.plan import Call, output_size
@@ -16,23 +17,34 @@ from ..engine.program import Size
 from ..engine.run import into, run
 from ..engine.target import Target
 from ._memory import is_out_of_memory
+from ._targets import safest
 from ._weights import HostWeights
 from .families.reader import Half
 
 # Of the result's root mean square; stock's own rounding is a fifth of these or less.
 _TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.02, torch.float32: 0.02}
 
-_verdicts: WeakKeyDictionary[torch.nn.Module, dict[object, str | None]] = WeakKeyDictionary()
+_verdicts: WeakKeyDictionary[Half, dict[object, str | None]] = WeakKeyDictionary()
+
+
+class _Inconclusive(Exception):
+    """Nothing was compared, so stock runs this call and the next one checks again."""
 
 
 def disagreement(
     model: torch.nn.Module, operation: str, half: Half, target: Target, device: torch.device
 ) -> str | None:
-    """How the two differ, or None. The model must be loaded."""
-    verdicts = _verdicts.setdefault(model, {})
-    if operation not in verdicts:
-        verdicts[operation] = _compare(model, operation, half, target, device)
-    return verdicts[operation]
+    """Why ComfyUI's own code must run, or None. The model must be loaded.
+
+    Running out of memory and Cancel propagate.
+    """
+    verdicts, key = _verdicts.setdefault(half, {}), (target.dtype, target.backend.name)
+    if key not in verdicts:
+        try:
+            verdicts[key] = _compare(model, operation, half, target, device)
+        except _Inconclusive as reason:
+            return str(reason)
+    return verdicts[key]
 
 
 def _compare(
@@ -43,26 +55,50 @@ def _compare(
     probe = (2 * probe - 1).to(device, target.dtype)
     # Both draw the same noise, if any, and the caller's seed still gives the picture it would have.
     devices = [device] if device.type == "cuda" else []
+    running = "ComfyUI"
     try:
         with torch.no_grad(), torch.random.fork_rng(devices):
             theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
-    except Exception as refusal:  # a newer model may count on something that its wrapper sets
-        if is_out_of_memory(refusal):
+        running = "Halo"
+        # The real call, too, is redone on the safest target when fp16 overflows.
+        for attempt in dict.fromkeys((target, safest(target))):
+            with torch.no_grad(), torch.random.fork_rng(devices):
+                ours = _on_engine(model, half, probe, attempt)
+            if ours is not None:
+                break
+    except Exception as error:  # a newer model may count on something that its wrapper sets
+        if is_out_of_memory(error) or isinstance(error, MemoryError):
             raise
-        return f"ComfyUI's {operation} refuses a test clip ({refusal})"
-    with torch.no_grad(), torch.random.fork_rng(devices):
-        clips = half.prepare(half.enter(probe), device, target.dtype)
+        raise _Inconclusive(f"{running}'s {operation} failed on a test clip ({error})") from None
 
-    size, program = Size(*clips.shape[2:]), half.program
-    ours = theirs.new_empty((len(clips), *output_size(program, size), program.output.channels))
+    if not theirs.isfinite().all():
+        raise _Inconclusive(
+            f"ComfyUI's {operation} of a test clip is not finite, so Halo's cannot be checked"
+        )
+    if ours is None:
+        raise _Inconclusive(f"Halo's {operation} of a test clip is not finite")
+    if ours.shape != theirs.shape:
+        difference = f"has shape {list(ours.shape)}, and ComfyUI's {list(theirs.shape)}"
+    else:
+        distance, scale = (ours.double() - theirs).norm(), theirs.double().norm()
+        if distance <= _TOLERANCES[target.dtype] * scale:
+            return None
+        difference = f"differs from ComfyUI's by {distance / scale:.0%}"
+    return (
+        f"Halo's {operation} of a test clip {difference}; another node or this version of ComfyUI "
+        "may have changed what the VAE computes"
+    )
+
+
+def _on_engine(model: torch.nn.Module, half: Half, probe: Tensor, target: Target) -> Tensor | None:
+    """The method's result on the CPU, if it is finite."""
+    device, program = probe.device, half.program
+    clips = half.prepare(half.enter(probe), device, target.dtype)
+    size = Size(*clips.shape[2:])
+    shape = len(clips), *output_size(program, size), program.output.channels
+    result = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
     plan = fit(Call(program, size, len(clips), target), None)
     weights = HostWeights(model, device, target.dtype, half.derived)
-    run(plan, weights, device, clips.movedim(1, -1), into(ours))
-    ours = half.leave(ours.movedim(-1, 1), probe.shape)
-    if ours.shape != theirs.shape:
-        return f"ComfyUI's {operation} gives shape {list(theirs.shape)}, not {list(ours.shape)}"
-    error = ((ours - theirs).norm() / theirs.norm()).item()
-    # A result that is not finite proves nothing about the reader, and is caught on the real call.
-    if error > _TOLERANCES[target.dtype] and ours.isfinite().all():
-        return f"on a test clip, its {operation} differs from ComfyUI's by {error:.0%}"
-    return None
+    finite = run(plan, weights, device, clips.movedim(1, -1), into(result))
+    result = half.leave(result.movedim(-1, 1), probe.shape)
+    return result if finite and result.isfinite().all() else None

@@ -5,17 +5,43 @@ from __future__ import annotations
 import torch
 
 from . import cogvideox, hunyuan, hunyuan15, kl, ltx, minimax, mochi, seedvr2, wan21, wan22
-from .reader import Family, Tree, Unrecognised
+from .reader import Family, Half, Reader, Stock, Tree, Unrecognised
 
+_READERS: tuple[Reader, ...]
 _READERS = (seedvr2, wan21, wan22, ltx, hunyuan15, kl, hunyuan, cogvideox, mochi, minimax)
 
 
-def recognise(model: torch.nn.Module) -> Family:
-    """Raises Unrecognised, saying what it met."""
-    tree = Tree(model)
-    for reader in _READERS:
-        if reader.matches(tree):
-            family: Family = reader.read(tree)
-            return family
+def reader_for(tree: Tree) -> Reader | None:
+    """Either network is enough. The decoder is asked first, since families share encoders."""
+    by_decoder = (reader for reader in _READERS if reader.has_decoder(tree))
+    by_encoder = (reader for reader in _READERS if reader.has_encoder(tree))
+    return next(by_decoder, None) or next(by_encoder, None)
+
+
+def unknown(model: object) -> str:
     known = ", ".join(reader.NAME for reader in _READERS)
-    raise Unrecognised(f"{type(model).__name__} is not one of the VAEs that Halo knows ({known})")
+    kind = type(getattr(model, "_orig_mod", model)).__name__
+    return f"{kind} is not one of the VAEs that Halo knows ({known})"
+
+
+def read(reader: Reader, tree: Tree, operation: str) -> Half | Stock:
+    if not tree.has(f"{operation}r"):
+        return Stock(f"this VAE has no {operation}r")
+    try:
+        return reader.decode(tree) if operation == "decode" else reader.encode(tree)
+    except Unrecognised as error:
+        return Stock(str(error))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        # Other nodes can set an attribute to anything at all.
+        return Stock(f"its {operation}r has a layer or setting that Halo cannot read ({error})")
+
+
+def recognise(model: torch.nn.Module) -> Family:
+    """Both networks, with no search for other nodes' code. Raises Unrecognised if neither reads."""
+    tree = Tree(model)
+    if (reader := reader_for(tree)) is None:
+        raise Unrecognised(unknown(model))
+    decode, encode = read(reader, tree, "decode"), read(reader, tree, "encode")
+    if isinstance(decode, Stock) and isinstance(encode, Stock):
+        raise Unrecognised(decode.reason)
+    return Family(reader.name(tree), decode, encode)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.program import WHOLE_CLIP, Input, Norm, Span
 from ...kernels_native._frames import NormShape
 from .builder import TRAILING, Builder
-from .reader import Family, Half, Tree, Unrecognised, family
+from .reader import Half, Tree, Unrecognised
 
 NAME = "CogVideoX"
 
@@ -22,12 +22,16 @@ _DECODE_CHUNK, _ENCODE_CHUNK = 4, 8
 _Normed = Callable[[str, int], tuple[int, Norm]]
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.mid_block.resnets.0.norm1.norm_layer.weight")
 
 
-def read(tree: Tree) -> Family:
-    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.down_blocks.0.resnets.0.conv1.conv") and tree.has("encoder.norm_out")
 
 
 def _with_single_first_frame(rate: int) -> Callable[[Tensor], Tensor]:
@@ -55,7 +59,7 @@ def _blocks(net: Builder, level: str, x: int, normed: _Normed) -> int:
     return x
 
 
-def _decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Half:
     net = Builder(tree, Input(tree.inputs("decoder.conv_in")), "replicate")
     frames = side = 1
 
@@ -79,7 +83,7 @@ def _decode(tree: Tree) -> Half:
     return Half(net.finish(x, ("decoder.",)), probe, _with_single_first_frame(2))
 
 
-def _encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Half:
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate")
 
     def normed(name: str, x: int) -> tuple[int, Norm]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...engine.program import WHOLE_CLIP, Input, Span
 from . import ends, kl
 from .builder import Builder
-from .reader import Family, Half, Tree, family
+from .reader import Half, Tree
 
 NAME = "HunyuanVideo"
 
@@ -14,19 +14,23 @@ _RATE = 4
 _CHUNK = 2
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.conv_in.conv.weight") and kl.has_levels_from_the_top(tree)
 
 
-def read(tree: Tree) -> Family:
-    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
+def has_encoder(tree: Tree) -> bool:
+    return tree.rank("encoder.conv_in.conv") == 5 and tree.has("encoder.mid.block_1.norm1.weight")
 
 
 def _builder(tree: Tree, first: Input) -> Builder:
     return Builder(tree, first, "replicate", "replicate")
 
 
-def _decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Half:
     net, x = kl.start_decoder(tree, lambda first: _builder(tree, first))
     net.span = WHOLE_CLIP
     x = kl.middle(net, "decoder.mid", x, whole_clip=True)
@@ -42,7 +46,7 @@ def _decode(tree: Tree) -> Half:
     return Half(program, (program.input.channels, _CHUNK + 1, 4, 4))
 
 
-def _encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Half:
     net = _builder(tree, Input(tree.inputs("encoder.conv_in")))
     net.span = Span(_CHUNK * _RATE, first=1)
     x = net.conv(0, "encoder.conv_in")

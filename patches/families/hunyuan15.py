@@ -5,18 +5,22 @@ from __future__ import annotations
 from ...engine.program import Input, Pick, Skip
 from . import ends, kl
 from .builder import Builder, phase_major
-from .reader import Family, Half, Tree, family
+from .reader import Half, Tree
 from .wan21 import rms_norm
 
 NAME = "HunyuanVideo 1.5"
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.conv_in.conv.weight") and tree.has("decoder.mid.block_1.norm1.gamma")
 
 
-def read(tree: Tree) -> Family:
-    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.conv_in.conv.weight") and tree.has("encoder.mid.block_1.norm1.gamma")
 
 
 def _levels(tree: Tree, prefix: str) -> list[tuple[str, int]]:
@@ -38,7 +42,7 @@ def _upsample(net: Builder, layer: str, x: int, channels: int) -> int:
     return net.conv(x, layer, split=frames, side=2, picks=picks, skip=added)
 
 
-def _decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Half:
     channels = tree.inputs("decoder.conv_in")
     net = Builder(tree, Input(channels), "replicate", "replicate")
     repeated = Pick(repeat=tree.outputs("decoder.conv_in") // channels)
@@ -53,7 +57,7 @@ def _decode(tree: Tree) -> Half:
     return Half(net.finish(x, ("decoder.",)), (channels, 2, 2, 2))
 
 
-def _encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Half:
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate", "replicate")
     x = net.conv(0, "encoder.conv_in")
     for level, width in _levels(tree, "encoder.down"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...engine.program import Input, Norm, Program
 from . import ends
 from .builder import TRAILING, Builder
-from .reader import Family, Half, Tree, Unrecognised, family
+from .reader import Half, Tree, Unrecognised
 
 NAME = "SD/SDXL/Flux"
 
@@ -19,8 +19,24 @@ NAME = "SD/SDXL/Flux"
 MakeNorm = Callable[[Builder, str, int, bool], Norm]
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return "Flux 2" if _is_packed(tree) else NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.conv_in.weight") and has_levels_from_the_top(tree)
+
+
+def has_encoder(tree: Tree) -> bool:
+    """Hunyuan's image VAE uses the same names, but narrows its channels to downsample."""
+    return (
+        tree.rank("encoder.conv_in") == 4
+        and tree.has("encoder.mid.attn_1")
+        and (
+            tree.shapes.get("encoder.down.0.downsample.conv.weight")
+            == tree.shapes.get("encoder.down.0.block.0.conv2.weight")
+        )
+    )
 
 
 def has_levels_from_the_top(tree: Tree) -> bool:
@@ -28,30 +44,31 @@ def has_levels_from_the_top(tree: Tree) -> bool:
     return tree.has("decoder.up.1.upsample") and not tree.has("decoder.up.0.upsample")
 
 
-def read(tree: Tree) -> Family:
-    packed = getattr(tree.model, "bn", None) is not None
+def _is_packed(tree: Tree) -> bool:
+    return getattr(tree.model, "bn", None) is not None
 
-    def decode() -> Half:
-        program = _decoder(tree)
-        half = ends.for_images(Half(program, (program.input.channels, 1, 4, 4)))
-        return _unpacking(tree, half) if packed else half
 
-    def encode() -> Half:
-        program = _encoder(tree)
-        half = ends.for_images(Half(program, (program.input.channels, 1, 32, 32)))
-        return _packing(tree, half) if packed else half
+def decode(tree: Tree) -> Half:
+    program = _decoder(tree)
+    half = ends.for_images(Half(program, (program.input.channels, 1, 4, 4)))
+    return _unpacking(tree, half) if _is_packed(tree) else half
 
-    return family("Flux 2" if packed else NAME, decode, encode)
+
+def encode(tree: Tree) -> Half:
+    program = _encoder(tree)
+    half = ends.for_images(Half(program, (program.input.channels, 1, 32, 32)))
+    return _packing(tree, half) if _is_packed(tree) else half
 
 
 def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """Flux 2's latent is 2x2 patches under a frozen BatchNorm."""
-    norm, eps = tree.setting("", "bn"), tree.setting("", "bn_eps")
+    mean, variance = tree.tensor("bn", "running_mean"), tree.tensor("bn", "running_var")
+    eps = tree.setting("", "bn_eps")
     if tree.has("bn"):
         raise Unrecognised("its latent's BatchNorm has parameters")
     return lambda like: (
-        ends.per_channel(norm.running_mean, like),
-        (ends.per_channel(norm.running_var, like) + eps).sqrt(),
+        ends.per_channel(mean(), like),
+        (ends.per_channel(variance(), like) + eps).sqrt(),
     )
 
 

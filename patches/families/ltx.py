@@ -5,7 +5,7 @@ Their block lists come from each file's metadata, so every block is read from th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from ...engine.program import Input, Norm, Skip
 from ...kernels_native._frames import Border, NormShape
 from . import ends
 from .builder import Builder, channel_major
-from .reader import Family, Half, Layer, Parameters, Tree, Unrecognised, family
+from .reader import Half, Layer, Parameters, Tree, Unrecognised
 
 NAME = "LTX"
 
@@ -26,12 +26,16 @@ _EMBEDDER = ("timestep_embedder.linear_1", "timestep_embedder.linear_2")
 _MULTIPLIER = "decoder.timestep_scale_multiplier"
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
+    return tree.has("decoder.up_blocks.0.res_blocks.0.conv1.conv.weight")
+
+
+def has_encoder(tree: Tree) -> bool:
     return tree.has("encoder.down_blocks.0.res_blocks.0.conv1.conv.weight")
-
-
-def read(tree: Tree) -> Family:
-    return family(NAME, lambda: _decode(tree), lambda: _encode(tree))
 
 
 def _builder(tree: Tree, half: str, first: Input, ahead: int = 0) -> Builder:
@@ -39,8 +43,8 @@ def _builder(tree: Tree, half: str, first: Input, ahead: int = 0) -> Builder:
     return Builder(tree, first, "replicate", _BORDERS.get(mode, "zero"), ahead)
 
 
-def _latent_statistics(tree: Tree) -> list[Tensor]:
-    return [tree.setting("per_channel_statistics", f"{name}-of-means") for name in ("mean", "std")]
+def _latent_statistics(tree: Tree) -> list[Callable[[], Tensor]]:
+    return [tree.tensor("per_channel_statistics", f"{name}-of-means") for name in ("mean", "std")]
 
 
 # The timestep is one constant, so all that it does is give each norm a gain and a shift.
@@ -108,7 +112,7 @@ def _stride(tree: Tree, module: str) -> tuple[int, int]:
     return frames, rows
 
 
-def _decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Half:
     if tree.has("decoder.conv_in_x_t"):
         raise Unrecognised("its decoder is a transformer")
     channels, ahead = tree.inputs("decoder.conv_in"), int(not tree.setting("decoder", "causal"))
@@ -133,13 +137,13 @@ def _decode(tree: Tree) -> Half:
             # Drawn where and as the host draws it, so that one seed gives one picture.
             noise = torch.randn_like(latent.to(device, dtype)).to(latent.device).float()
             latent = latent.float().lerp(noise, noise_share)
-        mean, deviation = (ends.per_channel(values, latent) for values in statistics)
+        mean, deviation = (ends.per_channel(values(), latent) for values in statistics)
         return latent * deviation + mean
 
     return Half(program, (channels, 2, 2, 2), prepare=prepare, derived=net.derived)
 
 
-def _encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Half:
     patch = tree.setting("encoder", "patch_size")
     net = _builder(tree, "encoder", Input(tree.inputs("encoder.conv_in") // patch**2, patch=patch))
     x = net.conv(0, "encoder.conv_in")
@@ -157,7 +161,7 @@ def _encode(tree: Tree) -> Half:
     program, statistics = net.finish(x, ("encoder.",)), _latent_statistics(tree)
 
     def leave(latent: Tensor, given: Sequence[int]) -> Tensor:
-        mean, deviation = (ends.per_channel(values, latent) for values in statistics)
+        mean, deviation = (ends.per_channel(values(), latent) for values in statistics)
         return ((latent - mean) / deviation).to(latent.dtype)
 
     probe = (program.input.channels, 9, 64, 64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,29 +13,41 @@ from ...engine.program import Input
 from ...kernels_native._frames import ceil_div
 from . import ends, kl
 from .builder import TRAILING, Builder
-from .reader import Family, Half, Layer, Parameters, Stock, Tree
+from .reader import Half, Layer, Parameters, Tree, Unrecognised
 
 NAME = "MiniMax H3"
 
 
-def matches(tree: Tree) -> bool:
-    return tree.has("decoder.transformer_blocks") and tree.has("encoder.down.5.block.0.conv1")
+def name(tree: Tree) -> str:
+    return NAME
 
 
-def read(tree: Tree) -> Family:
-    return Family(NAME, Stock("its decoder is a transformer"), _encode(tree))
+def has_decoder(tree: Tree) -> bool:
+    return tree.has("decoder.register_tokens") and tree.has("decoder.x_embedder")
 
 
-def _standardise(mean: Tensor, deviation: Tensor, parameters: Parameters) -> Layer:
+def has_encoder(tree: Tree) -> bool:
+    return (
+        tree.rank("encoder.conv_in") == 5
+        and tree.has("encoder.down")
+        and not tree.has("encoder.mid")
+    )
+
+
+def decode(tree: Tree) -> Half:
+    raise Unrecognised("its decoder is a transformer")
+
+
+def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters) -> Layer:
     """From [-1, 1] to ImageNet's scale."""
-    mean, deviation = (v.to(parameters.device).float().flatten() for v in (mean, deviation))
+    mean, deviation = (v().to(parameters.device).float().flatten() for v in statistics)
     return torch.diag(0.5 / deviation), (0.5 - mean) / deviation
 
 
-def _encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Half:
     channels = tree.inputs("encoder.conv_in")
     net = Builder(tree, Input(channels), "zero", "reflect")
-    pixels = partial(_standardise, tree.setting("", "pixel_mean"), tree.setting("", "pixel_std"))
+    pixels = partial(_standardise, [tree.tensor("", "pixel_mean"), tree.tensor("", "pixel_std")])
     x = net.conv(net.conv(0, net.derive("pixels", (channels, channels), pixels)), "encoder.conv_in")
     for level in tree.children("encoder.down"):
         for name in tree.children(f"{level}.block"):
@@ -55,7 +67,7 @@ class _Tiles:
         self.size, self.overlap = setting("tile_size"), setting("tile_overlap_min")
         self.ratio, self.tiling = setting("vae_ratio"), setting("tiling")
         self.frames, self.dropped = setting("clip_length"), setting("token_drop")
-        self.statistics = setting("latents_mean"), setting("latents_std")
+        self.statistics = tree.tensor("", "latents_mean"), tree.tensor("", "latents_std")
 
     def along(self, length: int) -> list[slice]:
         """The fewest tiles that overlap enough, with the slack dealt out from the first seam on."""
@@ -107,7 +119,7 @@ class _Tiles:
             latent[..., top : top + tile.shape[-2], left : left + tile.shape[-1]] = tile
         if batch.shape[2] > 1:
             latent = latent[:, :, : latent.shape[2] - self.dropped]
-        mean, deviation = (ends.per_channel(values, latent) for values in self.statistics)
+        mean, deviation = (ends.per_channel(values(), latent) for values in self.statistics)
         return ((latent - mean) / deviation).to(batch.dtype)
 
     def _fade(self, before: Tensor, tile: Tensor, pixels: int, axis: int) -> None:

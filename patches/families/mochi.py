@@ -5,17 +5,25 @@ from __future__ import annotations
 from ...engine.program import Input
 from ...kernels_native._frames import NormShape
 from .builder import Builder, channel_major
-from .reader import Family, Half, Stock, Tree, Unrecognised
+from .reader import Half, Tree, Unrecognised
 
 NAME = "Mochi"
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.blocks.1.blocks.0.stack.5.weight")
 
 
-def read(tree: Tree) -> Family:
-    return Family(NAME, _decode(tree), Stock("its encoder attends across time in most blocks"))
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.layers.1.stack.5.weight")
+
+
+def encode(tree: Tree) -> Half:
+    raise Unrecognised("its encoder attends across time in most blocks")
 
 
 def _block(net: Builder, name: str, x: int) -> int:
@@ -24,7 +32,7 @@ def _block(net: Builder, name: str, x: int) -> int:
     return net.conv(inner, f"{name}.stack.5", norm=norm, residual=x)
 
 
-def _decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Half:
     net = Builder(tree, Input(tree.inputs("decoder.blocks.0.0")), "replicate", "replicate")
     x = 0
     for level in tree.children("decoder.blocks"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -34,7 +35,7 @@ def _unchanged(tensor: Tensor, *facts: object) -> Tensor:
     return tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Half:
     """A decoder or an encoder, and what the host's own method does around the network."""
 
@@ -66,17 +67,16 @@ class Family:
     encode: Half | Stock
 
 
-def family(name: str, decode: Callable[[], Half], encode: Callable[[], Half]) -> Family:
-    """Either half may be unrecognised, but not both."""
-    halves: list[Half | Stock] = []
-    for read in (decode, encode):
-        try:
-            halves.append(read())
-        except Unrecognised as error:
-            halves.append(Stock(str(error)))
-    if isinstance(halves[0], Stock) and isinstance(halves[1], Stock):
-        raise Unrecognised(halves[0].reason)
-    return Family(name, *halves)
+class Reader(Protocol):
+    """A family's module. ``decode`` and ``encode`` each look at their own network only."""
+
+    NAME: str
+
+    def name(self, tree: Tree) -> str: ...
+    def has_decoder(self, tree: Tree) -> bool: ...
+    def has_encoder(self, tree: Tree) -> bool: ...
+    def decode(self, tree: Tree) -> Half: ...
+    def encode(self, tree: Tree) -> Half: ...
 
 
 def padding_modes(model: torch.nn.Module) -> dict[str, str]:
@@ -87,8 +87,12 @@ def padding_modes(model: torch.nn.Module) -> dict[str, str]:
 
 class Tree:
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
-        self.shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
+        self.model = getattr(model, "_orig_mod", model)
+        # Without torch.compile's wrappers, so that a compiled VAE's family is still named.
+        self.shapes = {
+            name.replace("_orig_mod.", ""): tuple(value.shape)
+            for name, value in model.named_parameters(remove_duplicate=False)
+        }
         self.padding_modes = padding_modes(model)
         paths = [name.split(".") for name in self.shapes]
         self._prefixes = {".".join(path[: n + 1]) for path in paths for n in range(len(path))}
@@ -112,6 +116,10 @@ class Tree:
         """A causal convolution is often a module around the real one, which it calls ``conv``."""
         return f"{layer}.conv" if self.has(f"{layer}.conv.weight") else layer
 
+    def rank(self, layer: str) -> int:
+        """The dimensions of a layer's weight, or 0 without one."""
+        return len(self.shapes.get(f"{layer}.weight", ()))
+
     def outputs(self, layer: str) -> int:
         return self.shape(f"{self.unwrapped(layer)}.weight")[0]
 
@@ -120,6 +128,19 @@ class Tree:
 
     def setting(self, module: str, name: str) -> Any:
         """A module's attribute, for what its parameters do not tell."""
+        value = self._attribute(module, name)
+        if isinstance(value, Tensor):  # whose values a fingerprint leaves out
+            raise Unrecognised(f"{name} of {module or 'the model'} is a tensor, not a number")
+        return value
+
+    def tensor(self, module: str, name: str) -> Callable[[], Tensor]:
+        """Fetches a buffer when it is used: loading replaces it, and so may other nodes."""
+        if not isinstance(self._attribute(module, name), Tensor):
+            raise Unrecognised(f"{name} of {module or 'the model'} is not a tensor")
+        owner = weakref.ref(self.model.get_submodule(module))
+        return lambda: getattr(owner(), name)
+
+    def _attribute(self, module: str, name: str) -> Any:
         try:
             return getattr(self.model.get_submodule(module), name)
         except AttributeError:

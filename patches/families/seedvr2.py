@@ -10,7 +10,7 @@ from ...engine.program import Input, Program
 from ...kernels_native._frames import ValueMap
 from . import ends
 from .builder import TRAILING, Builder
-from .reader import Family, Half, Tree
+from .reader import Half, Tree
 
 NAME = "SeedVR2"
 
@@ -18,18 +18,27 @@ NAME = "SeedVR2"
 _LATENT_SCALE = 0.9152
 
 
-def matches(tree: Tree) -> bool:
+def name(tree: Tree) -> str:
+    return NAME
+
+
+def has_decoder(tree: Tree) -> bool:
     return tree.has("decoder.up_blocks.2.upsamplers.0.upscale_conv.weight")
 
 
-def read(tree: Tree) -> Family:
-    decoder, encoder = _decoder(tree), _encoder(tree)
-    channels = decoder.input.channels
-    return Family(
-        NAME,
-        Half(decoder, (channels, 2, 4, 4), partial(_uncollapsed, channels)),
-        Half(encoder, (encoder.input.channels, 5, 32, 32), _with_time, ends.without_single_time),
-    )
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.mid_block.attentions.0") and tree.rank("encoder.conv_in") == 5
+
+
+def decode(tree: Tree) -> Half:
+    program = _decoder(tree)
+    channels = program.input.channels
+    return Half(program, (channels, 2, 4, 4), partial(_uncollapsed, channels))
+
+
+def encode(tree: Tree) -> Half:
+    program = _encoder(tree)
+    return Half(program, (program.input.channels, 5, 32, 32), _with_time, ends.without_single_time)
 
 
 def _uncollapsed(channels: int, latent: Tensor) -> Tensor:

@@ -6,24 +6,31 @@ from ...engine.program import Input, Norm, Program
 from ...kernels_native._frames import NormShape
 from . import ends
 from .builder import TRAILING, Builder
-from .reader import Family, Half, Tree
+from .reader import Half, Tree
 
 NAME = "Wan 2.1"
 
 
-def matches(tree: Tree) -> bool:
-    return tree.has("decoder.middle.0.residual.0.gamma") and tree.has(
-        "decoder.upsamples.0.residual"
-    )
+def name(tree: Tree) -> str:
+    return NAME
 
 
-def read(tree: Tree) -> Family:
-    decoder, encoder = _decoder(tree), _encoder(tree)
-    return Family(
-        NAME,
-        Half(decoder, (decoder.input.channels, 2, 4, 4)),
-        Half(encoder, (encoder.input.channels, 5, 32, 32), ends.whole_latents(4)),
-    )
+def has_decoder(tree: Tree) -> bool:
+    return tree.has("decoder.upsamples.0.residual.0.gamma")
+
+
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.downsamples.0.residual.0.gamma")
+
+
+def decode(tree: Tree) -> Half:
+    program = _decoder(tree)
+    return Half(program, (program.input.channels, 2, 4, 4))
+
+
+def encode(tree: Tree) -> Half:
+    program = _encoder(tree)
+    return Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
 
 
 def rms_norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:

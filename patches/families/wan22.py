@@ -8,33 +8,41 @@ from __future__ import annotations
 from ...engine.program import Input, Program, Skip
 from . import ends
 from .builder import TRAILING, Builder, channel_major
-from .reader import Family, Half, Tree, family
+from .reader import Half, Tree
 from .wan21 import block, middle, rms_norm
 
 NAME = "Wan 2.2"
 
 
-def matches(tree: Tree) -> bool:
-    return tree.has("decoder.middle.0.residual.0.gamma") and tree.has(
-        "decoder.upsamples.0.upsamples"
-    )
+def name(tree: Tree) -> str:
+    network = "decoder" if has_decoder(tree) else "encoder"
+    return "Qwen-Image 2.1" if _for_images(tree, network) else NAME
 
 
-def read(tree: Tree) -> Family:
-    images = tree.shape("decoder.head.2.weight")[2] == 1
-    patch = 1 if images else 2
+def has_decoder(tree: Tree) -> bool:
+    return tree.has("decoder.upsamples.0.upsamples.0.residual.0.gamma")
 
-    def decode() -> Half:
-        program = _decoder(tree, patch)
-        half = Half(program, (program.input.channels, 2, 4, 4))
-        return ends.for_images(half) if images else half
 
-    def encode() -> Half:
-        program = _encoder(tree, patch)
-        half = Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
-        return ends.for_images(half) if images else half
+def has_encoder(tree: Tree) -> bool:
+    return tree.has("encoder.downsamples.0.downsamples.0.residual.0.gamma")
 
-    return family("Qwen-Image 2.1" if images else NAME, decode, encode)
+
+def _for_images(tree: Tree, network: str) -> bool:
+    return tree.shapes.get(f"{network}.head.2.weight", ())[2:3] == (1,)
+
+
+def decode(tree: Tree) -> Half:
+    images = _for_images(tree, "decoder")
+    program = _decoder(tree, 1 if images else 2)
+    half = Half(program, (program.input.channels, 2, 4, 4))
+    return ends.for_images(half) if images else half
+
+
+def encode(tree: Tree) -> Half:
+    images = _for_images(tree, "encoder")
+    program = _encoder(tree, 1 if images else 2)
+    half = Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
+    return ends.for_images(half) if images else half
 
 
 def _decoder(tree: Tree, patch: int) -> Program:
