@@ -49,7 +49,7 @@ def ingest(job: IngestJob) -> None:
             *addresses(frames, _TABLE),
         )
         grid = (ceil_div(width * channels // 8, 256), ceil_div(height, _INGEST_ROWS), len(frames))
-        launch("halo_ends_ingest", clip.device, grid, 256, params)
+        launch("halo_frame_io_ingest", clip.device, grid, 256, params)
 
 
 def emit(job: EmitJob) -> None:
@@ -72,7 +72,7 @@ def emit(job: EmitJob) -> None:
             *_frame_addresses(job.out, start),
         )
         grid = (ceil_div(width * channels, 256), height, len(inputs))
-        launch("halo_ends_emit", job.out.device, grid, 256, params)
+        launch("halo_frame_io_emit", job.out.device, grid, 256, params)
 
 
 def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -83,4 +83,5 @@ def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         tables = *addresses(targets, _TABLE), *addresses(sources, _TABLE)
         params = _COPY.pack(*tables, *sizes, *[0] * (_TABLE - len(sizes)))
         grid = (ceil_div(max(sizes), _COPY_BLOCK_BYTES), len(sizes), 1)
-        launch("halo_ends_copy", sources[0].device, grid, 256, params, pointers=_COPY_POINTERS)
+        device = sources[0].device
+        launch("halo_frame_io_copy", device, grid, 256, params, pointers=_COPY_POINTERS)

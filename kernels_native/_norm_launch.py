@@ -82,7 +82,8 @@ def normalise(job: NormJob) -> None:
             *addresses(stats[start : start + batch], _TABLE),
         )
         grid = (columns, out.shape[0], len(inputs) // run)
-        launch(f"halo_norm_f{run}", out.device, grid, threads, params, pointers=_POINTERS[_NORM])
+        name = f"halo_norm_f{job.frames}"
+        launch(name, out.device, grid, threads, params, pointers=_POINTERS[_NORM])
 
 
 def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:

@@ -17,9 +17,9 @@ from ._variants import VARIANTS
 _log = logging.getLogger(__name__)
 
 _FAMILIES = {
-    "wgmma": ("conv_wgmma", "attention", "conv_pack", "norm", "ends"),
-    "mma": ("conv_mma", "conv_pack", "norm", "ends"),
-    "cudnn": ("norm", "ends"),
+    "wgmma": ("conv_wgmma", "attention", "conv_pack", "norm", "frame_io"),
+    "mma": ("conv_mma", "conv_pack", "norm", "frame_io"),
+    "cudnn": ("norm", "frame_io"),
 }
 
 

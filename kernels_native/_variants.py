@@ -41,7 +41,8 @@ class ConvTile:
     backend: str
     channels: int
     rows: int
-    #: Output frames computed together: 1 is direct, 2 is Winograd F(2,3), 4 is F(4,3).
+    #: The m of Winograd's F(m,3): output frames computed together, or 1 for a direct convolution.
+    #: It is the number after "f" in the names of convolutions and norms alike.
     frames: int
     half_accumulate: bool = False
 
@@ -147,14 +148,14 @@ VARIANTS: dict[str, Variant] = {
         Variant("halo_conv_pack", "conv_pack", "conv/pack.cuh", "halo::ConvPack", 80),
         *map(_attention_variant, ATTENTION_KERNELS),
         Variant("halo_norm_f1", "norm", "norm/apply.cuh", "halo::Norm<1>", 75),
+        Variant("halo_norm_f2", "norm", "norm/apply.cuh", "halo::Norm<2>", 75),
         Variant("halo_norm_f4", "norm", "norm/apply.cuh", "halo::Norm<4>", 75),
-        Variant("halo_norm_f6", "norm", "norm/apply.cuh", "halo::Norm<6>", 75),
         Variant("halo_norm_modulate", "norm", "norm/modulate.cuh", "halo::Modulate", 75),
         Variant("halo_norm_stats_partial", "norm", "norm/stats.cuh", "halo::StatsPartial", 75),
         Variant("halo_norm_stats_finish", "norm", "norm/stats.cuh", "halo::StatsFinish", 75),
-        Variant("halo_ends_ingest", "ends", "frame_io/ingest.cuh", "halo::Ingest", 75),
-        Variant("halo_ends_copy", "ends", "frame_io/copy.cuh", "halo::Copy", 75),
-        Variant("halo_ends_emit", "ends", "frame_io/emit.cuh", "halo::Emit", 75),
+        Variant("halo_frame_io_ingest", "frame_io", "frame_io/ingest.cuh", "halo::Ingest", 75),
+        Variant("halo_frame_io_copy", "frame_io", "frame_io/copy.cuh", "halo::Copy", 75),
+        Variant("halo_frame_io_emit", "frame_io", "frame_io/emit.cuh", "halo::Emit", 75),
         *map(_linear_variant, LINEAR_TILES),
         *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
         Variant(

@@ -1,9 +1,9 @@
 // Norm, SiLU, padding and Winograd's input transform in one pass over the frames.
 //
-// A thread owns eight channels and keeps four or six vectors in flight. With kFrames == 1 they
-// are different pixels of one frame, and the frame may be padded. Otherwise they are one pixel of
-// kFrames frames, which are normalised, put through SiLU, and mixed
-// by `transform` into as many fp16 frames.
+// A thread owns eight channels and keeps four or six vectors in flight. Without Winograd (m = 1)
+// they are different pixels of one frame, which may be padded. For F(m,3) they are one pixel of the
+// m + 2 frames of an input tile, which are normalised, put through SiLU, and mixed by `transform`
+// into as many fp16 frames.
 // A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
 #pragma once
 #include "ptx/math.cuh"
@@ -39,18 +39,18 @@ HALO_DEVICE float activate(float x, float slope, float offset) {
 // bandwidth. Its error is within an fp16 rounding, well under what the transform adds anyway.
 HALO_DEVICE float silu_of_double(float x) { return fmaf(x, tanh_approx(x), x); }
 
-template <int kFrames>
+template <int kWinogradM>
 struct Norm {
   using Params = NormParams;
 #if __CUDA_ARCH__ / 100 == 8  // where six frames do not fit in a third of the registers
-  static constexpr int kMinBlocks = kFrames == 1 ? 4 : kFrames == 4 ? 3 : 2;
+  static constexpr int kMinBlocks = kWinogradM == 1 ? 4 : kWinogradM == 2 ? 3 : 2;
 #elif __CUDA_ARCH__ == 900
   static constexpr int kMinBlocks = 4;
 #else
-  static constexpr int kMinBlocks = kFrames == 1 ? 4 : 3;
+  static constexpr int kMinBlocks = kWinogradM == 1 ? 4 : 3;
 #endif
   static constexpr int kThreads = 256;
-  static constexpr int kItems = kFrames == 1 ? 4 : kFrames;
+  static constexpr int kItems = kWinogradM == 1 ? 4 : kWinogradM + 2;
 
   // The source of padded position `at`, or -1 for a zero.
   HALO_DEVICE static int source_of(int at, int size, int border) {
@@ -112,9 +112,10 @@ struct Norm {
     const bool spare = 8 * lane >= p.channels;
     const int channel = spare ? 0 : 8 * lane, first_column = spare ? p.out_width : pixel;
     const int y = source_of(int(blockIdx.y) - p.top, p.height, p.border);
-    auto frame_of = [&](int item) { return kFrames == 1 ? blockIdx.z : item; };
+    auto frame_of = [&](int item) { return kWinogradM == 1 ? blockIdx.z : item; };
     auto column_of = [&](int item) {
-      return int(kFrames == 1 ? blockIdx.x * kItems + item : blockIdx.x) * pixels + first_column;
+      const int run = kWinogradM == 1 ? blockIdx.x * kItems + item : blockIdx.x;
+      return run * pixels + first_column;
     };
 
     Vector vectors[kItems];
@@ -122,7 +123,7 @@ struct Norm {
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
       const int x = source_of(column_of(item) - p.left, p.width, p.border);
       const u64 frame = p.in[frame_of(item)];
-      real[item] = (kFrames > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
+      real[item] = (kWinogradM > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
       vectors[item] =
           load_vector(frame + (p.in_layout.offset(y, x) + 2 * channel), real[item] && frame);
     }
@@ -136,11 +137,11 @@ struct Norm {
       float gain[4] = {1, 1, 1, 1}, shift[4] = {};
       if (p.gain) load_constants(reinterpret_cast<const float*>(p.gain) + first, gain);
       if (p.shift) load_constants(reinterpret_cast<const float*>(p.shift) + first, shift);
-      if constexpr (kFrames > 1) {
+      if constexpr (kWinogradM > 1) {
         HALO_UNROLL for (int i = 0; i < 4; ++i) gain[i] *= 0.5f, shift[i] *= 0.5f;
       }
       if (p.kind == kGroupNorm) {
-        if constexpr (kFrames == 1) {
+        if constexpr (kWinogradM == 1) {
           HALO_UNROLL for (int i = 0; i < 4; ++i) {
             const float2 stats = group_stats(p, blockIdx.z, first + i);
             gain[i] *= stats.y;
@@ -163,7 +164,7 @@ struct Norm {
             float value = fmaf(values[item][i], scales[item], -means[item]);
             value = fmaf(value, gain[2 * pair + i], shift[2 * pair + i]);
             values[item][i] =
-                kFrames > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
+                kWinogradM > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
           }
         }
         HALO_UNROLL for (int item = 0; item < kItems; ++item)
@@ -189,11 +190,11 @@ struct Norm {
   // rows between never read the first frame or the last.
   HALO_DEVICE static float mixed(const Params& p, const float (&values)[kItems][2], int row,
                                  int i) {
-    if constexpr (kFrames == 1) return values[row][i];
+    if constexpr (kWinogradM == 1) return values[row][i];
     float sum = 0;
-    HALO_UNROLL for (int f = 0; f < kFrames; ++f) {
-      const bool outer = row == 0 || row == kFrames - 1;
-      if (outer ? f % 2 == row % 2 : f > 0 && f < kFrames - 1)
+    HALO_UNROLL for (int f = 0; f < kItems; ++f) {
+      const bool outer = row == 0 || row == kItems - 1;
+      if (outer ? f % 2 == row % 2 : f > 0 && f < kItems - 1)
         sum = fmaf(p.transform[row][f], values[f][i], sum);
     }
     return sum;
@@ -201,7 +202,7 @@ struct Norm {
 
   HALO_DEVICE static void run(const Params& p) {
     const bool in_bfloat = p.in_layout.dtype == kBFloat;
-    if (kFrames == 1 && p.out_layout.dtype == kBFloat)
+    if (kWinogradM == 1 && p.out_layout.dtype == kBFloat)
       in_bfloat ? process<true, true>(p) : process<false, true>(p);
     else
       in_bfloat ? process<true, false>(p) : process<false, false>(p);
