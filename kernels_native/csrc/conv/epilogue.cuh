@@ -1,22 +1,22 @@
 // The end of a convolution tile, for both back ends: scale, bias, residual, statistics, store.
 //
-// A warp holds kBlocks blocks of 16 pixels in the tensor cores' accumulator layout: a thread has
-// two pixels of each block. Packing permutes the output channels so that the thread's eight values
-// of every 32 are neighbours in memory, and leave as one 16-byte store.
+// A warp holds kFragments fragments of 16 pixels in the tensor cores' accumulator layout: a thread
+// has two pixels of each. Packing permutes the output channels so that the thread's eight
+// values of every 32 are neighbours in memory, and leave as one 16-byte store.
 #pragma once
 #include "conv/params.cuh"
 #include "ptx/math.cuh"
 
 namespace halo {
 
-// kBlockRows: rows from one block to the next. kPairRows, kPairColumns: from a thread's first
-// pixel of a block to its second. kHasEdges: whether the bias may differ on a frame's edge.
-template <int kChannels, int kBlocks, int kBlockRows, int kPairRows, int kPairColumns,
+// kFragmentRows: rows from one fragment to the next. kPairRows, kPairColumns: from a thread's
+// first pixel of one to its second. kHasEdges: whether the bias may differ on a frame's edge.
+template <int kChannels, int kFragments, int kFragmentRows, int kPairRows, int kPairColumns,
           bool kHasEdges>
 struct ConvEpilogue {
   static constexpr int kGroups = kChannels / 32;
-  static constexpr int kPixels = 2 * kBlocks;
-  static constexpr int kSize = kBlocks * kChannels / 2;
+  static constexpr int kPixels = 2 * kFragments;
+  static constexpr int kSize = kFragments * kChannels / 2;
 
   int thread;
   int y, x;     // the thread's first pixel
@@ -24,7 +24,7 @@ struct ConvEpilogue {
   int slot;     // the warp's place among a frame's partial statistics
 
   HALO_DEVICE static constexpr int row(int pixel) {
-    return pixel / 2 * kBlockRows + pixel % 2 * kPairRows;
+    return pixel / 2 * kFragmentRows + pixel % 2 * kPairRows;
   }
   HALO_DEVICE static constexpr int column(int pixel) { return pixel % 2 * kPairColumns; }
 
@@ -50,14 +50,14 @@ struct ConvEpilogue {
     return pixel / 2 * (kChannels / 2) + 16 * group + i / 2 * 4 + pixel % 2 * 2 + i % 2;
   }
 
-  // `locate` makes the thread's epilogue. `crowded`: the other accumulators leave few registers, so
-  // one group goes first to free some, and each phase works out its addresses anew.
+  // `locate` makes the thread's epilogue. With `few_registers` left by the other accumulators,
+  // one group goes first to free some, and each step works out its addresses anew.
   template <class Locate>
-  HALO_DEVICE static void store(const ConvParams& p, const ConvJob& job, int frame, bool crowded,
-                                Locate locate, float (&sum)[kSize]) {
+  HALO_DEVICE static void store(const ConvParams& p, const ConvJob& job, int frame,
+                                bool few_registers, Locate locate, float (&sum)[kSize]) {
     if (!job.out[frame]) return;
     if constexpr (kGroups > 1) {
-      if (crowded) {
+      if (few_registers) {
         store_groups<0, 1>(p, job, frame, locate, sum);
         return store_groups<1, kGroups>(p, job, frame, locate, sum);
       }
@@ -66,7 +66,7 @@ struct ConvEpilogue {
     store_groups<0, kGroups>(p, job, frame, [&] { return located; }, sum);
   }
 
-  // Each phase runs straight through the groups, under one branch: a lone warp on its scheduler
+  // Each step runs straight through the groups, under one branch: a lone warp on its scheduler
   // needs that many independent instructions to get through quickly.
   template <int kFrom, int kTo, class Locate>
   HALO_DEVICE static void store_groups(const ConvParams& p, const ConvJob& job, int frame,

@@ -2,8 +2,12 @@
 //
 // A launch is a list of jobs that share their sizes. A job makes one, two or four output frames
 // from segments; a segment is one input frame under one 2-D filter of up to 3x3 taps. Temporal
-// taps, Winograd passes, the parity planes of a strided convolution, the phases of a folded
-// upsample and 1x1 skips are all just segments, so the kernels know none of them by name.
+// taps, Winograd passes, the parity planes of a strided convolution, the sub-pixel filters of a
+// folded upsample and 1x1 skips are all just segments, so the kernels know none of them by name.
+//
+// Each job is an implicit GEMM. M is a frame's output pixels, in tiles of some rows by 16 columns;
+// N is the output channels; K runs over segments, their 32-channel chunks and their taps. No im2col
+// matrix is built: a tap reads the tile's pixels in shared memory at a shifted address.
 //
 // Frames are [H, W, C] with contiguous channels. Weights are packed as their shared-memory image,
 // [channel tile][32-channel chunk][tap column][tap row][8-channel group][output channel][8].
@@ -46,7 +50,7 @@ struct ConvJob {
   u64 residual[4];
   u64 stats[4];
   i32 edge_y, edge_x;
-  u8 list_begin[16];  // list i is the segments [list_begin[i], list_begin[i + 1])
+  u8 phase_begin[16];  // phase i is the segments [phase_begin[i], phase_begin[i + 1])
 };
 
 struct ConvParams {

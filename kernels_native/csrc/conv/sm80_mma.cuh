@@ -1,4 +1,5 @@
-// The convolution on mma.sync and cp.async, for sm_80 and later, within 99 KB of shared memory.
+// The convolution's implicit GEMM (params.cuh) on mma.sync and cp.async, for sm_80 and later,
+// within 99 KB of shared memory.
 //
 // Eight warps each own kRows / 8 rows of 16 pixels and all kChannels outputs. A stage is one
 // 32-channel chunk: the tile's pixels with their border, and every tap's weights. One stage loads
@@ -14,13 +15,13 @@
 
 namespace halo {
 
-template <int kChannels, int kRows, int kFrames, bool kHalfAccumulate>
+template <int kChannels, int kRows, int kWinogradM, bool kHalfAccumulate>
 struct ConvMma {
   using Params = ConvParams;
   static constexpr int kThreads = 256, kMinBlocks = 1;
   static constexpr int kWarpRows = kRows / 8;
   static constexpr int kTapBytes = kChannels * kChunkBytes;
-  using Epilogue = ConvEpilogue<kChannels, kWarpRows, 1, 0, 8, kFrames == 1>;
+  using Epilogue = ConvEpilogue<kChannels, kWarpRows, 1, 0, 8, kWinogradM == 1>;
   using Sum = float[Epilogue::kSize];
 
   // Pixels are 64 bytes apart; this spreads eight neighbours' pieces over all banks.
@@ -66,15 +67,15 @@ struct ConvMma {
     u32 weights = stage + p.pixel_stage_bytes +
                   ((lane >> 3 & 1) * kChannels + (lane >> 4) * 8 + lane % 8) * 16;
     HALO_NO_UNROLL for (int dx = 0; dx < columns; ++dx, weights += kTapRows * kTapBytes) {
-      HALO_UNROLL for (int half = 0; half < 2; ++half) {
-        const u32 pixels = rows + swizzled(lane % 16 + dx, 2 * half + lane / 16);
+      HALO_UNROLL for (int k_step = 0; k_step < 2; ++k_step) {
+        const u32 pixels = rows + swizzled(lane % 16 + dx, 2 * k_step + lane / 16);
         u32 a[kWarpRows + kTapRows - 1][4];
         HALO_UNROLL for (int dy = 0; dy < kTapRows; ++dy) {
           HALO_UNROLL for (int row = dy ? kWarpRows - 1 + dy : 0; row < kWarpRows + dy; ++row)
             load_matrices(pixels + row * kBoxRowBytes, a[row]);
           HALO_UNROLL for (int octet = 0; octet < kChannels / 8; octet += 2) {
             u32 b[4];
-            load_matrices(weights + dy * kTapBytes + half * (kTapBytes / 2) + octet * 128, b);
+            load_matrices(weights + dy * kTapBytes + k_step * (kTapBytes / 2) + octet * 128, b);
             HALO_UNROLL for (int row = 0; row < kWarpRows; ++row) {
               multiply(row * (kChannels / 8) + octet, a[row + dy], b[0], b[1]);
               multiply(row * (kChannels / 8) + octet + 1, a[row + dy], b[2], b[3]);
@@ -115,17 +116,17 @@ struct ConvMma {
       return Epilogue{thread, tile.y + warp * kWarpRows, tile.x + thread % 32 / 4,
                       tile.channel_tile * kChannels, tile.pixel_tile * 8 + warp};
     };
-    const int last = job.list_begin[list_count(kFrames)];
+    const int last = job.phase_begin[phase_count(kWinogradM)];
     const u32 base = shared_address(shared);
     const u32 both = 2 * base + p.pixel_stage_bytes + p.weight_stage_bytes;
     u32 stage = base;
-    if (job.list_begin[0] < last) load(p, tile, p.segments[job.list_begin[0]], 0, stage);
+    if (job.phase_begin[0] < last) load(p, tile, p.segments[job.phase_begin[0]], 0, stage);
 
-    auto accumulate = [&](auto holds, int list, Sum& sum) {
-      if (list == kFrames - 1) {
-        HALO_NO_UNROLL for (int f = 0; f < kFrames; ++f) epilogue().prefetch(p, job.residual[f]);
+    auto accumulate = [&](auto kinds, int phase, Sum& sum) {
+      if (phase == kWinogradM - 1) {
+        HALO_NO_UNROLL for (int f = 0; f < kWinogradM; ++f) epilogue().prefetch(p, job.residual[f]);
       }
-      HALO_NO_UNROLL for (int s = job.list_begin[list]; s < job.list_begin[list + 1]; ++s) {
+      HALO_NO_UNROLL for (int s = job.phase_begin[phase]; s < job.phase_begin[phase + 1]; ++s) {
         const ConvSegment& segment = p.segments[s];
         HALO_NO_UNROLL for (int chunk = 1; chunk <= segment.chunks; ++chunk) {
           wait_for_copies();
@@ -133,7 +134,7 @@ struct ConvMma {
           const bool onward = chunk == segment.chunks;
           if (s + onward < last)
             load(p, tile, p.segments[s + onward], onward ? 0 : chunk, both - stage);
-          with_taps<decltype(holds)::value>(segment, [&](auto taps) {
+          with_taps<decltype(kinds)::value>(segment, [&](auto taps) {
             using Shape = decltype(taps);
             // One row of taps may be a skip, whose operands are unbounded: that keeps fp32.
             if constexpr (kHalfAccumulate && Shape::kRows > 1 && !Shape::kIsBFloat)
@@ -145,7 +146,7 @@ struct ConvMma {
         }
       }
     };
-    run_job<kFrames, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
+    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
       Epilogue::store(p, job, frame, false, epilogue, sum);
     });
   }

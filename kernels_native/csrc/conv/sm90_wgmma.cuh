@@ -1,5 +1,5 @@
-// The convolution on wgmma and TMA, for sm_90: persistent, with one loading thread and two
-// computing warpgroups that each own eight columns of the tile.
+// The convolution's implicit GEMM (params.cuh) on wgmma and TMA, for sm_90. It is persistent, and
+// each consumer warpgroup owns eight columns of the tile: one wgmma's M is 8 x 8 pixels.
 //
 // Pixels arrive once per 32-channel chunk, with their border, in a 64-byte swizzled box; each tap
 // is a shifted descriptor into it. Weights arrive a column of taps at a time, on a ring of their
@@ -7,48 +7,47 @@
 #pragma once
 #include "conv/epilogue.cuh"
 #include "conv/winograd.cuh"
-#include "ptx/sm90.cuh"
+#include "pipeline_sm90.cuh"
 
 namespace halo {
 
-template <int kChannels, int kRows, int kFrames>
+template <int kChannels, int kRows, int kWinogradM>
 struct ConvWgmma {
   using Params = ConvParams;
-  static constexpr int kThreads = 384, kMinBlocks = 1;
-  static constexpr int kBlocks = kRows / 8;
+  static constexpr int kThreads = kPipelineThreads, kMinBlocks = 1;
+  static constexpr int kFragments = kRows / 8;
   static constexpr int kTapBytes = kChannels * kChunkBytes;
   static constexpr int kMaxStages = 16;
-  using Epilogue = ConvEpilogue<kChannels, kBlocks, 8, 1, 0, kFrames == 1>;
+  // With more of a thread's 240 registers taken, an epilogue in one piece would spill.
+  static constexpr int kMaxLiveAccumulators = 160;
+  using Epilogue = ConvEpilogue<kChannels, kFragments, 8, 1, 0, kWinogradM == 1>;
   using Sum = float[Epilogue::kSize];
 
-  // Shared memory: 512 bytes of barriers, then both rings from the next multiple of 1024.
-  struct Pipeline {
-    u32 base;
-    Ring pixel_ring, weight_ring;
+  // Shared memory: the barriers of both rings, then the stages of both. The launcher sizes those.
+  static constexpr int kRingBarrierBytes = kMaxStages * Ring::kBarrierBytes;
+  static constexpr int kBytesBeforeStages = 2 * kRingBarrierBytes + kStageAlignment;  // at most
 
-    HALO_DEVICE u32 barrier(int kind, u32 stage) const {
-      return base + 8 * (kind * kMaxStages + stage);
+  struct Pipeline {
+    Ring pixels, weights;
+
+    HALO_DEVICE explicit Pipeline(u32 base) : pixels{base}, weights{base + kRingBarrierBytes} {}
+    HALO_DEVICE u32 stages() const {
+      return align_for_stages(pixels.barriers + 2 * kRingBarrierBytes);
     }
-    HALO_DEVICE u32 pixels_full() const { return barrier(0, pixel_ring.index); }
-    HALO_DEVICE u32 pixels_empty() const { return barrier(1, pixel_ring.index); }
-    HALO_DEVICE u32 weights_full() const { return barrier(2, weight_ring.index); }
-    HALO_DEVICE u32 weights_empty() const { return barrier(3, weight_ring.index); }
-    HALO_DEVICE u32 rings() const { return (base + 512 + 1023) & ~1023u; }
-    HALO_DEVICE u32 pixels(const Params& p) const {
-      return rings() + pixel_ring.index * p.pixel_stage_bytes;
+    HALO_DEVICE u32 pixel_stage(const Params& p) const {
+      return stages() + pixels.index * p.pixel_stage_bytes;
     }
-    HALO_DEVICE u32 weights(const Params& p) const {
-      return rings() + p.pixel_stages * p.pixel_stage_bytes +
-             weight_ring.index * p.weight_stage_bytes;
+    HALO_DEVICE u32 weight_stage(const Params& p) const {
+      return stages() + p.pixel_stages * p.pixel_stage_bytes + weights.index * p.weight_stage_bytes;
     }
   };
 
   template <class Visit>
   HALO_DEVICE static void for_each_tile(const Params& p, Visit visit) {
-    const int shift = p.cluster / 2;
-    const u32 count = p.channel_tiles * p.job_count * ((p.pixel_tiles + shift) >> shift);
-    HALO_NO_UNROLL for (u32 index = blockIdx.x >> shift; index < count; index += gridDim.x >> shift)
-      visit(ConvTile(p, index, kRows, p.cluster, blockIdx.x & shift));
+    const Cluster cluster(p.cluster);
+    const u32 count = p.channel_tiles * p.job_count * cluster.covering(p.pixel_tiles);
+    HALO_NO_UNROLL for (u32 index = cluster.index(); index < count; index += cluster.count())
+      visit(ConvTile(p, index, kRows, p.cluster, cluster.rank()));
   }
 
   HALO_DEVICE static void load(const Params& p, Pipeline& pipe, const ConvTile& tile,
@@ -58,23 +57,21 @@ struct ConvWgmma {
     const u32 bytes = segment.rows * kTapBytes;
     u64 weights = segment.weights + u64(tile.channel_tile) * segment.tile_pitch;
     HALO_NO_UNROLL for (int chunk = 0; chunk < segment.chunks; ++chunk) {
-      barrier_wait(pipe.pixels_empty(), pipe.pixel_ring.parity ^ 1);
-      barrier_expect(pipe.pixels_full(), source.box_rows * kBoxRowBytes);
-      copy_box(pipe.pixels(p), &p.maps[segment.source], pipe.pixels_full(), chunk * kChunk, x, y,
-               segment.frame);
-      pipe.pixel_ring.advance(p.pixel_stages);
+      pipe.pixels.acquire(source.box_rows * kBoxRowBytes);
+      copy_box(pipe.pixel_stage(p), &p.maps[segment.source], pipe.pixels.full(), chunk * kChunk, x,
+               y, segment.frame);
+      pipe.pixels.advance(p.pixel_stages);
 
       HALO_NO_UNROLL for (int dx = 0; dx < segment.columns; ++dx, weights += bytes) {
-        barrier_wait(pipe.weights_empty(), pipe.weight_ring.parity ^ 1);
-        barrier_expect(pipe.weights_full(), bytes);
+        pipe.weights.acquire(bytes);
         if (p.cluster == 1) {
-          copy_bulk(pipe.weights(p), weights, bytes, pipe.weights_full());
+          copy_bulk(pipe.weight_stage(p), weights, bytes, pipe.weights.full());
         } else {
           const u32 share = (blockIdx.x & 1) * (bytes / 2);
-          copy_bulk_to_blocks(pipe.weights(p) + share, weights + share, bytes / 2,
-                              pipe.weights_full(), 0b11);
+          copy_bulk_to_blocks(pipe.weight_stage(p) + share, weights + share, bytes / 2,
+                              pipe.weights.full(), 0b11);
         }
-        pipe.weight_ring.advance(p.weight_stages);
+        pipe.weights.advance(p.weight_stages);
       }
     }
   }
@@ -92,32 +89,32 @@ struct ConvWgmma {
 
   template <int kTapRows, bool kIsBFloat>
   HALO_DEVICE static void add_taps(const Params& p, Pipeline& pipe, const ConvSegment& segment,
-                                   int group, Sum& sum) {
+                                   int warpgroup, Sum& sum) {
     InFlight in_flight;
     pin_registers(sum);
     HALO_NO_UNROLL for (int chunk = 0; chunk < segment.chunks; ++chunk) {
-      barrier_wait(pipe.pixels_full(), pipe.pixel_ring.parity);
+      pipe.pixels.wait_until_full();
       HALO_NO_UNROLL for (int dx = 0; dx < segment.columns; ++dx) {
-        const u32 corner = pipe.pixels(p) + (8 * group + dx) * kChunkBytes;
+        const u32 corner = pipe.pixel_stage(p) + (8 * warpgroup + dx) * kChunkBytes;
         const u64 a = matrix_descriptor(corner, 16, kBoxRowBytes, true);
-        const u64 b = matrix_descriptor(pipe.weights(p), 16 * kChannels, 128, false);
-        barrier_wait(pipe.weights_full(), pipe.weight_ring.parity);
+        const u64 b = matrix_descriptor(pipe.weight_stage(p), 16 * kChannels, 128, false);
+        pipe.weights.wait_until_full();
         wgmma_fence();
         HALO_UNROLL for (int step = 0; step < 2 * kTapRows; ++step) {
-          HALO_UNROLL for (int block = 0; block < kBlocks; ++block) {
-            const int shift = (8 * block + step / 2) * kBoxRowBytes + step % 2 * 32;
-            wgmma<kChannels, kIsBFloat>(sum + block * (kChannels / 2), a + shift / 16,
+          HALO_UNROLL for (int f = 0; f < kFragments; ++f) {
+            const int shift = (8 * f + step / 2) * kBoxRowBytes + step % 2 * 32;
+            wgmma<kChannels, kIsBFloat>(sum + f * (kChannels / 2), a + shift / 16,
                                         b + step * (kTapBytes / 32));
           }
         }
         wgmma_commit();
         wgmma_wait<1>();
         in_flight.release(p);
-        in_flight = {0, pipe.weights_empty()};
-        pipe.weight_ring.advance(p.weight_stages);
+        in_flight = {0, pipe.weights.empty()};
+        pipe.weights.advance(p.weight_stages);
       }
-      in_flight.pixels = pipe.pixels_empty();
-      pipe.pixel_ring.advance(p.pixel_stages);
+      in_flight.pixels = pipe.pixels.empty();
+      pipe.pixels.advance(p.pixel_stages);
     }
     wgmma_wait<0>();
     in_flight.release(p);
@@ -125,67 +122,58 @@ struct ConvWgmma {
   }
 
   HALO_DEVICE static void compute(const Params& p, Pipeline& pipe, const ConvTile& tile,
-                                  int group) {
+                                  int warpgroup) {
     const ConvJob& job = p.jobs[tile.job];
     auto epilogue = [&] {
       const int thread = fresh_thread_index(), warp = thread / 32;
       return Epilogue{thread, tile.y + warp % 4 * 2, tile.x + warp / 4 * 8 + thread % 32 / 4,
                       tile.channel_tile * kChannels, tile.pixel_tile * 8 + warp};
     };
-    auto accumulate = [&](auto holds, int list, Sum& sum) {
-      if (list == kFrames - 1) {
-        HALO_NO_UNROLL for (int f = 0; f < kFrames; ++f) epilogue().prefetch(p, job.residual[f]);
+    auto accumulate = [&](auto kinds, int phase, Sum& sum) {
+      if (phase == kWinogradM - 1) {
+        HALO_NO_UNROLL for (int f = 0; f < kWinogradM; ++f) epilogue().prefetch(p, job.residual[f]);
       }
-      HALO_NO_UNROLL for (int s = job.list_begin[list]; s < job.list_begin[list + 1]; ++s) {
-        with_taps<decltype(holds)::value>(p.segments[s], [&](auto taps) {
+      HALO_NO_UNROLL for (int s = job.phase_begin[phase]; s < job.phase_begin[phase + 1]; ++s) {
+        with_taps<decltype(kinds)::value>(p.segments[s], [&](auto taps) {
           using Shape = decltype(taps);
-          add_taps<Shape::kRows, Shape::kIsBFloat>(p, pipe, p.segments[s], group, sum);
+          add_taps<Shape::kRows, Shape::kIsBFloat>(p, pipe, p.segments[s], warpgroup, sum);
         });
       }
     };
-    run_job<kFrames, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
-      const bool crowded = (kFrames - frame) * Epilogue::kSize > 160;
+    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
+      const bool few_registers = (kWinogradM - frame) * Epilogue::kSize > kMaxLiveAccumulators;
       // An odd count of tiles leaves the last cluster one that only shares the loading.
-      if (tile.pixel_tile < p.pixel_tiles) Epilogue::store(p, job, frame, crowded, epilogue, sum);
+      if (tile.pixel_tile < p.pixel_tiles)
+        Epilogue::store(p, job, frame, few_registers, epilogue, sum);
     });
   }
 
   HALO_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared[];
-    Pipeline pipe{shared_address(shared)};
-    if (threadIdx.x < kMaxStages) {
-      barrier_init(pipe.barrier(0, threadIdx.x), 1);
-      barrier_init(pipe.barrier(1, threadIdx.x), 8);
-      barrier_init(pipe.barrier(2, threadIdx.x), 1);
-      barrier_init(pipe.barrier(3, threadIdx.x), 8 * p.cluster);
-      barrier_init_fence();
-    }
-    cluster_sync();
+    Pipeline pipe(shared_address(shared));
+    set_up_barriers(kMaxStages, [&](u32 stage) {
+      pipe.pixels.init(stage, 1);
+      pipe.weights.init(stage, p.cluster);
+    });
 
-    const int group = __shfl_sync(kFullWarp, threadIdx.x / 128, 0);
-    if (group == 2) {
-      release_registers<24>();
-      if (threadIdx.x != 256) return;
+    auto produce = [&] {
       for_each_tile(p, [&](const ConvTile& tile) {
         const ConvJob& job = p.jobs[tile.job];
-        HALO_NO_UNROLL for (int s = job.list_begin[0]; s < job.list_begin[list_count(kFrames)]; ++s)
+        constexpr int kPhases = phase_count(kWinogradM);
+        HALO_NO_UNROLL for (int s = job.phase_begin[0]; s < job.phase_begin[kPhases]; ++s)
           load(p, pipe, tile, p.segments[s]);
       });
-      // The other block arrives at our barriers until its last product, so we must outlive that.
-      HALO_NO_UNROLL for (int i = 0; i < p.weight_stages; ++i) {
-        barrier_wait(pipe.weights_empty(), pipe.weight_ring.parity ^ 1);
-        pipe.weight_ring.advance(p.weight_stages);
-      }
-    } else {
-      claim_registers<240>();
+      pipe.weights.drain(p.weight_stages);
+    };
+    split_roles<24>(produce, [&](int warpgroup) {
       // The second warpgroup starts late and stays late, so that each one's epilogue falls where
       // the other has the tensor cores.
-      if (group == 1) {
-        barrier_wait(pipe.weights_full(), 0);
+      if (warpgroup == 1) {
+        pipe.weights.wait_until_full();
         for (const i64 start = clock64(); clock64() - start < p.stagger_cycles;) {}
       }
-      for_each_tile(p, [&](const ConvTile& tile) { compute(p, pipe, tile, group); });
-    }
+      for_each_tile(p, [&](const ConvTile& tile) { compute(p, pipe, tile, warpgroup); });
+    });
   }
 };
 

@@ -1,4 +1,4 @@
-// The end of a tile of the quantized product, for both back ends: scales, bias, gate, residual.
+// The end of a tile of the quantized GEMM, for both back ends: scales, bias, gate, residual.
 #pragma once
 #include "elements.cuh"
 #include "linear/params.cuh"
@@ -52,13 +52,12 @@ HALO_DEVICE void store_sums(const LinearParams& p, const Sum (&sum)[kColumns / 2
                             const ColumnPair* table, const float (&row_scales)[2], int row,
                             int column) {
   const int quad_lane = threadIdx.x % 4;
-  HALO_UNROLL for (int half = 0; half < 2; ++half, row += 8) {
+  HALO_UNROLL for (int r = 0; r < 2; ++r, row += 8) {
     const int room = row < p.rows ? p.columns - column : 0;
     auto scaled = [&](int octet, float& low, float& high) {
       const ColumnPair pair = read_column_pair(table + quad_lane + 4 * octet);
-      low = fmaf(float(sum[4 * octet + 2 * half]) * row_scales[half], pair.scale[0], pair.shift[0]);
-      high = fmaf(float(sum[4 * octet + 2 * half + 1]) * row_scales[half], pair.scale[1],
-                  pair.shift[1]);
+      low = fmaf(float(sum[4 * octet + 2 * r]) * row_scales[r], pair.scale[0], pair.shift[0]);
+      high = fmaf(float(sum[4 * octet + 2 * r + 1]) * row_scales[r], pair.scale[1], pair.shift[1]);
     };
     const u64 out = p.out + row * p.out_stride, residual = p.residual + row * p.residual_stride;
 

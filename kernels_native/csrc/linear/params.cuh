@@ -1,4 +1,4 @@
-// What both back ends of the quantized product share: its parameters and the order of its tiles.
+// What both back ends of the quantized GEMM share: its parameters and the order of its tiles.
 //
 //   out[m, n] = residual[m, n] + gate[n] * (sum[m, n] * row_scale[m] * weight_scale[n] + bias[n])
 //

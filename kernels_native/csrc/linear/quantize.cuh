@@ -1,4 +1,4 @@
-// The passes around the quantized product: activations to 8 bits, and ConvRot weights back.
+// The passes around the quantized GEMM: activations to 8 bits, and ConvRot weights back.
 //
 // Four neighbouring threads hold 256 columns of a row in fp32. With a column written in base 4 as
 // (run, thread, i / 4, i % 4), the rotation is one 4 x 4 butterfly on each digit, and only one of
@@ -126,8 +126,8 @@ struct LinearQuantize {
       }
     }
     if (p.activation >= kSwiGlu) {
-      const u64 second_half = row + i64(p.columns) * (p.dtype == kFloat ? 4 : 2);
-      read(p, p.activation == kSwiGlu ? second_half : p.norm_weight, first, piece,
+      const u64 multiplicands = row + i64(p.columns) * (p.dtype == kFloat ? 4 : 2);
+      read(p, p.activation == kSwiGlu ? multiplicands : p.norm_weight, first, piece,
            [](float& value, float factor) { value *= factor; });
     }
     if (p.group) piece.rotate(p.group);
@@ -234,11 +234,11 @@ struct LinearDequantize {
       if (p.dtype != kFloat) {
         store_vector(out + 2 * column, pack(values, p.dtype), column < p.columns);
       } else {
-        HALO_UNROLL for (int half = 0; half < 2; ++half) {
+        HALO_UNROLL for (int quad = 0; quad < 2; ++quad) {
           Vector bits;
           HALO_UNROLL for (int i = 0; i < 4; ++i)
-            bits.pair[i] = __float_as_uint(values[4 * half + i]);
-          store_vector(out + 4 * column + 16 * half, bits, column < p.columns);
+            bits.pair[i] = __float_as_uint(values[4 * quad + i]);
+          store_vector(out + 4 * column + 16 * quad, bits, column < p.columns);
         }
       }
     }

@@ -1,8 +1,8 @@
-// The quantized product on mma.sync and cp.async, within 99 KB of shared memory: int8 from sm_80,
+// The quantized GEMM on mma.sync and cp.async, within 99 KB of shared memory: int8 from sm_80,
 // fp8 from sm_89.
 //
-// Eight warps each own 64 columns of a tile, and kBlocks blocks of 16 rows. Fragments are read one
-// step ahead of the products, so a stage is free, and is refilled, before its last products are
+// Eight warps each own 64 columns of a tile, and kOperands operands of 16 rows. Operands are read
+// one step ahead of the products, so a stage is free, and is refilled, before its last products are
 // issued. The fp8 tile is narrower, since sm_90 and sm_100 emulate its product in more registers.
 #pragma once
 #include "linear/epilogue.cuh"
@@ -21,11 +21,12 @@ struct LinearMma {
   using Params = LinearParams;
   static constexpr int kRows = 128;
   static constexpr int kThreads = 256, kMinBlocks = 1;
-  static constexpr int kBlocks = kColumns / 64, kWarpsDown = 8 / kBlocks;
+  static constexpr int kFragments = kColumns / 64, kWarpsDown = 8 / kFragments;
   static constexpr int kSteps = kDepth / 32, kPieces = kDepth / 16;
   static constexpr int kSweepRows = kThreads / kPieces;
   static constexpr int kInputBytes = kRows * kDepth, kStageBytes = (kRows + kColumns) * kDepth;
-  static_assert(kSteps % 2 == 0 && kStages * kStageBytes <= 99 * 1024);
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static_assert(kSteps % 2 == 0 && kSharedBytes <= 99 * 1024);
 
   // Spreads the same 16-byte piece of eight neighbouring rows over all banks.
   HALO_DEVICE static u32 swizzled(int row, int piece) {
@@ -52,19 +53,19 @@ struct LinearMma {
     }
   };
 
-  struct Fragments {
-    u32 a[kBlocks][4], b[4][4];
+  struct Operands {
+    u32 a[kFragments][4], b[4][4];
   };
 
-  using Sum = typename SumOf<kIsFp8>::Type[kBlocks][32];
+  using Sum = typename SumOf<kIsFp8>::Type[kFragments][32];
 
-  // Back and forth over the row blocks, so that each product shares an operand with the last.
-  HALO_DEVICE static void multiply(const Fragments& f, Sum& sum) {
+  // Back and forth over the row fragments, so that each product shares an operand with the last.
+  HALO_DEVICE static void multiply(const Operands& f, Sum& sum) {
     HALO_UNROLL for (int octet = 0; octet < 8; ++octet) {
       const u32* b = f.b[octet / 2] + octet % 2 * 2;
-      HALO_UNROLL for (int i = 0; i < kBlocks; ++i) {
-        const int block = octet % 2 ? kBlocks - 1 - i : i;
-        mma_bytes(sum[block] + 4 * octet, f.a[block], b[0], b[1]);
+      HALO_UNROLL for (int i = 0; i < kFragments; ++i) {
+        const int fragment = octet % 2 ? kFragments - 1 - i : i;
+        mma_bytes(sum[fragment] + 4 * octet, f.a[fragment], b[0], b[1]);
       }
     }
   }
@@ -75,7 +76,7 @@ struct LinearMma {
     const LinearTile tile(p, blockIdx.x);
     const int top = tile.row * kRows, left = tile.column * kColumns;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int warp_row = warp % kWarpsDown * kBlocks * 16, warp_column = warp / kWarpsDown * 64;
+    const int warp_row = warp % kWarpsDown * kFragments * 16, warp_column = warp / kWarpsDown * 64;
 
     const Source<kRows> input(p.input, p.input_stride, top, p.rows);
     const Source<kColumns> weight(p.weight, p.weight_stride, left, p.columns);
@@ -91,20 +92,20 @@ struct LinearMma {
     const u32 a_offset = swizzled(warp_row + lane % 16, lane / 16);
     const u32 b_offset =
         kInputBytes + swizzled(warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-    auto read = [&](u32 stage, int step, Fragments& f) {
+    auto read = [&](u32 stage, int step, Operands& f) {
       HALO_UNROLL for (int i = 0; i < 4; ++i) {
-        if (i < kBlocks)
+        if (i < kFragments)
           load_matrices(base + stage + (a_offset ^ 32 * step) + i * 16 * kDepth, f.a[i]);
         load_matrices(base + stage + (b_offset ^ 32 * step) + i * 16 * kDepth, f.b[i]);
       }
     };
 
     Sum sum = {};
-    Fragments fragments[2];
+    Operands operands[2];
     HALO_UNROLL for (int i = 0; i < kStages; ++i) fill(i * kStageBytes);
     wait_for_stage<kStages - 1>();
     u32 stage = 0;
-    read(stage, 0, fragments[0]);
+    read(stage, 0, operands[0]);
     HALO_NO_UNROLL for (int k = 0; k < p.depth; k += kDepth) {
       HALO_UNROLL for (int step = 0; step < kSteps; ++step) {
         const u32 current = stage;
@@ -112,16 +113,16 @@ struct LinearMma {
           wait_for_stage<kStages - 2>();
           stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
         }
-        read(stage, (step + 1) % kSteps, fragments[(step + 1) % 2]);
+        read(stage, (step + 1) % kSteps, operands[(step + 1) % 2]);
         if (step == kSteps - 1) fill(current);
-        multiply(fragments[step % 2], sum);
+        multiply(operands[step % 2], sum);
       }
     }
 
     // The column table takes the place of the first stage.
     const int row = top + warp_row + lane / 4;
-    float row_scales[kBlocks][2];
-    HALO_UNROLL for (int i = 0; i < 2 * kBlocks; ++i)
+    float row_scales[kFragments][2];
+    HALO_UNROLL for (int i = 0; i < 2 * kFragments; ++i)
       row_scales[i / 2][i % 2] = load_row_scale(p, row + 8 * i);
     const ColumnPair pair = load_column_pair(p, left + 2 * (threadIdx.x % (kColumns / 2)));
     ColumnPair* table = reinterpret_cast<ColumnPair*>(shared);
@@ -129,9 +130,9 @@ struct LinearMma {
     if (threadIdx.x < kColumns / 2) table[threadIdx.x] = pair;
     __syncthreads();
     with_dtype(p.out_dtype, [&](auto dtype) {
-      HALO_UNROLL for (int block = 0; block < kBlocks; ++block)
-        store_sums<decltype(dtype)::value, 64>(p, sum[block], table + warp_column / 2,
-                                               row_scales[block], row + 16 * block,
+      HALO_UNROLL for (int fragment = 0; fragment < kFragments; ++fragment)
+        store_sums<decltype(dtype)::value, 64>(p, sum[fragment], table + warp_column / 2,
+                                               row_scales[fragment], row + 16 * fragment,
                                                left + warp_column);
     });
   }

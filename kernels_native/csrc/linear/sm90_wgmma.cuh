@@ -1,83 +1,85 @@
-// The quantized product on wgmma and TMA, for sm_90: persistent, with one loading thread and two
-// computing warpgroups that each own 64 of a tile's 128 rows. The blocks of a cluster work on
-// tiles one above the other, and each fetches half of the weights for both.
+// The quantized GEMM on wgmma and TMA, for sm_90. It is persistent, and each consumer warpgroup
+// owns 64 of a tile's 128 rows. The blocks of a cluster work on tiles one above the other, and each
+// fetches half of the weights for both.
 //
 // Hopper sums fp8 products in fewer bits than fp32 has. So a run of 512 is summed there and then
 // added into a second set of registers, which is why the fp8 tile is narrower.
 #pragma once
 #include "linear/epilogue.cuh"
-#include "ptx/sm90.cuh"
+#include "pipeline_sm90.cuh"
 
 namespace halo {
 
 template <bool kIsFp8, int kColumns, int kDepth, int kStages>
 struct LinearWgmma {
   using Params = LinearParams;
-  static constexpr int kThreads = 384, kMinBlocks = 1;
+  static constexpr int kThreads = kPipelineThreads, kMinBlocks = 1;
   static constexpr int kRows = 128, kRunStages = 4;
-  static_assert(kDepth == 128 && kStages <= 8, "one swizzled row deep; 16 bytes of barriers each");
   static constexpr int kInputBytes = kRows * kDepth, kWeightBytes = kColumns * kDepth;
   static constexpr int kTableBytes = 128 * sizeof(ColumnPair);
   using Sum = typename SumOf<kIsFp8>::Type[kColumns / 2];
 
-  // Shared memory: two column tables for each warpgroup, 128 bytes of barriers, then the stages
-  // from the next multiple of 1024.
+  // Shared memory: two column tables for each consumer, the barriers, then the stages.
+  static constexpr int kAllTableBytes = 2 * kConsumers * kTableBytes, kBarrierBytes = 128;
+  static constexpr int kStageBytes = kInputBytes + kWeightBytes;
+  static constexpr int kSharedBytes =
+      kAllTableBytes + kBarrierBytes + kStageAlignment + kStages * kStageBytes;
+  static_assert(kDepth == 128, "a stage is one swizzled row deep");
+  static_assert(kStages * Ring::kBarrierBytes <= kBarrierBytes);
+
   struct Pipeline {
-    u32 barriers;
     Ring ring;
 
-    HALO_DEVICE u32 full() const { return barriers + 16 * ring.index; }
-    HALO_DEVICE u32 empty() const { return full() + 8; }
     HALO_DEVICE u32 stage() const {
-      return ((barriers + 128 + 1023) & ~1023u) + ring.index * (kInputBytes + kWeightBytes);
+      return align_for_stages(ring.barriers + kBarrierBytes) + ring.index * kStageBytes;
     }
   };
 
   template <class Visit>
   HALO_DEVICE static void for_each_tile(const Params& p, Visit visit) {
-    const int shift = p.cluster / 2;
+    const Cluster cluster(p.cluster);
     const u32 count = p.row_tiles * p.column_tiles;
-    HALO_NO_UNROLL for (u32 i = blockIdx.x >> shift; i < count; i += gridDim.x >> shift) {
+    HALO_NO_UNROLL for (u32 i = cluster.index(); i < count; i += cluster.count()) {
       const LinearTile tile(p, i);
-      visit(((tile.row << shift) + (blockIdx.x & shift)) * kRows, tile.column * kColumns);
+      visit(((tile.row << cluster.log2_size) + cluster.rank()) * kRows, tile.column * kColumns);
     }
   }
 
   HALO_DEVICE static void load(const Params& p, Pipeline& pipe, int row, int column) {
     HALO_NO_UNROLL for (int k = 0; k < p.depth; k += kDepth) {
-      barrier_wait(pipe.empty(), pipe.ring.parity ^ 1);
-      barrier_expect(pipe.full(), kInputBytes + kWeightBytes);
-      copy_rows(pipe.stage(), &p.input_map, pipe.full(), k, row);
+      pipe.ring.acquire(kStageBytes);
+      copy_rows(pipe.stage(), &p.input_map, pipe.ring.full(), k, row);
       const u32 weights = pipe.stage() + kInputBytes;
       if (p.cluster == 1) {
-        copy_rows(weights, &p.weight_map, pipe.full(), k, column);
-        copy_rows(weights + kWeightBytes / 2, &p.weight_map, pipe.full(), k, column + kColumns / 2);
+        copy_rows(weights, &p.weight_map, pipe.ring.full(), k, column);
+        copy_rows(weights + kWeightBytes / 2, &p.weight_map, pipe.ring.full(), k,
+                  column + kColumns / 2);
       } else {
-        const int half = blockIdx.x & 1;
-        copy_rows_to_both(weights + half * (kWeightBytes / 2), &p.weight_map, pipe.full(), k,
-                          column + half * (kColumns / 2));
+        const int rank = blockIdx.x & 1;
+        copy_rows_to_both(weights + rank * (kWeightBytes / 2), &p.weight_map, pipe.ring.full(), k,
+                          column + rank * (kColumns / 2));
       }
       pipe.ring.advance(kStages);
     }
   }
 
   // Sets `sum` to the product of the next `stages` stages, which is at least one.
-  HALO_DEVICE static void multiply(const Params& p, Pipeline& pipe, int group, int stages,
+  HALO_DEVICE static void multiply(const Params& p, Pipeline& pipe, int warpgroup, int stages,
                                    Sum& sum) {
     const u32 lane = threadIdx.x % 32;
     u32 in_flight = 0;
     pin_registers(sum);
     HALO_NO_UNROLL for (int i = 0; i < stages; ++i) {
-      const u64 a = swizzled_rows_descriptor(pipe.stage() + group * (kInputBytes / 2));
+      const u64 a = swizzled_rows_descriptor(pipe.stage() + warpgroup * (kInputBytes / 2));
       const u64 b = swizzled_rows_descriptor(pipe.stage() + kInputBytes);
-      barrier_wait(pipe.full(), pipe.ring.parity);
+      pipe.ring.wait_until_full();
       wgmma_fence();
       HALO_UNROLL for (int step = 0; step < kDepth / 32; ++step)
         wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
       wgmma_commit();
       wgmma_wait<1>();
       barrier_arrive_at(in_flight, lane, i && lane < p.cluster);
-      in_flight = pipe.empty();
+      in_flight = pipe.ring.empty();
       pipe.ring.advance(kStages);
     }
     wgmma_wait<0>();
@@ -85,8 +87,8 @@ struct LinearWgmma {
     pin_registers(sum);
   }
 
-  HALO_DEVICE static void compute(const Params& p, Pipeline& pipe, ColumnPair* table, int group,
-                                  int top, int column) {
+  HALO_DEVICE static void compute(const Params& p, Pipeline& pipe, ColumnPair* table,
+                                  int warpgroup, int top, int column) {
     const int thread = threadIdx.x % 128, row = top + threadIdx.x / 32 * 16 + thread % 32 / 4;
     const float row_scales[2] = {load_row_scale(p, row), load_row_scale(p, row + 8)};
     table[thread] = load_column_pair(p, column + 2 * thread);
@@ -96,16 +98,16 @@ struct LinearWgmma {
     if constexpr (kIsFp8) {
       Sum run = {};
       // The second warpgroup's first run is short, so that the two never stop to add together.
-      int length = kRunStages >> group;
+      int length = kRunStages >> warpgroup;
       HALO_NO_UNROLL for (int left = stages; left > 0; left -= length, length = kRunStages) {
-        multiply(p, pipe, group, min(left, length), run);
+        multiply(p, pipe, warpgroup, min(left, length), run);
         HALO_UNROLL for (int i = 0; i < kColumns / 2; ++i) sum[i] += run[i];
       }
     } else {
-      multiply(p, pipe, group, stages, sum);
+      multiply(p, pipe, warpgroup, stages, sum);
     }
 
-    warpgroup_sync(group);
+    warpgroup_sync(warpgroup);
     with_dtype(p.out_dtype, [&](auto dtype) {
       store_sums<decltype(dtype)::value, kColumns>(p, sum, table, row_scales, row, column);
     });
@@ -113,34 +115,22 @@ struct LinearWgmma {
 
   HALO_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared[];
-    Pipeline pipe{shared_address(shared) + 4 * kTableBytes};
-    if (threadIdx.x < kStages) {
-      barrier_init(pipe.full() + 16 * threadIdx.x, 1);
-      barrier_init(pipe.empty() + 16 * threadIdx.x, 8 * p.cluster);
-      barrier_init_fence();
-    }
-    cluster_sync();
+    Pipeline pipe{{shared_address(shared) + kAllTableBytes}};
+    set_up_barriers(kStages, [&](u32 stage) { pipe.ring.init(stage, p.cluster); });
 
-    const int group = __shfl_sync(kFullWarp, threadIdx.x / 128, 0);
-    if (group == 2) {
-      release_registers<40>();
-      if (threadIdx.x != 256) return;
+    auto produce = [&p, pipe]() mutable {
       for_each_tile(p, [&](int row, int column) { load(p, pipe, row, column); });
-      // The other block arrives at our barriers until its last product, so we must outlive that.
-      HALO_NO_UNROLL for (int i = 0; i < kStages; ++i) {
-        barrier_wait(pipe.empty(), pipe.ring.parity ^ 1);
-        pipe.ring.advance(kStages);
-      }
-    } else {
-      claim_registers<232>();
+      pipe.ring.drain(kStages);
+    };
+    split_roles<40>(produce, [&](int warpgroup) {
       // Tables alternate, since a warp may start a tile while another still stores the last.
-      int table = 2 * group;
+      int table = 2 * warpgroup;
       for_each_tile(p, [&](int row, int column) {
-        compute(p, pipe, reinterpret_cast<ColumnPair*>(shared + table * kTableBytes), group, row,
-                column);
+        compute(p, pipe, reinterpret_cast<ColumnPair*>(shared + table * kTableBytes), warpgroup,
+                row, column);
         table ^= 1;
       });
-    }
+    });
   }
 };
 

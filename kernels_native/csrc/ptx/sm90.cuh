@@ -106,15 +106,6 @@ HALO_DEVICE void copy_bulk_to_blocks(u32 to, u64 from, u32 bytes, u32 barrier, u
       : "memory");
 }
 
-// A position in a ring of stages, with the parity that its barriers have on this lap.
-struct Ring {
-  u32 index = 0, parity = 0;
-
-  HALO_DEVICE void advance(u32 stages) {
-    if (++index == stages) index = 0, parity ^= 1;
-  }
-};
-
 // A shared-memory matrix: the bytes between its 8x8 blocks along K and along M or N.
 HALO_DEVICE u64 matrix_descriptor(u32 address, u32 along_k, u32 along_rows, bool swizzle_64) {
   const u32 low = (address & 0x3ffff) >> 4 | along_k >> 4 << 16;
