@@ -22,9 +22,9 @@ from . import (
 )
 from ._frames import ConvJob, EmitJob, FilterShape, FilterValues, IngestJob, NormJob, NormShape
 from ._variants import ATTENTION_KERNELS
+from .settings import BACKENDS
 
-#: Fastest first. "cudnn" is our norm and end kernels around torch's convolution.
-NAMES = ("wgmma", "mma", "cudnn", "torch")
+NAMES = BACKENDS
 TENSOR_CORE = NAMES[:2]
 
 

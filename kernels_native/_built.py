@@ -6,7 +6,9 @@ import functools
 import importlib.util
 from typing import Any
 
-from . import _sources
+import torch
+
+from . import _driver, _sources
 from ._variants import Variant
 
 
@@ -42,8 +44,10 @@ def _best_image(images: list[str], capability: int) -> str | None:
         target = int(number.rstrip("a"))
         if number.endswith("a"):
             runs = target == capability
+        elif kind == "sm":
+            runs = _driver.runs_machine_code(capability, target)
         else:
-            runs = target <= capability and (kind == "compute" or target // 10 == capability // 10)
+            runs = target <= capability
         if runs:
             usable.append((kind == "sm", target, image))
     return max(usable)[2] if usable else None
@@ -73,4 +77,6 @@ def function(variant: Variant) -> int:
     try:
         return library().function(variant.name)
     except RuntimeError as error:
+        if "cudaErrorMemoryAllocation" in str(error):
+            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. {error}") from error
         raise BuiltModuleError(f"the built module did not load {variant.name} ({error})") from error

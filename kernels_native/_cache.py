@@ -7,33 +7,27 @@ so servers can share the folder, a damaged entry is a miss, and a failed write i
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
-import logging
-import os
-import sys
+import threading
 import uuid
 from pathlib import Path
 from typing import Any
 
-from . import _sources
-from ._variants import VARIANTS
+from ._log import log, warn_once
+from .settings import kernel_cache as directory
 
-_log = logging.getLogger("halo")
+_PACKAGE = "kernels_native"
+_SOURCE_SUFFIXES = (".py", ".cuh")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_unwritable: set[Path] = set()
 #: Findings that could not be written, so that they last at least as long as the process.
 _unsaved: dict[tuple[Path, str], bytes] = {}
+_locks: dict[str, threading.Lock] = {}
 
 
-def directory() -> Path:
-    """``HALO_KERNEL_CACHE``, or else a folder in the user's cache."""
-    if chosen := os.environ.get("HALO_KERNEL_CACHE"):
-        return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    # Unlike Path.home(), expanduser does not raise for a container's user who has no home.
-    return Path(base or os.path.expanduser("~/.cache")) / "comfyui-halo" / "kernels"
+def lock(key: str) -> threading.Lock:
+    """Held while an entry is looked up and made, so that a second thread waits and finds it."""
+    return _locks.setdefault(key, threading.Lock())
 
 
 def _path(key: str) -> Path:
@@ -49,7 +43,7 @@ def read(key: str) -> bytes | None:
         return None
     payload = entry[_CHECKSUM_BYTES:]
     if entry[:_CHECKSUM_BYTES] != hashlib.sha256(payload).digest():
-        _log.warning("Halo: the cache entry %s is damaged and will be made again.", path)
+        log.warning("Halo: the cache entry %s is damaged and will be made again.", path)
         return None
     return payload
 
@@ -65,29 +59,38 @@ def write(key: str, payload: bytes) -> bool:
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        if path.parent not in _unwritable:
-            _unwritable.add(path.parent)
-            _log.warning(
-                "Halo: cannot write to the cache in %s (%s), so kernels will be compiled again "
-                "after a restart. Set HALO_KERNEL_CACHE to a writable folder.",
-                path.parent,
-                error,
-            )
+        # Windows will not replace an entry that another server is reading.
+        if read(key) == payload:
+            return True
+        warn_once(
+            f"cannot write to the cache in {path.parent} ({error.strerror}), so kernels will be "
+            "compiled again after a restart. Set HALO_KERNEL_CACHE to a writable folder"
+        )
         return False
     return True
 
 
-@functools.cache
-def _source_digest() -> str:
-    return _sources.digest("".join(variant.source() for variant in VARIANTS.values()))
+def _package_digest(member: Path) -> str:
+    """Of all the Python and device source in the package, however deep in it ``member`` lies."""
+    root = next(folder for folder in member.parents if folder.name == _PACKAGE)
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("[!.]*")):
+        if path.suffix in _SOURCE_SUFFIXES:
+            digest.update(path.relative_to(root).as_posix().encode(errors="replace"))
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+# Taken on import: the pack may be updated under a running server, which keeps the old code.
+_SOURCE_DIGEST = _package_digest(Path(__file__))
 
 
 def _finding_key(key: str) -> str:
-    return f"finding {_source_digest()} {key}"
+    return f"finding {_SOURCE_DIGEST} {key}"
 
 
 def remember(key: str, value: Any) -> None:
-    """Keeps a JSON value until the device source changes. Put the card's name in ``key``."""
+    """Keeps a JSON value until the package's source changes. ``key`` has all else it depends on."""
     payload = json.dumps(value).encode()
     if write(_finding_key(key), payload):
         _unsaved.pop((directory(), key), None)

@@ -18,11 +18,15 @@ from dataclasses import dataclass
 import torch
 
 _LIBRARY_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NVML_NAME = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 _MAX_PARAMETER_BYTES = 4096
 _TENSOR_MAP_BYTES = 128
+#: Tegra chips, whose machine code is theirs alone, whatever their numbers suggest.
+TEGRA_CAPABILITIES = (72, 87, 88, 101, 110)
 
 # Enumerators of cuda.h.
 _ERROR_OUT_OF_MEMORY = 2
+_DEVICE_MULTIPROCESSORS = 16
 _DEVICE_CAPABILITY_MAJOR = 75
 _DEVICE_CAPABILITY_MINOR = 76
 _DEVICE_SHARED_BYTES_OPT_IN = 97
@@ -49,6 +53,24 @@ class Card:
     capability: int
     #: The most shared memory that a block can opt in to.
     shared_bytes: int
+    multiprocessors: int
+
+
+def runs_machine_code(capability: int, target: int) -> bool:
+    """Whether a card runs what was compiled for ``sm_<target>``."""
+    if capability in TEGRA_CAPABILITIES or target in TEGRA_CAPABILITIES:
+        return target == capability
+    return target <= capability and target // 10 == capability // 10
+
+
+def foreign_platform() -> str | None:
+    """Why torch's "cuda" devices are not NVIDIA's, if they are not. Asks torch alone."""
+    if torch.version.hip:
+        return "this torch is built for ROCm, and the kernels need an NVIDIA card"
+    # ZLUDA stands in for the driver of the whole process, and marks the name of each card.
+    if torch.cuda.is_available() and "ZLUDA" in torch.cuda.get_device_name(0):
+        return "this torch runs through ZLUDA, and the kernels need an NVIDIA card"
+    return None
 
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. Packing it takes a
@@ -93,6 +115,8 @@ def _error(library: ctypes.CDLL, call: str, code: int) -> RuntimeError:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    if reason := foreign_platform():
+        raise DriverError(reason)
     try:
         library = ctypes.CDLL(_LIBRARY_NAME)
     except OSError as error:
@@ -132,20 +156,35 @@ def version() -> int:
     return _get_int("cuDriverGetVersion")
 
 
+def release() -> str:
+    """Such as "570.86.15", or empty without NVML. Many releases share one ``version``."""
+    try:
+        nvml = ctypes.CDLL(_NVML_NAME)
+    except OSError:
+        return ""
+    text = ctypes.create_string_buffer(80)
+    if not nvml.nvmlInit_v2():
+        nvml.nvmlSystemGetDriverVersion(text, len(text))
+        nvml.nvmlShutdown()
+    return text.value.decode(errors="replace")
+
+
 def card(device_index: int) -> Card:
     """Describes a device without making a context on it."""
     device = _get_int("cuDeviceGet", device_index)
     name = ctypes.create_string_buffer(256)
     _call("cuDeviceGetName", name, len(name), device)
-    major, minor, shared_bytes = (
+    major, minor, shared_bytes, multiprocessors = (
         _get_int("cuDeviceGetAttribute", attribute, device)
         for attribute in (
             _DEVICE_CAPABILITY_MAJOR,
             _DEVICE_CAPABILITY_MINOR,
             _DEVICE_SHARED_BYTES_OPT_IN,
+            _DEVICE_MULTIPROCESSORS,
         )
     )
-    return Card(name.value.decode(errors="replace"), 10 * major + minor, shared_bytes)
+    capability = 10 * major + minor
+    return Card(name.value.decode(errors="replace"), capability, shared_bytes, multiprocessors)
 
 
 @functools.cache
@@ -209,7 +248,9 @@ def launch(
     """
     if len(params) > _MAX_PARAMETER_BYTES:
         raise ValueError(f"params is {len(params)} bytes; the limit is {_MAX_PARAMETER_BYTES}")
-    attributes = (ctypes.addressof(_cluster_attribute(cluster)), 1) if cluster > 1 else (0, 0)
+    # Held here, since another thread's first launch may replace the cached one.
+    attribute = _cluster_attribute(cluster) if cluster > 1 else None
+    attributes = (0, 0) if attribute is None else (ctypes.addressof(attribute), 1)
     config = _LAUNCH_CONFIG.pack(*grid, threads, 1, 1, shared_bytes, stream, *attributes)
     # Passed by reference, this pointer is the driver's array of one pointer for each argument.
     arguments = c_char_p(params)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from . import _linear_launch, _linear_reference
+from . import _linear_launch, _linear_reference, settings
 from ._backend import TENSOR_CORE
 from ._frames import round_up
 from ._linear_job import CODE_ALIGNMENT, Activation, Layer, Quantized, Residual
+from ._loader import index_of
 from ._select import fastest
 from ._variants import VARIANTS
-
-_SETTINGS = ("HALO_BACKEND", "HALO_COMPILE_ROUTE", "HALO_DISABLE_KERNELS")
 
 
 @dataclass(frozen=True)
@@ -80,13 +78,12 @@ _chosen: dict[tuple[object, ...], LinearBackend] = {}
 
 def select(device: torch.device, is_fp8: bool) -> LinearBackend:
     """The fastest back end that works and that ``HALO_BACKEND`` allows, compiled and ready."""
-    key = (device, is_fp8, *map(os.environ.get, _SETTINGS))
-    if key not in _chosen:
-        _chosen[key] = _choose(device, is_fp8)
-    return _chosen[key]
+    key = (device.type, index_of(device), is_fp8, settings.selection())
+    return _chosen.get(key) or _chosen.setdefault(key, _choose(device, is_fp8))
 
 
 def _choose(device: torch.device, is_fp8: bool) -> LinearBackend:
+    passes = ("linear_passes", "linear_quantize_fp8") if is_fp8 else ("linear_passes",)
     products = {name: _linear_launch.tile_for(name, is_fp8).name for name in TENSOR_CORE}
-    families = {name: (VARIANTS[each].family, "linear_passes") for name, each in products.items()}
+    families = {name: (VARIANTS[each].family, *passes) for name, each in products.items()}
     return LinearBackend(*fastest(device, families))

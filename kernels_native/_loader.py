@@ -6,7 +6,6 @@ The choice is made for each variant, so a slim or partly stale module still serv
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import sys
 import threading
@@ -18,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from . import _built, _driver, _nvrtc
+from . import _built, _driver, _nvrtc, settings
+from ._log import log
 from ._variants import VARIANTS, Variant
 
-_log = logging.getLogger("halo")
 _BUILT = "built module"
 _MAX_COMPILE_THREADS = 16
 
@@ -44,6 +43,8 @@ class Choice:
 @functools.cache
 def compiler() -> _nvrtc.Nvrtc:
     """The NVRTC of torch's own CUDA release, which the driver is known to run."""
+    if reason := _driver.foreign_platform():
+        raise _nvrtc.NvrtcError(reason)
     if not torch.version.cuda:
         raise _nvrtc.NvrtcError("this torch has no CUDA, and so no NVRTC")
     major = int(torch.version.cuda.split(".")[0])
@@ -52,8 +53,8 @@ def compiler() -> _nvrtc.Nvrtc:
 
 
 def _open_card(device_index: int) -> tuple[_driver.Card, int]:
-    if torch.version.hip:
-        raise KernelUnavailable("this torch is built for ROCm, and the kernels need an NVIDIA card")
+    if reason := _driver.foreign_platform():
+        raise KernelUnavailable(reason)
     if not torch.version.cuda:
         raise KernelUnavailable("this torch has no CUDA; install a build for CUDA 12 or later")
     if int(torch.version.cuda.split(".")[0]) < 12:
@@ -69,21 +70,17 @@ def _open_card(device_index: int) -> tuple[_driver.Card, int]:
 class _Device:
     """The choices made and the kernels loaded for one card."""
 
-    def __init__(self, index: int, forced_route: str) -> None:
+    def __init__(self, index: int, forced_route: str | None) -> None:
         self.index = index
         self.forced_route = forced_route
         self.functions: dict[str, int] = {}
         self._lock = threading.Lock()
-        try:
-            if forced_route not in ("", "module", "nvrtc"):
-                raise KernelUnavailable(
-                    f"HALO_COMPILE_ROUTE is {forced_route!r}; use module or nvrtc, or unset it"
-                )
-            self.card, self._driver_version = _open_card(index)
-        except KernelUnavailable as error:
-            self.choices = dict.fromkeys(VARIANTS, Choice(None, reason=str(error)))
-        else:
-            self.choices = {name: self._choose(variant) for name, variant in VARIANTS.items()}
+        self.card, self._driver_version = _open_card(index)
+        self.choices = {name: self._choose(variant) for name, variant in VARIANTS.items()}
+
+    @functools.cached_property
+    def driver(self) -> str:
+        return f"{_driver.release()} for CUDA {self._driver_version}"
 
     def _choose(self, variant: Variant) -> Choice:
         capability = self.card.capability
@@ -131,7 +128,7 @@ class _Device:
         try:
             self._adopt(variant.name, _built.function(variant))
         except (_built.BuiltModuleError, _driver.DriverError) as error:
-            _log.warning("Halo: %s.", error)
+            log.warning("Halo: %s.", error)
             self.choices[variant.name] = self._choose_nvrtc(variant, str(error))
 
     def _load_compiled(self, names: list[str]) -> None:
@@ -149,12 +146,12 @@ class _Device:
                 self._adopt(name, _driver.load_function(image, name))
             except (_nvrtc.NvrtcError, _driver.DriverError) as error:
                 self.choices[name] = _no_route(self.choices[name].reason, str(error))
-                _log.warning("Halo: %s is off: %s.", name, self.choices[name].reason)
+                log.warning("Halo: %s is off: %s.", name, self.choices[name].reason)
             else:
                 if is_new:
                     compiled.append(self.choices[name])
         if compiled:
-            _log.info(
+            log.info(
                 "Halo: compiled %d kernel(s) with %s in %.1f s, since %s.",
                 len(compiled),
                 compiled[0].route,
@@ -175,14 +172,49 @@ def _no_route(why_not_built: str, why_not_nvrtc: str) -> Choice:
     return Choice(None, reason=f"{why_not_built}, and {why_not_nvrtc}; {advice}")
 
 
-_devices: dict[tuple[int, str], _Device] = {}
+#: By index and forced route. A string is why that card can have no kernel at all.
+_devices: dict[tuple[int, str | None], _Device | str] = {}
 
 
 def _device(index: int) -> _Device:
-    if os.environ.get("HALO_DISABLE_KERNELS", "") not in ("", "0"):
+    if settings.kernels_disabled():
         raise KernelUnavailable("HALO_DISABLE_KERNELS is set; unset it to use the native kernels")
-    key = (index, os.environ.get("HALO_COMPILE_ROUTE", ""))
-    return _devices.get(key) or _devices.setdefault(key, _Device(*key))
+    try:
+        key = (index, settings.compile_route())
+    except settings.SettingError as error:
+        raise KernelUnavailable(str(error)) from error
+    if key not in _devices:
+        # Of threads that race here, all go on with the first one's.
+        try:
+            _devices.setdefault(key, _Device(*key))
+        except KernelUnavailable as error:
+            _devices.setdefault(key, str(error))
+    if isinstance(found := _devices[key], str):
+        raise KernelUnavailable(found)
+    return found
+
+
+def index_of(device: torch.device) -> int:
+    """Plain "cuda" is the calling thread's current card."""
+    if device.type == "cuda" and device.index is None:
+        return torch.cuda.current_device()
+    return device.index or 0
+
+
+def card(device_index: int) -> _driver.Card:
+    """Raises KernelUnavailable where no kernel can run at all."""
+    return _device(device_index).card
+
+
+def identity(names: Iterable[str], device_index: int) -> str:
+    """All but the pack's own source that a finding about these variants depends on."""
+    device = _device(device_index)
+    parts = [str(device.card), device.driver, torch.__version__]
+    for name in names:
+        choice = device.choices[name]
+        toolkit = f" by CUDA {_built.library().cuda_version}" if choice.route == _BUILT else ""
+        parts.append(f"{name} from {choice.route}{toolkit} for {choice.architecture}")
+    return "/".join(parts)
 
 
 def prepare(names: Iterable[str], device_index: int) -> None:

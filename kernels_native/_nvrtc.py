@@ -9,11 +9,13 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _cache, _sources
+from . import _cache, _driver, _sources
 from ._variants import Variant
 
 #: Where a library lies under site-packages: Windows torch, then NVIDIA's CUDA 13 and 12 wheels.
 _FOLDERS = ("torch/lib", "nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib")
+
+_ERROR_OUT_OF_MEMORY = 1
 
 _STRINGS = POINTER(c_char_p)
 _SIGNATURES: dict[str, tuple[type, ...]] = {
@@ -91,22 +93,29 @@ class Nvrtc:
 
     def architecture(self, variant: Variant, capability: int) -> str | None:
         """What to compile for a card: machine code, or PTX for one newer than this compiler."""
-        known = [c for c in self.capabilities if c <= capability and variant.runs_on(c)]
+        known = [
+            target
+            for target in self.capabilities
+            if target <= capability
+            and variant.runs_on(target)
+            and (target == capability or target not in _driver.TEGRA_CAPABILITIES)
+        ]
         if not known or not variant.runs_on(capability):
             return None
         nearest = max(known)
         if variant.architecture_specific:
             return f"sm_{nearest}a"
-        return f"sm_{nearest}" if nearest // 10 == capability // 10 else f"compute_{nearest}"
+        return f"{'sm' if _driver.runs_machine_code(capability, nearest) else 'compute'}_{nearest}"
 
     def image(self, variant: Variant, architecture: str) -> tuple[bytes, bool]:
         """A variant's code, and whether it had to be compiled because the cache lacked it."""
         source = _sources.digest(variant.source())
         key = f"nvrtc {self.version} {' '.join(_options(architecture))} {source}"
-        if (cached := _cache.read(key)) is not None:
-            return cached, False
-        image = self.compile(variant, architecture).image
-        _cache.write(key, image)
+        with _cache.lock(key):
+            if (cached := _cache.read(key)) is not None:
+                return cached, False
+            image = self.compile(variant, architecture).image
+            _cache.write(key, image)
         return image, True
 
     def compile(self, variant: Variant, architecture: str, *extra_options: str) -> Compiled:
@@ -129,7 +138,7 @@ class Nvrtc:
             code = self._library.nvrtcCompileProgram(program, len(options), options)
             log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if code:
-                raise NvrtcError(
+                raise _error_type(code)(
                     f"NVRTC {self.version} did not compile {variant.name} for {architecture} "
                     f"({self._error_name(code)}): {log.strip()}"
                 )
@@ -150,7 +159,12 @@ class Nvrtc:
 
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._library, name)(*arguments):
-            raise NvrtcError(f"{name} failed: {self._error_name(code)}")
+            raise _error_type(code)(f"{name} failed: {self._error_name(code)}")
+
+
+def _error_type(code: int) -> type[Exception]:
+    """A lack of memory passes, so it must not switch a kernel off as an NvrtcError does."""
+    return MemoryError if code == _ERROR_OUT_OF_MEMORY else NvrtcError
 
 
 def _options(architecture: str) -> tuple[str, ...]:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Mapping
-from functools import cache
 
 import torch
 
-from . import _loader, _selftest
+from . import _loader, _selftest, settings
 from ._backend import NAMES, Backend
-from ._launch import card
+from ._loader import card
+from ._log import warn_once
 from ._variants import VARIANTS
 
-_log = logging.getLogger(__name__)
+#: Logs a fallback.
+announce = warn_once
 
 _FAMILIES = {
     "wgmma": ("conv_wgmma", "attention", "conv_pack", "norm", "frame_io"),
@@ -33,16 +32,21 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
 def fastest(device: torch.device, families: Mapping[str, tuple[str, ...]]) -> tuple[str, str]:
     """The fastest back end whose kernel families work, compiled and ready, or else "torch"; and why
     no faster one. ``HALO_BACKEND`` names the fastest that may be taken."""
-    ceiling = os.environ.get("HALO_BACKEND") or NAMES[0]
-    if ceiling not in NAMES:
-        raise ValueError(f"HALO_BACKEND is {ceiling!r}; use one of {', '.join(NAMES)}, or unset it")
+    ceiling = settings.backend() or NAMES[0]
     if device.type != "cuda":
         return "torch", f"the kernels need an NVIDIA GPU, and the device is {device.type}"
 
-    index = torch.cuda.current_device() if device.index is None else device.index
     reason = f"HALO_BACKEND is {ceiling}" if ceiling != NAMES[0] else ""
-    for name in NAMES[NAMES.index(ceiling) :]:
-        if name not in families or (name == "wgmma" and card(index).capability != 90):
+    allowed = [name for name in NAMES[NAMES.index(ceiling) :] if name in families]
+    if not allowed:
+        return "torch", reason
+    index = _loader.index_of(device)
+    try:
+        capability = card(index).capability
+    except _loader.KernelUnavailable as error:
+        return "torch", str(error)
+    for name in allowed:
+        if name == "wgmma" and capability != 90:
             continue
         problem = _problem(families[name], index)
         if problem is None:
@@ -63,9 +67,3 @@ def _problem(families: tuple[str, ...], index: int) -> str | None:
     for name, failure in _selftest.failures(index, names).items():
         return f"{name} failed its self-test on this card ({failure})"
     return None
-
-
-@cache
-def announce(message: str) -> None:
-    """Logs a fallback, once."""
-    _log.warning("Halo: %s.", message)

@@ -7,9 +7,9 @@ of memory raises, and is taken again the next time.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,12 +17,12 @@ from typing import overload
 
 import torch
 
-from . import _backend, _cache
+from . import _backend, _cache, _loader, settings
 from ._backend import Backend
 from ._frames import ConvJob, Filter, FilterShape, FilterValues, NormJob, NormShape, ceil_div
-from ._launch import card
+from ._loader import card, index_of
 from ._selftest import TESTED_CAPABILITIES
-from ._variants import CONV_TILE_COLUMNS
+from ._variants import CONV_TILE_COLUMNS, VARIANTS
 
 #: The layer that ``half_accumulate_pays`` times.
 HALF_ACCUMULATE_SHAPE = FilterShape("mma", 256, 256, (3, 3, 3), torch.float16, frames=4)
@@ -40,7 +40,7 @@ _ALLOCATOR_SLACK = 40 << 20
 _CUDNN_MARGIN = 0.9
 _HALF_MARGIN = 0.85
 
-_Question = tuple[FilterShape, FilterShape, int]
+_Question = tuple[object, ...]
 _answers: dict[_Question, bool] = {}
 #: Timed while cuDNN was refused a workspace. torch keeps the slower algorithm that it then took
 #: until the process exits, so no later answer to these is stored.
@@ -83,7 +83,7 @@ def timing_bytes(shape: FilterShape, device: torch.device) -> int:
     """The most VRAM that timing this class of layer takes. All of it is free again afterwards."""
 
     def needs(each: FilterShape) -> int:
-        sizes = _sizes(each, device.index)
+        sizes = _sizes(each, index_of(device))
         tensors = sum(map(math.prod, sizes)) * each.dtype.itemsize
         transient = _backend.transient_bytes(each, _FRAMES, sizes[1][1:], sizes[2][1:])
         return tensors + _backend.packed_bytes(each) + transient
@@ -137,41 +137,51 @@ def _refusals(device: torch.device) -> int:
     return int(torch.cuda.memory_stats(device).get("num_ooms", 0))
 
 
+def _key(challenger: FilterShape, holder: FilterShape, index: int) -> str:
+    families = (f"conv_{holder.backend}", "norm")
+    names = [name for name, variant in VARIANTS.items() if variant.family in families]
+    cudnn = None
+    with contextlib.suppress(RuntimeError):  # raised when it is not the one torch was built with
+        cudnn = torch.backends.cudnn.version()
+    rival = f"cuDNN {cudnn} {_cudnn_switches()}"
+    return f"faster/{_loader.identity(names, index)}/{rival}/{challenger}/{holder}"
+
+
+def _cudnn_switches() -> tuple[object, ...]:
+    return torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark
+
+
 def _is_faster(
-    challenger: FilterShape,
-    holder: FilterShape,
-    margin: float,
-    device: torch.device,
-    room: int | None,
+    challenger: FilterShape, holder: FilterShape, margin: float, index: int, room: int | None
 ) -> bool | None:
-    question = (challenger, holder, device.index)
+    question = (challenger, holder, index, settings.compile_route(), _cudnn_switches())
     if question in _answers:
         return _answers[question]
-    key = f"faster/{card(device.index).name}/{torch.__version__}/{challenger}/{holder}"
-    if isinstance(answer := _cache.recall(key), bool):
-        return _answers.setdefault(question, answer)
-    if room is not None and timing_bytes(holder, device) > room:
-        return None
-    with _timing:
-        if question not in _answers:
-            refusals = _refusals(device)
-            answer = _seconds(challenger, device) < margin * _seconds(holder, device)
+    key, device = _key(challenger, holder, index), torch.device("cuda", index)
+    with _cache.lock(key):
+        if question in _answers:
+            return _answers[question]
+        if not isinstance(answer := _cache.recall(key), bool):
+            if room is not None and timing_bytes(holder, device) > room:
+                return None
+            with _timing:
+                refusals = _refusals(device)
+                answer = _seconds(challenger, device) < margin * _seconds(holder, device)
             if _refusals(device) != refusals:
                 _starved.add(question)
                 return answer
-            _answers[question] = answer
             if question not in _starved:
                 _cache.remember(key, answer)
-    return _answers[question]
+        return _answers.setdefault(question, answer)
 
 
 def cudnn_is_faster(
     shape: FilterShape, device: torch.device, *, room: int | None = None
 ) -> bool | None:
     """Whether this class of layer should go to cuDNN. Never on a card that we have measured."""
-    if card(device.index).capability in TESTED_CAPABILITIES:
+    if card(index_of(device)).capability in TESTED_CAPABILITIES:
         return False
-    return _is_faster(*_contenders(shape), _CUDNN_MARGIN, device, room)
+    return _is_faster(*_contenders(shape), _CUDNN_MARGIN, index_of(device), room)
 
 
 @overload
@@ -180,7 +190,8 @@ def half_accumulate_pays(device: torch.device) -> bool: ...
 def half_accumulate_pays(device: torch.device, *, room: int | None) -> bool | None: ...
 def half_accumulate_pays(device: torch.device, *, room: int | None = None) -> bool | None:
     """Whether the mma.sync kernels gain from fp16 sums on this card, or are forced to use them."""
-    if os.environ.get("HALO_FORCE_FP16_ACCUMULATE", "") not in ("", "0"):
+    if settings.force_fp16_accumulate():
         return True
     full = HALF_ACCUMULATE_SHAPE
-    return _is_faster(replace(full, half_accumulate=True), full, _HALF_MARGIN, device, room)
+    half = replace(full, half_accumulate=True)
+    return _is_faster(half, full, _HALF_MARGIN, index_of(device), room)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import os
 import platform
 import sys
 from collections import defaultdict
@@ -40,13 +39,14 @@ def _cuda_release(number: int) -> str:
 
 def _describe_machine() -> None:
     from comfy_halo._version import __version__
-    from comfy_halo.kernels_native import _built, _cache, _driver, _loader, _nvrtc
+    from comfy_halo.kernels_native import _built, _driver, _loader, _nvrtc, settings
 
     _show("Halo", f"{__version__} in {_ROOT}")
     _show("Python", f"{platform.python_version()} on {platform.platform()}")
     _show("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     try:
-        _show("Driver", f"runs up to {_cuda_release(_driver.version())}")
+        newest = _cuda_release(_driver.version())
+        _show("Driver", f"{_driver.release() or 'of an unknown release'}, runs up to {newest}")
     except _driver.DriverError as error:
         _show("Driver", error)
     try:
@@ -61,8 +61,8 @@ def _describe_machine() -> None:
         _show("NVRTC", f"{_loader.compiler().version} from {_loader.compiler().path}")
     except _nvrtc.NvrtcError as error:
         _show("NVRTC", error)
-    _show("Kernel cache", _cache.directory())
-    switches = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("HALO_")]
+    _show("Kernel cache", settings.kernel_cache())
+    switches = [f"{name}={value}" for name, value in settings.given().items()]
     _show("Switches", " ".join(switches) or "none set")
 
 
@@ -99,7 +99,11 @@ def _self_test(index: int) -> bool:
     usable = [name for name, choice in _loader.choices(index).items() if choice.route]
     with contextlib.suppress(_loader.KernelUnavailable):  # reported below
         _loader.prepare(usable, index)
-    results = _selftest.run(index)
+    try:
+        results = _selftest.run(index)
+    except RuntimeError as error:
+        _show("Self-test", f"did not finish: {error}")
+        return False
     # A kernel that did not compile or load has just lost its route.
     results |= {
         n: c.reason for n, c in _loader.choices(index).items() if n in usable and not c.route

@@ -3,6 +3,7 @@
 // It is compiled against the real cuda.h, so symbol names, struct layouts and enumerators are
 // NVIDIA's. Every handle has high bits set, so that one cut to 32 bits shows.
 #include <cuda.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -15,20 +16,37 @@
 // Set by the tests.
 int capabilities[2] = {90, 86};
 int driver_version = 13000;
+int driver_release = 580;
 int init_result, load_result, launch_result;
 int parameter_bytes;
 
 char calls[1 << 20];
-static int handles;
+static pthread_mutex_t calls_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic int handles;
+static __thread CUmodule last_module;
+static __thread char line[1 << 14];
 static __thread CUcontext contexts[8];
 static __thread int depth;
 
+// A thread's line joins the others' once it is whole.
 static void record(const char* format, ...) {
-  const size_t used = strlen(calls);
+  const size_t used = strlen(line);
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(calls + used, sizeof calls - used, format, arguments);
+  vsnprintf(line + used, sizeof line - used, format, arguments);
   va_end(arguments);
+  if (!strchr(line + used, '\n')) return;
+  pthread_mutex_lock(&calls_lock);
+  strncat(calls, line, sizeof calls - strlen(calls) - 1);
+  pthread_mutex_unlock(&calls_lock);
+  line[0] = 0;
+}
+
+// What Halo asks of NVML, for the tests that load this library in its place too.
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  return snprintf(text, size, "%d.10", driver_release), 0;
 }
 
 static int current_device(void) { return NUMBER(contexts[depth]) & 1; }
@@ -65,6 +83,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       *value = capability == 90 ? 232448 : 101376;
       break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = capability == 90 ? 132 : 28; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
@@ -92,11 +111,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (!is_cubin && !strstr(image, ".entry")) return CUDA_ERROR_INVALID_IMAGE;
   record("{\"call\": \"load\", \"device\": %d, \"image\": \"%s\"}\n", current_device(),
          is_cubin ? "cubin" : "ptx");
-  return *module = HANDLE(CUmodule, ++handles), CUDA_SUCCESS;
+  return *module = last_module = HANDLE(CUmodule, ++handles), CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  if (module != HANDLE(CUmodule, handles)) return CUDA_ERROR_INVALID_VALUE;
+  if (module != last_module) return CUDA_ERROR_INVALID_VALUE;
   *function = HANDLE(CUfunction, ++handles);
   record("{\"call\": \"get\", \"name\": \"%s\", \"function\": %zu}\n", name, NUMBER(*function));
   return CUDA_SUCCESS;

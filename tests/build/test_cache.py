@@ -26,8 +26,31 @@ def test_a_finding_lasts_until_the_source_changes(monkeypatch):
     _cache.remember("card/a", {"faster": [1.5, None]})
     assert _cache.recall("card/a") == {"faster": [1.5, None]}
     assert _cache.recall("card/b") is None
-    monkeypatch.setattr(_cache, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(_cache, "_SOURCE_DIGEST", "edited")
     assert _cache.recall("card/a") is None
+
+
+@pytest.mark.parametrize("edited", ["_launch.py", "conv/launch.py", "csrc/conv/params.cuh"])
+def test_any_source_in_the_package_counts_wherever_the_cache_module_lies(tmp_path, edited):
+    package = tmp_path / "kernels_native"
+    for name in ("runtime/cache.py", edited):
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_text("height, width")
+    before = _cache._package_digest(package / "runtime/cache.py")
+    (package / "runtime/cache.pyc").write_text("made by running")
+    assert _cache._package_digest(package / "runtime/cache.py") == before
+    (package / edited).write_text("width, height")
+    assert _cache._package_digest(package / "runtime/cache.py") != before
+
+
+def test_an_entry_that_another_server_holds_open_is_no_failure(monkeypatch, kernel_cache, caplog):
+    def refuse(*arguments):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    _cache.write("key", b"payload")
+    monkeypatch.setattr(Path, "replace", refuse)
+    assert _cache.write("key", b"payload")
+    assert len(list(kernel_cache.iterdir())) == 1 and not caplog.text
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])

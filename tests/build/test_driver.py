@@ -79,7 +79,7 @@ def test_a_bad_tensor_map_is_described(driver):
 
 
 def test_cards_are_described_without_a_context(driver):
-    assert _driver.card(0) == _driver.Card("Card 0", 90, 232448)
-    assert _driver.card(1) == _driver.Card("Card 1", 86, 101376)
+    assert _driver.card(0) == _driver.Card("Card 0", 90, 232448, 132)
+    assert _driver.card(1) == _driver.Card("Card 1", 86, 101376, 28)
     assert _driver.version() == 13000
     assert not driver.has_context()
