@@ -21,7 +21,7 @@ _PCM = {
     torch.int16: (0, 2**15),
     torch.int32: (0, 2**31),
 }
-_HEADROOM = 2.0  # decoded and generated sound often overshoots 1 a little, and AAC keeps that
+_HEADROOM = 2.0  # sound often overshoots 1 a little, which the AAC encoder evens out by itself
 _AAC_RATE = 48000  # AAC takes only some rates; PyAV resamples the others to this one
 _AAC_PACKET = 1024  # samples
 

@@ -34,6 +34,11 @@ class Codec:
     least_side: int = 2
 
 
+# Both keep colours true at a sharp cut. From preset 8 on, SVT-AV1 makes its mode decisions in 8
+# bits, and 10-bit colours miss by more the lower the CRF. (hbd-mds mends that too, but can crash
+# the process.) Its temporal filter blends neighbouring frames that differ only in hue.
+_SVT_OPTIONS = {"preset": "7", "svtav1-params": "enable-tf=0"}
+
 CODECS = {
     "h264": Codec("libx264", "yuv420p", 40, 8),
     # Apple's players take HEVC only under the hvc1 tag.
@@ -42,7 +47,7 @@ CODECS = {
     ),
     "vp9": Codec("libvpx-vp9", "yuv420p", 55, 10, {"b": "0", "cpu-used": "4", "row-mt": "1"}),
     # SVT-AV1 accepts smaller frames, but can then corrupt the heap.
-    "av1": Codec("libsvtav1", "yuv420p10le", 55, 10, {"preset": "8"}, least_side=16),
+    "av1": Codec("libsvtav1", "yuv420p10le", 55, 10, _SVT_OPTIONS, least_side=16),
 }
 
 _MUXER_OPTIONS = {
