@@ -1,7 +1,7 @@
-// Puts Halo's panels on its nodes, and feeds them from the server's messages.
+// Fits Halo's nodes into the editor: their panels, fed by the server's messages, and file names.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { ComparePanel, PatchPanel } from "./panels.js";
+import { ComparePanel, PatchPanel, WarningPanel } from "./panels.js";
 
 const PANEL_TYPES = { HaloPatchVAE: PatchPanel, HaloCompareVAE: ComparePanel };
 const WIDGET_MARGIN = 10;
@@ -24,13 +24,32 @@ function attach(node, panel) {
   };
   panel.onResize = grow;
   grow();
+  return widget;
+}
 
+function afterExecuted(node, act) {
   const onExecuted = node.onExecuted;
   node.onExecuted = function (output) {
     onExecuted?.apply(this, arguments);
-    if (output?.text) panel.showOutput(output);
+    act(output);
   };
-  panels.set(node, panel);
+}
+
+// The panel is there only while the last run has warnings, so that the preview keeps its room.
+function showWarnings(node) {
+  let widget;
+  afterExecuted(node, (output) => {
+    if (widget) node.removeWidget(widget);
+    widget = output?.warnings?.length ? attach(node, new WarningPanel(output.warnings)) : undefined;
+  });
+}
+
+// The editor fills in %date:...% and %Node.widget% only for a fixed list of its own nodes.
+// Should it stop offering its function, the server does the same from the prompt.
+function expandPrefix(node) {
+  const widget = node.widgets.find(({ name }) => name === "filename_prefix");
+  widget.serializeValue = () =>
+    window.comfyAPI?.utils?.applyTextReplacements?.(app, widget.value) ?? widget.value;
 }
 
 // Inside subgraphs, the server's id for a node is a path such as "12:3".
@@ -60,6 +79,15 @@ app.registerExtension({
 
   nodeCreated(node) {
     const Panel = PANEL_TYPES[node.comfyClass];
-    if (Panel) attach(node, new Panel());
+    if (Panel) {
+      const panel = new Panel();
+      attach(node, panel);
+      panels.set(node, panel);
+      afterExecuted(node, (output) => output?.text && panel.showOutput(output));
+    }
+    if (node.comfyClass === "HaloDecodeToVideo") {
+      showWarnings(node);
+      expandPrefix(node);
+    }
   },
 });

@@ -88,3 +88,12 @@ export class ComparePanel extends Panel {
     this.content.replaceChildren(element("halo-table", text.join("\n\n")));
   }
 }
+
+export class WarningPanel extends Panel {
+  width = 270;
+
+  constructor(warnings) {
+    super("");
+    this.content.replaceChildren(...warnings.map((text) => element("halo-warning", text)));
+  }
+}

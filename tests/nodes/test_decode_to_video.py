@@ -1,53 +1,36 @@
-"""Halo Decode to Video: the files it writes, read back, and what a failure leaves."""
+"""Halo Decode to Video: the files it names and finishes, and what a failure leaves."""
 
 import contextlib
-import ctypes
+import dataclasses
 import errno
 import json
 import math
-import platform
+import os
 import resource
+import types
 import urllib.parse
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import av
 import folder_paths
-import numpy as np
 import psutil
 import pytest
 import torch
+from comfy_api.latest import InputImpl
 from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
 from halo_support.server import Event, Graph, Server, node
+from halo_support.video import large_workflow, luma, read_frames
 
-from comfy_halo.patches import patch_vae
+from comfy_halo.nodes import HaloDecodeToVideo
+from comfy_halo.patches import _video, _video_mp4, patch_vae
 from comfy_halo.patches._video import decode_to_video
-from comfy_halo.patches._video_writer import CODECS, Sound, VideoSettings, VideoWriter
+from comfy_halo.patches._video_writer import CODECS, VideoSettings, VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})
-
-
-def read_frames(path: Path) -> torch.Tensor:
-    """Decode as a player does, by the colour tags in the file."""
-    with av.open(str(path)) as container:
-        frames = [frame.to_ndarray(format="gbrpf32le") for frame in container.decode(video=0)]
-    return torch.from_numpy(np.stack(frames)).clamp(0, 1)
-
-
-def write(
-    path: Path, clip: torch.Tensor, settings: VideoSettings, sound: Sound | None = None
-) -> None:
-    writer = VideoWriter(path, settings, sound)
-    for frames in clip.split(4):
-        writer.write(frames)
-    writer.close()
-
-
-def luma(frames: torch.Tensor) -> torch.Tensor:
-    """Seeded weights decode to coloured noise, of which 4:2:0 keeps only this."""
-    return frames @ torch.tensor([[0.2126], [0.7152], [0.0722]])
 
 
 @pytest.fixture(scope="module")
@@ -61,112 +44,6 @@ def output(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
     with torch.inference_mode():
         yield tmp_path / "output"
-
-
-@pytest.mark.parametrize("codec", CODECS)
-def test_every_codec_keeps_the_picture_and_the_timing(tmp_path: Path, codec: str) -> None:
-    clip = synthetic_clip(9, 144, 176)
-    write(tmp_path / "a.mp4", clip, VideoSettings(29.97, codec, 100, {}))
-
-    assert worst_frame_psnr(luma(read_frames(tmp_path / "a.mp4")), luma(clip)) > 40
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        times = [frame.time for frame in container.decode(video=0)]
-    assert times == pytest.approx([index / 29.97 for index in range(9)], abs=1e-4)
-
-
-@pytest.fixture
-def poisoned_heap() -> Iterator[None]:
-    """Have glibc fill each allocation, so that an encoder's unset field is never zero by luck."""
-    if platform.libc_ver()[0] != "glibc":
-        pytest.skip("needs glibc")
-    libc, m_perturb = ctypes.CDLL(None), -6
-    # This fills with 0xFF, so the field reads -1. FFmpeg would repair a time that overflows.
-    libc.mallopt(m_perturb, 0x100)
-    yield
-    libc.mallopt(m_perturb, 0)
-
-
-@pytest.mark.parametrize(
-    "sound", [None, Sound(torch.zeros(2, 48000), 48000)], ids=["mute", "sound"]
-)
-@pytest.mark.parametrize("length", [1, 2, 3])
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.usefixtures("poisoned_heap")
-def test_a_clip_shorter_than_the_encoders_delay_is_whole(
-    tmp_path: Path, codec: str, length: int, sound: Sound | None
-) -> None:
-    clip = synthetic_clip(length, 144, 176)
-    write(tmp_path / "a.mp4", clip, VideoSettings(16, codec, 100, {}), sound)
-
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        times = [frame.time for frame in container.decode(video=0)]
-    assert times == pytest.approx([index / 16 for index in range(length)], abs=1e-4)
-    assert worst_frame_psnr(luma(read_frames(tmp_path / "a.mp4")), luma(clip)) > 40
-
-
-@pytest.mark.parametrize("codec", CODECS)
-def test_colour_is_bt709_and_tagged_so(tmp_path: Path, codec: str) -> None:
-    red = torch.tensor([1.0, 0.0, 0.0]).expand(2, 64, 64, 3)
-    write(tmp_path / "a.mp4", red, VideoSettings(16, codec, 100, {}))
-
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        frame = next(container.decode(video=0))
-        context = container.streams.video[0].codec_context
-        tags = (context.colorspace, context.color_primaries, context.color_trc, context.color_range)
-    assert tags == (1, 1, 13, 1)  # BT.709 matrix and primaries, sRGB curve, limited range
-    bits = frame.format.components[0].bits
-    y = np.frombuffer(frame.planes[0], np.uint8 if bits == 8 else np.uint16)[0] / 2 ** (bits - 8)
-    assert y == pytest.approx(16 + 219 * 0.2126, abs=1.5)  # BT.601 would give 81
-
-
-def test_quality_trades_size_for_picture(tmp_path: Path) -> None:
-    clip = synthetic_clip(9, 144, 176)
-    low, high = tmp_path / "low.mp4", tmp_path / "high.mp4"
-    write(low, clip, VideoSettings(16, "h264", 20, {}))
-    write(high, clip, VideoSettings(16, "h264", 80, {}))
-    assert low.stat().st_size < high.stat().st_size
-    assert worst_frame_psnr(read_frames(low), clip) + 3 < worst_frame_psnr(read_frames(high), clip)
-
-
-@pytest.mark.parametrize(
-    ("channels", "rate", "seconds"), [(1, 22051, 1), (2, 44100, 5), (6, 48000, 2)]
-)
-def test_sound_is_in_step_and_as_long_as_the_clip(
-    tmp_path: Path, channels: int, rate: int, seconds: int
-) -> None:
-    time = torch.arange(rate * seconds) / rate
-    beep = 0.5 * (2 * math.pi * 440 * time).sin() * (time >= 0.5)
-    sound = Sound(beep.expand(channels, -1), rate)
-    write(tmp_path / "a.mp4", synthetic_clip(32, 32, 32), SETTINGS, sound)
-
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        frames = list(container.decode(audio=0))
-    heard = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
-    times = frames[0].time + np.arange(heard.shape[1]) / frames[0].sample_rate
-    loud = times[np.abs(heard[0]) > 0.25]
-    assert len(heard) == channels
-    assert (loud[0], loud[-1]) == pytest.approx((0.5, min(seconds, 2)), abs=0.005)
-    assert times[-1] == pytest.approx(2, abs=0.03)
-
-
-@pytest.mark.parametrize("codec", CODECS)
-def test_a_slide_show_with_sound_is_playable(tmp_path: Path, codec: str) -> None:
-    clip, silence = synthetic_clip(2, 64, 64), Sound(torch.zeros(1, 1), 48000)
-    write(tmp_path / "a.mp4", clip, VideoSettings(0.01, codec, 100, {}), silence)
-
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        assert [frame.time for frame in container.decode(video=0)] == pytest.approx([0, 100])
-
-
-def test_the_writers_ram_is_flat(tmp_path: Path) -> None:
-    clip = synthetic_clip(4, 128, 192)
-    writer = VideoWriter(tmp_path / "a.mp4", VideoSettings(16, "h264", 0, {}))
-    used = []
-    for _ in range(500):
-        writer.write(clip)
-        used.append(psutil.Process().memory_info().rss)
-    writer.close()
-    assert used[-1] - used[50] < 24 * 2**20  # those frames are 63 MiB even as 8-bit YUV
 
 
 @pytest.mark.parametrize("patched", [True, False])
@@ -222,6 +99,117 @@ def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) ->
     assert decode_to_video(vae, latent[:, :, :1], "clip", SETTINGS) == [("clip_00003_.mp4", "")]
 
 
+CLIP = synthetic_clip(40, 32, 32)
+
+
+@pytest.fixture
+def save(output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch) -> Callable[..., Any]:
+    """Runs the node on CLIP under a real workflow; gives its file and its warnings."""
+    hidden = types.SimpleNamespace(prompt=None, extra_pnginfo={"workflow": large_workflow()})
+    monkeypatch.setattr(HaloDecodeToVideo, "hidden", hidden, raising=False)
+
+    def run(error: BaseException | None = None, **inputs: Any) -> tuple[Path, list[str]]:
+        def decode(vae: Any, latent: torch.Tensor, on_frames: Callable[..., None]) -> None:
+            on_frames(CLIP)
+            if error:
+                raise error
+
+        monkeypatch.setattr(_video, "decode_stream", decode)
+        samples, inputs = {"samples": seeded_latent(1, 4, 4)}, {"filename_prefix": "a"} | inputs
+        shown = HaloDecodeToVideo.execute(samples, stock, **inputs).ui.as_dict()
+        (file,) = shown["images"]
+        return output / file["subfolder"] / file["filename"], shown["warnings"]
+
+    return run
+
+
+def assert_whole(path: Path, indexed: bool = True) -> None:
+    video = InputImpl.VideoFromFile(str(path))
+    assert worst_frame_psnr(luma(read_frames(path)), luma(CLIP)) > 30
+    assert json.loads(video.get_components().metadata["workflow"]) == large_workflow()
+    assert video.get_frame_count() == len(CLIP) or not indexed
+
+
+def test_warnings_reach_the_node_and_the_log(save: Any, caplog: pytest.LogCaptureFixture) -> None:
+    audio = {"waveform": torch.full((1, 2, 100), math.nan), "sample_rate": 44100}
+    path, warnings = save(audio=audio, filename_prefix="aux/%date:yyyy%: " + "雪" * 300)
+    assert_whole(path)
+    assert (path.parent.name, path.name[:7]) == ("aux_", f"{datetime.now().year}_ 雪")
+    assert ["filename_prefix" in warnings[0], "NaN" in warnings[1]] == [True, True]
+    assert all(warning in caplog.text for warning in warnings)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError()], ids=["cancel", "error"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_stopped_decode_leaves_its_frames_and_workflow(
+    output: Path, save: Any, codec: str, error: BaseException
+) -> None:
+    with pytest.raises(type(error)):
+        save(error, codec=codec, audio={"waveform": torch.zeros(1, 2, 9), "sample_rate": 44100})
+    (path,) = output.iterdir()
+    assert path.name == "a_00001_.partial.mp4"
+    assert_whole(path)
+
+
+def test_a_disk_that_fills_inside_the_header_leaves_nothing(output: Path, save: Any) -> None:
+    with room_for(50_000), pytest.raises(OSError, match="No frame had been written"):
+        save()
+    assert list(output.iterdir()) == []
+
+
+@pytest.mark.parametrize("fault", ["full disk", "torn copy", "lost workflow"])
+def test_a_failure_while_finishing_keeps_every_frame(
+    output: Path, save: Any, monkeypatch: pytest.MonkeyPatch, fault: str
+) -> None:
+    remux = _video_mp4._remux
+
+    def faulty(source: Path, target: Path, contents: Any) -> None:
+        with room_for(2000) if fault == "full disk" else contextlib.nullcontext():
+            lost = {"metadata": {}} if fault == "lost workflow" else {}
+            remux(source, target, dataclasses.replace(contents, **lost))
+        if fault == "torn copy":
+            os.truncate(target, target.stat().st_size - 100)
+
+    monkeypatch.setattr(_video_mp4, "_remux", faulty)
+    path, (warning,) = save()
+    assert list(output.iterdir()) == [path]
+    assert "All its frames are in a_00001_.partial.mp4" in warning
+    assert_whole(path, indexed=False)
+
+
+def test_a_file_that_lacks_frames_is_no_success(
+    output: Path, save: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(VideoWriter, "_last_video_packets", lambda self: [])
+    with pytest.raises(ValueError, match="of 40 frames can be read back"):
+        save(codec="vp9")
+    assert [path.name for path in output.iterdir()] == ["a_00001_.partial.mp4"]
+
+
+@pytest.mark.parametrize("held", [None, ".tmp", ".partial.mp4"])
+def test_windows_rules_for_open_files(
+    output: Path, save: Any, monkeypatch: pytest.MonkeyPatch, held: str | None
+) -> None:
+    """No file is renamed or deleted while it is open, here or (`held`) in another program."""
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*paths: Path, **keywords: Any) -> Any:
+            ours = {file.path for file in psutil.Process().open_files()}
+            if any(str(path) in ours or (held and path.name.endswith(held)) for path in paths):
+                raise PermissionError(errno.EACCES, "in use")
+            return method(*paths, **keywords)
+
+        return call
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(Path, name, guarded(getattr(Path, name)))
+    path, warnings = save()
+    assert path.name == "a_00001_.mp4"
+    assert_whole(path)
+    assert len(list(output.iterdir())) == (2 if held else 1)
+    assert len(warnings) == (held == ".partial.mp4")
+
+
 def test_a_failure_before_the_first_frame_leaves_nothing(output: Path, stock: Any) -> None:
     with pytest.raises(ValueError, match="another model"):
         decode_to_video(patch_vae(stock), seeded_latent(1, 2, 2, channels=4), "clip", SETTINGS)
@@ -257,10 +245,11 @@ def test_the_node_saves_previews_and_embeds_the_workflow(server: Server, tmp_pat
     graph["sound"] = node("EmptyAudio", duration=1, sample_rate=44100, channels=2)
     graph["decode"] = node("VAEDecode", samples=["input", 1], vae=["stock", 0])
     graph["expected"] = server.save("decode")
-    workflow = {"nodes": [], "note": "naïve 雪"}
+    workflow = large_workflow()
     run = server.run(graph, extra_data={"extra_pnginfo": {"workflow": workflow}})
 
     assert run.outputs["video"]["animated"] == [True]
+    assert run.outputs["video"]["warnings"] == []
     (file,) = run.outputs["video"]["images"]
     path = tmp_path / "fetched.mp4"
     path.write_bytes(server.fetch(f"/view?{urllib.parse.urlencode(file)}"))

@@ -3,16 +3,22 @@
 Screenshots are left in pytest's temporary folder.
 """
 
+import base64
 import json
 import re
 import shutil
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import pytest
-from halo_support import ROOT, seeded_latent
+from halo_support import ROOT, seeded_latent, synthetic_clip
 from halo_support.server import PACK_FOLDER, Graph, Server, node
+from halo_support.video import large_workflow
+
+from comfy_halo.patches._video_mp4 import indexed_copy
+from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
 
 pytest.importorskip("comfyui_frontend_package")
 playwright = pytest.importorskip("playwright.sync_api")
@@ -189,6 +195,66 @@ def test_the_video_plays_on_its_node_and_holds_the_workflow(page: Any, cpu_serve
         }"""
     )
     assert sorted(types) == sorted(entry["class_type"] for entry in graph.values())
+
+
+def test_the_editor_reads_a_large_workflow_from_finished_and_partial_files(
+    page: Any, tmp_path: Path
+) -> None:
+    workflow = large_workflow(2**21)
+    writer = VideoWriter(tmp_path / "a.mp4", VideoSettings(16, "h264", 70, {"workflow": workflow}))
+    writer.write(synthetic_clip(3, 32, 32))
+    writer.stop()
+    with indexed_copy(writer.path, writer.contents) as finished:
+        for path in (writer.path, finished):
+            read = page.evaluate(
+                """async (base64) => {
+                    const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+                    const file = new File([bytes], "a.mp4", {type: "video/mp4"});
+                    const {workflow} = await comfyAPI.isobmff.getFromIsobmffFile(file);
+                    return JSON.stringify(workflow);
+                }""",
+                base64.b64encode(path.read_bytes()).decode(),
+            )
+            whole = json.loads(read) == workflow  # pytest would take minutes to show a difference
+            assert whole
+
+
+def test_the_prefix_expands_as_in_save_video(page: Any, cpu_server: Server) -> None:
+    prefix = "%date:yyyy%/%VAELoader.vae_name%_%Mine.vram_budget_gb%_%No.such%_%width%"
+    graph = graph_for(cpu_server, "HaloDecodeToVideo")
+    graph["4"]["inputs"]["filename_prefix"] = prefix
+    graph["5"] = node("SaveVideo", filename_prefix=prefix)
+    open_graph(page, graph)
+    prompt = page.evaluate(
+        """() => {
+            app.graph.getNodeById(2).properties["Node name for S&R"] = "Mine";
+            return app.graphToPrompt();
+        }"""
+    )
+    ours, stock = (prompt["output"][key]["inputs"]["filename_prefix"] for key in "45")
+    assert ours == stock == f"{date.today().year}/wan21.safetensors_1_%No.such%_%width%"
+    assert json.dumps(prompt["workflow"]).count(prefix) >= 2
+
+
+def test_the_video_node_shows_its_warnings_until_they_are_mended(
+    page: Any, cpu_server: Server, tmp_path: Path
+) -> None:
+    graph = graph_for(cpu_server, "HaloDecodeToVideo")
+    graph["4"]["inputs"] |= {"filename_prefix": "a&amp;b?", "codec": "vp9"}
+    open_graph(page, graph)
+    saved = "app.graph.getNodeById(4).serialize().widgets_values"
+    before = page.evaluate(saved)
+    warning = page.locator(".halo-warning", has_text="filename_prefix")
+    run(page)
+    expect(warning).to_contain_text("changed to 'a&amp;b_'")
+    page.wait_for_function("document.querySelector('video')?.readyState >= 2")
+    assert_nothing_is_cut_off(page)
+    page.screenshot(path=tmp_path / "warning.png")
+    assert page.evaluate(saved) == before
+
+    page.evaluate("app.graph.getNodeById(4).widgets[1].value = 'mended'")
+    run(page)
+    expect(warning).to_have_count(0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+"""Writing and reading video files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+
+from .host import comfyui_path
+
+
+def read_frames(path: Path) -> torch.Tensor:
+    """Decode as a player does, by the colour tags in the file."""
+    with av.open(str(path)) as container:
+        frames = [frame.to_ndarray(format="gbrpf32le") for frame in container.decode(video=0)]
+    return torch.from_numpy(np.stack(frames)).clamp(0, 1)
+
+
+def write(path: Path, clip: torch.Tensor, settings: Any, *sound_and_warn: Any) -> None:
+    from comfy_halo.patches._video_writer import VideoWriter
+
+    writer = VideoWriter(path, settings, *sound_and_warn)
+    for frames in clip.split(4):
+        writer.write(frames)
+    writer.close()
+
+
+def luma(frames: torch.Tensor) -> torch.Tensor:
+    """Seeded weights decode to coloured noise, of which 4:2:0 keeps only this."""
+    return frames @ torch.tensor([[0.2126], [0.7152], [0.0722]])
+
+
+def large_workflow(padding: int = 0) -> dict[str, Any]:
+    """The largest of ComfyUI's blueprints, with a note in several scripts and broken Unicode."""
+    path = max((comfyui_path() / "blueprints").glob("*.json"), key=lambda p: p.stat().st_size)
+    note = 'naïve 雪 مرحبا 🎬 \ud83c \0 \\ " </script>' + "x" * padding
+    return json.loads(path.read_text(encoding="utf-8")) | {"note": note}
