@@ -82,6 +82,45 @@ def test_threads_that_race_share_one_load(driver):
     assert len(driver.calls("load")) == 1
 
 
+def test_two_cards_of_a_kind_share_one_compile(driver, monkeypatch):
+    driver.set(capabilities=86)
+    compiled, compile_ = [], _nvrtc.Nvrtc.compile
+    monkeypatch.setattr(_nvrtc.Nvrtc, "compile", lambda *a: compiled.append(a) or compile_(*a))
+    with ThreadPoolExecutor(2) as pool:
+        assert len(set(pool.map(_loader.function, ["one"] * 2, (0, 1)))) == 2
+    assert len(compiled) == 1
+    assert sorted(call["device"] for call in driver.calls("load")) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("capability", "known", "expected"),
+    [
+        (103, (90, 100, 101, 120), "sm_100"),
+        (101, (90, 100, 101, 120), "sm_101"),
+        (110, (90, 100, 101, 120), "compute_100"),
+        (120, (90, 100, 110), "compute_100"),
+        (121, (90, 100, 101, 120), "sm_120"),
+        (89, (80, 86, 87, 88), "sm_86"),
+        (87, (80, 86, 87), "sm_87"),
+        (88, (80, 86, 87), "compute_86"),
+    ],
+)
+def test_a_tegra_target_is_for_that_chip_alone(monkeypatch, capability, known, expected):
+    monkeypatch.setattr(_loader.compiler(), "capabilities", known)
+    assert _loader.compiler().architecture(TOYS["one"], capability) == expected
+    images = [f"sm_{target}" for target in known] + ["compute_80"]
+    built = expected if expected.startswith("sm_") else "compute_80"
+    assert _built._best_image(images, capability) == built
+
+
+def test_nvrtc_out_of_memory_switches_nothing_off(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_loader.compiler()._library, "nvrtcCompileProgram", lambda *_: 1)
+        with pytest.raises(MemoryError, match="NVRTC_ERROR_OUT_OF_MEMORY"):
+            _loader.function("one", 0)
+    assert _loader.function("one", 0)
+
+
 def test_only_a_changed_source_or_card_compiles_again(driver, sources, caplog):
     def compiles():
         restart()

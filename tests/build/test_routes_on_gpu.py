@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from build_support import run, without_nvcc
+import torch
+from build_support import needs_nvcc, run, without_nvcc
 from halo_support import ROOT, comfyui_path
 
 from comfy_halo.kernels_native import _loader
+from comfy_halo.kernels_native._variants import FAMILIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -78,3 +80,41 @@ def test_every_kernel_passes_the_diagnostics_self_test():
     output = run(sys.executable, ROOT / "scripts/diagnose.py")
     print(f"\n{output}")
     assert ": ok" in output
+
+
+def build_int8_for_sm_80(clone):
+    """A copy of the pack with what a Dockerfile would build, less the kernels that go unused."""
+    for folder in ("cmake", "kernels_native", "scripts"):
+        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("_C.*"))
+    for file in ("__init__.py", "_version.py", "CMakeLists.txt"):
+        shutil.copy(ROOT / file, clone)
+    unused = [family for family in FAMILIES if not family.startswith("linear")]
+    options = [f"-DHALO_WITH_{family.upper()}=OFF" for family in unused]
+    run(sys.executable, clone / "scripts/build_module.py", "-DHALO_COMPUTE_CAPS=80", *options)
+
+
+def linears(clone, device="cuda:0", **variables):
+    script = Path(__file__).with_name("quantized_linears.py")
+    output = run(sys.executable, script, clone, device, HALO_BACKEND="mma", **variables)
+    report = json.loads(next(line for line in output.splitlines() if line.startswith('{"int8"')))
+    assert report["int8"]["error"] < 0.02 and report["fp8"]["error"] < 0.005, report
+    return report["int8"], report["fp8"]
+
+
+@needs_nvcc
+def test_a_module_for_sm_80_leaves_fp8_to_nvrtc_or_to_torch(tmp_path):
+    for tool in ("cmake", "ninja", "nanobind"):
+        pytest.importorskip(tool)
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a card with fp8")
+    clone = tmp_path / "ComfyUI-Halo"
+    build_int8_for_sm_80(clone)
+
+    int8, fp8 = linears(clone)
+    assert int8["backend"] == fp8["backend"] == "mma", (int8, fp8)
+    assert int8["quantizer"] in ("built module for compute_80", "built module for sm_80")
+    assert fp8["quantizer"].startswith("NVRTC")
+
+    int8, fp8 = linears(clone, HALO_COMPILE_ROUTE="module")
+    assert (int8["backend"], fp8["backend"]) == ("mma", "torch"), (int8, fp8)
+    assert "the built module" in fp8["reason"]
