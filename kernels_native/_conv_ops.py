@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from . import _backend
-from ._frames import ConvJob, Filter, FilterShape, FilterValues, round_up
+from ._frames import ConvJob, Filter, FilterShape, FilterValues
 from ._register import register
 from ._select import announce, select
 from ._speed import half_accumulate_pays
+from ._staging import staged_input, staged_output
 from ._views import (
-    check_channels_last,
+    broadcast_with,
+    check_device,
+    check_dtype,
     check_out,
+    check_out_dtype,
     check_tensor,
     empty_channels_last,
     frames_of,
-    is_vectorised,
     on_device,
 )
 
@@ -43,10 +46,9 @@ def conv3d(
 
     ``x`` is ``[N, C, T, H, W]`` and ``weight`` is ``[K, C, kt, kh, kw]``. ``padding`` is zeros, as
     (left, right, top, bottom); time is never padded, since its halo is real frames of ``x``. The
-    result is channels-last, in ``out`` if that is given. ``out`` may be ``residual`` itself.
+    result is channels-last, or in ``out``, which may be any view. ``residual`` broadcasts.
     """
-    if out is not None and out_dtype not in (None, out.dtype):
-        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
+    check_out_dtype(out, out_dtype)
     return _call(x, weight, bias, residual, stride, padding, False, out, out_dtype or x.dtype)
 
 
@@ -58,10 +60,9 @@ def fp16_conv3d(
     stride: int | Sequence[int] = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``conv3d`` on fp16 operands, summing short runs in fp16 on cards where that is faster."""
-    if x.dtype != torch.float16:
-        raise TypeError(f"x must be float16, not {x.dtype}")
-    return _call(x, weight, bias, residual, stride, (0, 0, 0, 0), True, out, x.dtype)
+    """``conv3d``, summing short runs of fp16 operands in fp16 on cards where that is faster."""
+    is_fp16 = x.dtype == torch.float16
+    return _call(x, weight, bias, residual, stride, (0, 0, 0, 0), is_fp16, out, x.dtype)
 
 
 def _call(
@@ -75,7 +76,8 @@ def _call(
     out: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    steps = [stride] * 3 if isinstance(stride, int) else list(stride)
+    steps = [stride] if isinstance(stride, int) else list(stride)
+    steps = steps * 3 if len(steps) == 1 else steps
     arguments = (x, weight, bias, residual, steps, list(padding), half_accumulate)
     if out is None:
         result: Tensor = torch.ops.halo.conv3d(*arguments, out_dtype)
@@ -84,9 +86,9 @@ def _call(
     return out
 
 
-def _output_shape(
+def _convolved_shape(
     x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]
-) -> list[int]:
+) -> tuple[int, ...]:
     check_tensor("x", x, "NCTHW")
     check_tensor("weight", weight, ("K", x.shape[1], "kt", "kh", "kw"), x.device)
     if weight.dtype != x.dtype:
@@ -101,20 +103,28 @@ def _output_shape(
     if min(spans) < 0 or 0 in weight.shape or 0 in x.shape[2:]:
         raise ValueError(f"x, padded to {padded}, does not hold a weight of {list(weight.shape)}")
     sizes = [span // step + 1 for span, step in zip(spans, stride, strict=True)]
-    return [x.shape[0], weight.shape[0], *sizes]
+    return (x.shape[0], weight.shape[0], *sizes)
+
+
+def _result_shape(convolved: tuple[int, ...], residual: Tensor | None) -> tuple[int, ...]:
+    if residual is None:
+        return convolved
+    if residual.dim() > 5:
+        raise ValueError(f"residual must have at most 5 axes, not {list(residual.shape)}")
+    return broadcast_with("residual", residual, convolved)
 
 
 def _allocate(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
     residual: Tensor | None,
     stride: Sequence[int],
     padding: Sequence[int],
-    half_accumulate: bool,
     out_dtype: torch.dtype,
+    **_: object,
 ) -> Tensor:
-    return empty_channels_last(x, _output_shape(x, weight, stride, padding), out_dtype)
+    size = _result_shape(_convolved_shape(x, weight, stride, padding), residual)
+    return empty_channels_last(x, size, out_dtype)
 
 
 def _run(
@@ -127,41 +137,56 @@ def _run(
     half_accumulate: bool,
     out: Tensor,
 ) -> None:
-    size = _output_shape(x, weight, stride, padding)
+    size = _convolved_shape(x, weight, stride, padding)
     if bias is not None:
         check_tensor("bias", bias, size[1:2], x.device)
     if residual is not None:
-        check_tensor("residual", residual, size, x.device)
-    check_out(out, size, {"x": x, "weight": weight, "bias": bias, "residual": residual}, "residual")
-    check_channels_last("out", out)
+        check_dtype("residual", residual.dtype)
+        if not residual.dim():  # torch lets a scalar stay on the CPU
+            residual = residual.to(x.device)
+        check_device("residual", residual, x.device)
+    check_out(out, _result_shape(size, residual), x.device)
+    check_dtype("out", out.dtype)
     if not out.numel():
         return
+    if residual is not None and out.shape != size:
+        announce("conv3d leaves the residual to torch, because it is larger than the convolution")
+        convolved = empty_channels_last(x, size, out.dtype)
+        _run(x, weight, bias, None, stride, padding, half_accumulate, convolved)
+        out.copy_(convolved + residual)
+        return
+    if residual is not None and residual.shape != size:
+        residual = residual.expand(size)
 
-    with on_device(x.device):
+    # Autocast would change the dtype that torch's convolution sums and stores in.
+    with on_device(x.device), torch.autocast(x.device.type, enabled=False):
         backend = _backend_for(x, weight, residual, stride, out)
-        half = half_accumulate and backend == "mma" and half_accumulate_pays(x.device)
+        is_kernel = backend in _backend.TENSOR_CORE
+        in_fp16 = half_accumulate and backend == "mma" and half_accumulate_pays(x.device)
         kernel = (weight.shape[2], weight.shape[3], weight.shape[4])
-        steps = (stride[1], stride[2])
+        # One output column needs no stride. With one, and a single input channel, torch's
+        # channels-last convolution on a CPU returns garbage.
+        steps = (stride[1], stride[2] if is_kernel or size[4] > 1 else 1)
         shape = FilterShape(
-            backend, x.shape[1], size[1], kernel, x.dtype, steps, half_accumulate=half
+            backend, x.shape[1], size[1], kernel, x.dtype, steps, half_accumulate=in_fp16
         )
         packed = Filter(shape, x.new_empty(_backend.packed_bytes(shape), dtype=torch.uint8))
         _backend.pack(shape, FilterValues(weight, bias), packed.data)
 
-        result = out
-        if backend in _backend.TENSOR_CORE:
-            x, result = _staged("x", x, fill=True), _staged("out", out, fill=False)
-            residual = None if residual is None else _staged("residual", residual, fill=True)
+        if is_kernel:
+            x = staged_input("conv3d", "x", x)
+            residual = None if residual is None else staged_input("conv3d", "residual", residual)
         inputs, residuals = frames_of(x), [] if residual is None else frames_of(residual)
-        jobs = []
-        for index, frame in enumerate(frames_of(result)):
-            clip, time = divmod(index, size[2])
-            first = clip * x.shape[2] + time * stride[0]
-            window, added = inputs[first : first + kernel[0]], residuals[index : index + 1]
-            jobs.append(ConvJob(packed, window, [frame], (padding[2], padding[0]), added))
-        _backend.convolve(jobs)
-        if result is not out:
-            out.copy_(result[:, : size[1]])
+        # The weight and bias are packed by now, so they may be overwritten.
+        still_read = {"x": x, "residual": residual}
+        with staged_output("conv3d", out, still_read, "residual", is_kernel) as result:
+            jobs = []
+            for index, frame in enumerate(frames_of(result)):
+                clip, time = divmod(index, size[2])
+                first = clip * x.shape[2] + time * stride[0]
+                window, added = inputs[first : first + kernel[0]], residuals[index : index + 1]
+                jobs.append(ConvJob(packed, window, [frame], (padding[2], padding[0]), added))
+            _backend.convolve(jobs)
 
 
 def _backend_for(
@@ -180,18 +205,6 @@ def _backend_for(
     if name not in _backend.TENSOR_CORE and x.is_cuda:
         announce(f"conv3d runs on torch, because {reason}")
     return name
-
-
-def _staged(name: str, view: Tensor, fill: bool) -> Tensor:
-    """The view itself; or, where 16-byte accesses cannot reach it, a copy padded to 8 channels."""
-    if is_vectorised(view):
-        return view
-    announce(f"conv3d copies {name}, which is not an NDHWC view in aligned runs of 8 channels")
-    size = (view.shape[0], round_up(view.shape[1], 8), *view.shape[2:])
-    staged = empty_channels_last(view, size, view.dtype)
-    if fill:
-        staged.zero_()[:, : view.shape[1]] = view
-    return staged
 
 
 register("conv3d", _ARGUMENTS, _allocate, _run, allocation="ScalarType out_dtype")

@@ -6,24 +6,23 @@ Every step treats each row on its own, so the tile size changes nothing but time
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._frames import ceil_div, round_up
 from ._launch import card
-from ._linear_checks import check_input, check_layer
+from ._linear_checks import checked_activation, checked_layer
 from ._linear_job import CODE_ALIGNMENT, Activation, Layer, Quantized
-from ._linear_ops import backend_for
+from ._linear_steps import backend_for, quantize
 from ._register import register
 from ._variants import LINEAR_TILE_ROWS
-from ._views import check_out, on_device
+from ._views import check_dtype, check_no_overlap, check_out, on_device
 
 WORKSPACE_BYTES = 256 << 20
 _ROW_STEP = 2 * LINEAR_TILE_ROWS
 _TILE_COLUMNS = 256
-#: What starting and draining a product costs, in the depth that a wave covers meanwhile.
+#: What a GEMM's launch, prologue and epilogue cost, in the K that a wave covers meanwhile.
 _LAUNCH_DEPTH = 3072
 
 _LAYER = "Tensor {0}, Tensor {0}_scale, Tensor? {0}_bias, int {0}_group, Tensor? {0}_input_scale"
@@ -32,22 +31,36 @@ _ARGUMENTS = f"Tensor x, {_LAYER.format('up')}, {_LAYER.format('down')}, str act
 
 def feed_forward(x: Tensor, up: Layer, activation: str, down: Layer) -> Tensor:
     """``down(activation(up(x)))`` in x's dtype, to which the hidden values are also rounded."""
-    result: Tensor = torch.ops.halo.feed_forward(x, *up, *down, activation)
+    result: Tensor = torch.ops.halo.feed_forward(
+        x,
+        up=up.weight,
+        up_scale=up.scale,
+        up_bias=up.bias,
+        up_group=up.group,
+        up_input_scale=up.input_scale,
+        down=down.weight,
+        down_scale=down.scale,
+        down_bias=down.bias,
+        down_group=down.group,
+        down_input_scale=down.input_scale,
+        activation=activation,
+    )
     return result
 
 
 @lru_cache(maxsize=256)
-def tile_rows(rows: int, most: int, products: tuple[torch.Size, ...], units: int) -> int:
-    """The tile of at most ``most`` rows that leaves the fewest multiprocessors idle.
+def tile_rows(rows: int, most: int, gemms: tuple[torch.Size, ...], multiprocessors: int) -> int:
+    """The tile of at most ``most`` rows that loses least to wave quantization.
 
-    ``products`` has each weight's shape. ``units`` blocks run at a time.
+    ``gemms`` has each weight's ``[N, K]``. A wave is one thread block on each multiprocessor.
     """
 
     def cost(height: int) -> int:
-        blocks = ceil_div(height, _ROW_STEP) * (_ROW_STEP // LINEAR_TILE_ROWS)
+        row_tiles = ceil_div(height, _ROW_STEP) * (_ROW_STEP // LINEAR_TILE_ROWS)
         return sum(
-            ceil_div(blocks * ceil_div(columns, _TILE_COLUMNS), units) * depth + _LAUNCH_DEPTH
-            for columns, depth in products
+            ceil_div(row_tiles * ceil_div(columns, _TILE_COLUMNS), multiprocessors) * depth
+            + _LAUNCH_DEPTH
+            for columns, depth in gemms
         )
 
     def total(height: int) -> int:
@@ -59,19 +72,38 @@ def tile_rows(rows: int, most: int, products: tuple[torch.Size, ...], units: int
     return min(range(_ROW_STEP, max(most, _ROW_STEP) + 1, _ROW_STEP), key=total)
 
 
-def _allocate(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], others[5].shape[0]))
+def _allocate(x: Tensor, down: Tensor, **_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], down.shape[0]))
 
 
-def _run(x: Tensor, *others: Any) -> None:
-    up, down = Layer(*others[:5]), Layer(*others[5:10])
-    activation, out, device = Activation(others[10]), others[11], x.device
-    check_layer(up, device)
-    check_layer(down, device)
+def _run(
+    x: Tensor,
+    up: Tensor,
+    up_scale: Tensor,
+    up_bias: Tensor | None,
+    up_group: int,
+    up_input_scale: Tensor | None,
+    down: Tensor,
+    down_scale: Tensor,
+    down_bias: Tensor | None,
+    down_group: int,
+    down_input_scale: Tensor | None,
+    activation: str,
+    out: Tensor,
+) -> None:
+    first = checked_layer(Layer(up, up_scale, up_bias, up_group, up_input_scale), x.device)
+    second = Layer(down, down_scale, down_bias, down_group, down_input_scale)
+    _in_tiles(x, first, Activation(activation), checked_layer(second, x.device), out)
+
+
+def _in_tiles(x: Tensor, up: Layer, activation: Activation, down: Layer, out: Tensor) -> None:
+    device = x.device
     (width, depth), (columns, hidden_depth) = up.weight.shape, down.weight.shape
-    check_input(x, Activation(), depth)
-    check_input(x.new_empty((0, width)), activation, hidden_depth)
-    check_out(out, (*x.shape[:-1], columns), {"x": x})
+    checked_activation(x, Activation(), depth)
+    checked_activation(x.new_empty((0, width)), activation, hidden_depth)
+    check_out(out, (*x.shape[:-1], columns), device)
+    check_dtype("out", out.dtype)
+    check_no_overlap(out, {"x": x})
     if not out.numel():
         return
     x, out = x.reshape(-1, depth), out.view(-1, columns)
@@ -82,9 +114,9 @@ def _run(x: Tensor, *others: Any) -> None:
         hidden_pitch = round_up(width * x.element_size(), 16)
         code_pitch = round_up(max(depth, hidden_depth), CODE_ALIGNMENT)
         row_bytes = code_pitch + hidden_pitch + 4
-        products = (up.weight.shape, down.weight.shape)
-        units = card(device.index).multiprocessors if first.is_native else 1
-        height = tile_rows(len(x), WORKSPACE_BYTES // row_bytes, products, units)
+        gemms = (up.weight.shape, down.weight.shape)
+        multiprocessors = card(device.index).multiprocessors if first.is_native else 1
+        height = tile_rows(len(x), WORKSPACE_BYTES // row_bytes, gemms, multiprocessors)
 
         workspace = x.new_empty(height * row_bytes, dtype=torch.uint8)
         sizes = [height * code_pitch, height * hidden_pitch, height * 4]
@@ -100,9 +132,9 @@ def _run(x: Tensor, *others: Any) -> None:
         for tile, result in zip(x.split(height), out.split(height), strict=True):
             rows = len(tile)
             narrow, wide = quantized(up, rows), quantized(down, rows)
-            first.quantize(tile, Activation(), up, narrow)
+            quantize(first, tile, Activation(), up, narrow)
             first.multiply(narrow, up, None, hidden[:rows])
-            second.quantize(hidden[:rows], activation, down, wide)
+            quantize(second, hidden[:rows], activation, down, wide)
             second.multiply(wide, down, None, result)
 
 

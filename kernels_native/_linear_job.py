@@ -10,6 +10,9 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 #: In the order of the kernels' codes, under comfy-kitchen's names.
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
+#: Taken by the ops, and applied by torch.
+TORCH_ACTIVATIONS = ("situ",)
+#: The ConvRot group sizes that the kernels take.
 GROUPS = (64, 256)
 #: A row of quantized activations is padded to a whole cache line.
 CODE_ALIGNMENT = 128
@@ -39,7 +42,7 @@ class Activation(NamedTuple):
     @property
     def width(self) -> int:
         """Input columns for each activated one."""
-        return 2 if self.name == "swiglu" else 1
+        return 2 if self.name in ("swiglu", "situ") else 1
 
 
 class Quantized(NamedTuple):

@@ -22,19 +22,27 @@ def rotate(values: Tensor, group: int) -> Tensor:
     return values.reshape(shape)
 
 
-def _activate(x: Tensor, activation: Activation) -> Tensor:
+def _soft_cap(x: Tensor, limit: float) -> Tensor:
+    return limit * torch.tanh(x / limit)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation.name == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
     if activation.name == "swiglu":
         gate, up = x.chunk(2, dim=-1)
         return functional.silu(gate) * up
+    if activation.name == "situ":
+        # SwiGLU with both factors soft-capped, and with the gate second.
+        up, gate = x.chunk(2, dim=-1)
+        return _soft_cap(gate, 4) * gate.sigmoid() * _soft_cap(up, 25)
     if activation.weight is not None:
         return x * activation.weight * (x.square().mean(-1, keepdim=True) + activation.eps).rsqrt()
     return x
 
 
 def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:
-    values = rotate(_activate(x.float(), activation), layer.group)
+    values = rotate(activate(x.float(), activation), layer.group)
     if layer.is_fp8:
         out.scales[:] = 1 if layer.input_scale is None else layer.input_scale
         limit = torch.finfo(FP8).max
@@ -47,8 +55,10 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
 def multiply(x: Quantized, layer: Layer, residual: Residual | None, out: Tensor) -> None:
     result = torch.zeros_like(out, dtype=torch.float32)
     runs = zip(x.codes.split(_EXACT_RUN, 1), layer.weight.split(_EXACT_RUN, 1), strict=True)
-    for codes, weight in runs:
-        result += codes.float() @ weight.float().T
+    # Autocast would round these sums to 16 bits, where fp16 overflows.
+    with torch.autocast(out.device.type, enabled=False):
+        for codes, weight in runs:
+            result += codes.float() @ weight.float().T
     result *= x.scales[:, None]
     result *= layer.scale.reshape(-1)
     if layer.bias is not None:

@@ -13,13 +13,15 @@ from ._frames import Border, NormJob, NormShape
 from ._norm_launch import MAX_CHANNELS, MAX_ROWS
 from ._register import register
 from ._select import announce, select
+from ._staging import staged_input, staged_output
 from ._views import (
-    check_channels_last,
+    broadcast,
+    check_device,
+    check_dtype,
     check_out,
     check_tensor,
     empty_channels_last,
     frames_of,
-    is_vectorised,
     on_device,
 )
 
@@ -91,58 +93,78 @@ def _border(zero_pad: bool, replicate_pad: bool) -> Border:
     return "zero" if zero_pad else "replicate" if replicate_pad else "reflect"
 
 
-def _check_x(x: Tensor) -> None:
-    check_tensor("x", x, "NCTHW")
-    if 0 in (x.shape[1], *x.shape[3:]):
-        raise ValueError(f"x has empty frames: its shape is {list(x.shape)}")
-
-
 def _padded_shape(x: Tensor, pad: Sequence[int], border: str) -> list[int]:
-    _check_x(x)
+    check_tensor("x", x, "NCTHW")
     if len(pad) != 5 or min(pad) < 0:
         raise ValueError(f"pad must be (left, right, top, bottom, front), none negative, not {pad}")
     batch, channels, frames, height, width = x.shape
     left, right, top, bottom, front = pad
-    if border == "reflect" and (max(left, right) >= width or max(top, bottom) >= height):
-        raise ValueError(f"pad {pad} is too wide to reflect a frame of {height}x{width}")
+    if border != "zero" and any(pad[:4]):
+        too_wide = border == "reflect" and (max(left, right) >= width or max(top, bottom) >= height)
+        if too_wide or 0 in (height, width):
+            raise ValueError(f"pad {pad} is too wide to {border} a frame of {height}x{width}")
     return [batch, channels, front + frames, top + height + bottom, left + width + right]
 
 
 def _stats_shape(x: Tensor, groups: int) -> tuple[int, int, int]:
-    _check_x(x)
+    check_tensor("x", x, "NCTHW")
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"num_groups is {groups}, which does not divide {x.shape[1]} channels")
     return x.shape[0] * x.shape[2], groups, 2
 
 
-def _check_stats(name: str, stats: Tensor, x: Tensor, groups: int) -> None:
-    check_tensor(name, stats, _stats_shape(x, groups), x.device)
-    if stats.dtype != torch.float32:
-        raise TypeError(f"{name} must be float32, not {stats.dtype}")
+def _checked_stats(stats: Tensor, x: Tensor, groups: int) -> Tensor:
+    """A contiguous fp32 copy."""
+    shape = _stats_shape(x, groups)
+    if stats.shape != shape:
+        raise ValueError(f"stats must have shape {list(shape)}, not {list(stats.shape)}")
+    check_device("stats", stats, x.device)
+    return stats.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _checked_affine(name: str, values: Tensor, x: Tensor) -> Tensor:
+    """A contiguous fp32 copy of a weight or bias: ``[1, C]``, or a row for each frame."""
+    check_dtype(name, values.dtype)
+    if values.dim():  # torch lets a scalar stay on the CPU
+        check_device(name, values, x.device)
+    frames, channels = x.shape[0] * x.shape[2], x.shape[1]
+    if broadcast(values.shape, (frames, channels)) != (frames, channels):
+        if values.numel() != channels:
+            raise ValueError(f"{name} must have shape [{channels}], not {list(values.shape)}")
+        values = values.flatten()
+    rows = values.shape[:-1].numel()
+    return x.new_empty((rows, channels), dtype=torch.float32).copy_(values)
 
 
 def _backend_for(*views: Tensor) -> Backend:
     x = views[0]
-    backend = select(x.device, x.dtype)
-    if backend.is_native and not all(
-        is_vectorised(view) and view.shape[1] <= MAX_CHANNELS and view.shape[3] <= MAX_ROWS
-        for view in views
-    ):
-        limits = f"up to {MAX_CHANNELS} channels in aligned runs of 8"
-        backend = Backend("torch", f"the kernels take 16-bit NDHWC views of {limits}")
+    backend, channels = select(x.device, x.dtype), x.shape[1]
+    if backend.is_native:
+        if channels % 8 or channels > MAX_CHANNELS:
+            limit = f"up to {MAX_CHANNELS} channels, in multiples of 8"
+            backend = Backend("torch", f"the kernels take {limit}")
+        elif any(view.shape[3] > MAX_ROWS for view in views):
+            backend = Backend("torch", f"the kernels take up to {MAX_ROWS} rows")
+        elif any(view.dtype == torch.float32 for view in views):
+            backend = Backend("torch", "the kernels take no fp32 output")
     if not backend.is_native and x.is_cuda:
         announce(f"a norm runs on torch, because {backend.reason}")
     return backend
 
 
 def _run_stats(x: Tensor, num_groups: int, eps: float, out: Tensor) -> None:
-    _check_stats("out", out, x, num_groups)
+    check_out(out, _stats_shape(x, num_groups), x.device)
+    if out.dtype != torch.float32:
+        raise TypeError(f"out must be float32, not {out.dtype}")
     if not out.is_contiguous() or out.data_ptr() % 8:
         raise ValueError("out must be contiguous, and aligned to 8 bytes")
-    if out.numel():
-        shape = NormShape("group", groups=num_groups, eps=eps)
-        with on_device(x.device):
-            _backend_for(x).measure(shape, frames_of(x), out.unbind())
+    if not x.numel():
+        out.fill_(torch.nan)
+        return
+    with on_device(x.device):
+        backend = _backend_for(x)
+        x = staged_input("a norm", "x", x) if backend.is_native else x
+        backend.measure(NormShape("group", groups=num_groups, eps=eps), frames_of(x), out.unbind())
 
 
 def _run(
@@ -155,29 +177,46 @@ def _run(
     stats: Tensor | None,
     out: Tensor,
 ) -> None:
-    inputs = {"x": x, "weight": weight, "bias": bias, "stats": stats}
-    check_out(out, _padded_shape(x, pad, border), inputs, in_place="x")
-    check_channels_last("out", out)
-    for name, vector in (("weight", weight), ("bias", bias)):
-        if vector is not None:
-            check_tensor(name, vector, x.shape[1:2], x.device)
+    check_out(out, _padded_shape(x, pad, border), x.device)
+    check_dtype("out", out.dtype)
     if weight is None:
         shape, bias, stats = NormShape("none", shape.silu), None, None
-    elif stats is not None:
-        _check_stats("stats", stats, x, shape.groups)
-        stats = stats.clone(memory_format=torch.contiguous_format)
-    elif shape.kind == "group":
-        stats = group_norm_stats3d(x, shape.groups, shape.eps)
-
-    out[:, :, : pad[4]].zero_()
+    # These are copies, so out may overlap the originals.
+    gain = None if weight is None else _checked_affine("weight", weight, x)
+    shift = None if bias is None else _checked_affine("bias", bias, x)
+    stats = None if stats is None else _checked_stats(stats, x, shape.groups)
+    if shape.kind == "group":
+        _stats_shape(x, shape.groups)
     if not x.numel():
+        out.zero_()
         return
-    gain, shift = (None if v is None else v.to(torch.float32, copy=True) for v in (weight, bias))
-    moments = () if stats is None else stats.unbind()
-    frames = frames_of(x), frames_of(out[:, :, pad[4] :])
-    job = NormJob(shape, *frames, gain, shift, moments, padding=(pad[2], pad[0]), border=border)
+
+    left, _, top, _, front = pad
     with on_device(x.device):
-        _backend_for(x, out).normalise(job)
+        backend = _backend_for(x, out)
+        x = staged_input("a norm", "x", x) if backend.is_native else x
+        if shape.kind == "group" and stats is None:
+            stats = group_norm_stats3d(x, shape.groups, shape.eps)
+        moments = () if stats is None else stats.unbind()
+        with staged_output("a norm", out, {"x": x}, "x", backend.is_native) as result:
+            result[:, :, :front].zero_()
+            inputs, outputs = frames_of(x), frames_of(result[:, :, front:])
+            # A job has one gain and one shift.
+            is_shared = all(rows is None or len(rows) == 1 for rows in (gain, shift))
+            step = len(inputs) if is_shared else 1
+            for first in range(0, len(inputs), step):
+                frames = slice(first, first + step)
+                job = NormJob(
+                    shape,
+                    inputs[frames],
+                    outputs[frames],
+                    gain=None if gain is None else gain[first % len(gain)],
+                    shift=None if shift is None else shift[first % len(shift)],
+                    stats=moments[frames],
+                    padding=(top, left),
+                    border=border,
+                )
+                backend.normalise(job)
 
 
 def _run_group(
@@ -208,7 +247,7 @@ def _run_rms(
     _run(NormShape("rms", silu, eps=eps, floor=_RMS_FLOOR), x, weight, bias, pad, border, None, out)
 
 
-def _allocate(x: Tensor, pad: Sequence[int], border: str) -> Tensor:
+def _allocate(x: Tensor, pad: Sequence[int], border: str, **_: object) -> Tensor:
     return empty_channels_last(x, _padded_shape(x, pad, border), x.dtype)
 
 
@@ -216,18 +255,18 @@ register(
     "group_norm_silu_pad3d",
     "Tensor x, Tensor? weight, Tensor? bias, int num_groups, float eps, int[] pad, bool silu, "
     "str border, Tensor? stats",
-    lambda x, weight, bias, groups, eps, pad, silu, border, stats: _allocate(x, pad, border),
+    _allocate,
     _run_group,
 )
 register(
     "rms_norm_silu_pad3d",
     "Tensor x, Tensor? weight, Tensor? bias, float eps, int[] pad, bool silu, str border",
-    lambda x, weight, bias, eps, pad, silu, border: _allocate(x, pad, border),
+    _allocate,
     _run_rms,
 )
 register(
     "group_norm_stats3d",
     "Tensor x, int num_groups, float eps",
-    lambda x, groups, eps: x.new_empty(_stats_shape(x, groups), dtype=torch.float32),
+    lambda x, num_groups, eps: x.new_empty(_stats_shape(x, num_groups), dtype=torch.float32),
     _run_stats,
 )

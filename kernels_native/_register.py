@@ -17,21 +17,25 @@ def register(
 ) -> None:
     """Defines ``halo::name``, which allocates its result, and the mutating ``halo::name_out``.
 
-    ``run`` takes the arguments and ``out``. ``allocate`` takes the arguments, and one more if
-    ``allocation`` declares it; it is also the fake. Defining an op again replaces it, which is
-    what happens when the pack is imported under two names.
+    ``run`` takes the arguments and ``out``, in order. ``allocate`` takes the arguments by name,
+    and one more if ``allocation`` declares it; it is also the fake. Defining an op again replaces
+    it, which is what happens when the pack is imported under two names.
     """
+    declared = ", ".join(filter(None, (arguments, allocation)))
+    names = [argument.split()[-1] for argument in declared.split(",")]
+
+    def allocate_by_name(*values: object) -> Tensor:
+        return allocate(**dict(zip(names, values, strict=True)))
 
     def run_allocating(*values: object) -> Tensor:
-        out = allocate(*values)
+        out = allocate_by_name(*values)
         run(*(values[:-1] if allocation else values), out)
         return out
 
-    schema = f"({', '.join(filter(None, (arguments, allocation)))}) -> Tensor"
     allocating = torch.library.custom_op(
-        f"halo::{name}", run_allocating, mutates_args=(), schema=schema
+        f"halo::{name}", run_allocating, mutates_args=(), schema=f"({declared}) -> Tensor"
     )
-    allocating.register_fake(allocate)
+    allocating.register_fake(allocate_by_name)
     mutating = torch.library.custom_op(
         f"halo::{name}_out",
         run,

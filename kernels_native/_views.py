@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,26 +26,51 @@ def check_tensor(
     ):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32, not {tensor.dtype}")
-    if device is not None and tensor.device != device:
+    check_dtype(name, tensor.dtype)
+    if device is not None:
+        check_device(name, tensor, device)
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, not {dtype}")
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
         raise ValueError(f"{name} must be on {device} with x, not on {tensor.device}")
 
 
-def check_channels_last(name: str, view: Tensor) -> None:
-    if view.numel() and view.shape[1] > 1 and view.stride(1) != 1:
+def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that two shapes broadcast to, if they do."""
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
+    if any(p != q and p != 1 and q != 1 for p, q in pairs):
+        return None
+    return tuple(q if p == 1 else p for p, q in reversed(pairs))
+
+
+def broadcast_with(name: str, tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    result = broadcast(tensor.shape, shape)
+    if result is None:
         raise ValueError(
-            f"{name} must be channels-last (an NDHWC view), but its strides are {view.stride()}"
+            f"{name} must broadcast against {list(shape)}, but has shape {list(tensor.shape)}"
         )
+    return result
 
 
-def check_out(
-    out: Tensor, shape: Sequence[int], inputs: dict[str, Tensor | None], in_place: str = ""
-) -> None:
-    """``out`` is on the first input's device. It may be the very same view as the input named
-    ``in_place``, and overlap no other."""
-    first = next(iter(inputs.values()))
-    check_tensor("out", out, shape, None if first is None else first.device)
+def check_out_dtype(out: Tensor | None, out_dtype: torch.dtype | None) -> None:
+    if out_dtype is not None and not out_dtype.is_floating_point:
+        raise TypeError(f"out_dtype must be a floating-point dtype, not {out_dtype}")
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
+
+
+def check_out(out: Tensor, shape: Sequence[int], device: torch.device) -> None:
+    if out.shape != tuple(shape):
+        raise ValueError(f"out must have shape {list(shape)}, not {list(out.shape)}")
+    if not out.is_floating_point():
+        raise TypeError(f"out must have a floating-point dtype, not {out.dtype}")
+    check_device("out", out, device)
     if not out.numel():
         return
     reach = 1
@@ -52,11 +78,22 @@ def check_out(
         if size > 1 and stride < reach:
             raise ValueError(f"out overlaps itself: its strides are {out.stride()}")
         reach += stride * (size - 1)
+
+
+def overlapped_input(out: Tensor, inputs: Mapping[str, Tensor | None], in_place: str = "") -> str:
+    """The name of an input that writing ``out`` would spoil, or "". The one named ``in_place`` is
+    safe if it is the very same view."""
     for name, tensor in inputs.items():
         if tensor is None or (name == in_place and _same_view(tensor, out)):
             continue
         if _overlap(tensor, out):
-            raise ValueError(f"out overlaps {name}, which would be overwritten while it is read")
+            return name
+    return ""
+
+
+def check_no_overlap(out: Tensor, inputs: Mapping[str, Tensor | None], in_place: str = "") -> None:
+    if name := overlapped_input(out, inputs, in_place):
+        raise ValueError(f"out overlaps {name}, which would be overwritten while it is read")
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
@@ -83,7 +120,9 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
         }
         return numpy.asarray(SimpleNamespace(__array_interface__=interface))
 
-    if not a.numel() or span(a).stop <= span(b).start or span(b).stop <= span(a).start:
+    if a.device != b.device or not a.numel() or not b.numel():
+        return False
+    if span(a).stop <= span(b).start or span(b).stop <= span(a).start:
         return False
     try:
         return bool(numpy.shares_memory(described(a), described(b), _OVERLAP_SEARCH_LIMIT))

@@ -109,8 +109,8 @@ def test_in_place(device):
         (lambda x: {"pad": (4, 0, 0, 0, 0)}, ValueError, "too wide to reflect"),
         (lambda x: {"weight": x.new_ones(3)}, ValueError, "weight must"),
         (lambda x: {"stats": x.new_ones(1, 32, 2).float()}, ValueError, "stats must"),
-        (lambda x: {"stats": x.new_ones(2, 32, 2)}, TypeError, "stats must be float32"),
-        (lambda x: {"out": x[:, :, :2]}, ValueError, "out overlaps x"),
+        (lambda x: {"bias": x.new_ones(3, 32)}, ValueError, "bias must"),
+        (lambda x: {"out": x}, ValueError, "out must have shape"),
         (lambda x: {"zero_pad": True, "replicate_pad": True}, ValueError, "zero_pad"),
     ],
 )
