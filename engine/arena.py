@@ -9,6 +9,7 @@ from operator import or_
 from typing import NamedTuple
 
 from ..kernels_native._frames import ceil_div, round_up
+from .interrupts import polled
 from .steps import ALIGNMENT, Buffer, Normalise, Step, overwritable, reads, writes
 
 _UNITS = 256
@@ -45,20 +46,22 @@ class Uses:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
-        self.written = [writes(step) for step in steps]
-        self.named = [list(dict.fromkeys(reads(s) + self.written[i])) for i, s in enumerate(steps)]
+        self.written = [writes(step) for step in polled(steps)]
+        self.named = [
+            list(dict.fromkeys(reads(s) + self.written[i])) for i, s in enumerate(polled(steps))
+        ]
         self.times: dict[Buffer, list[int]] = {}
-        for index, buffers in enumerate(self.named):
+        for index, buffers in enumerate(polled(self.named)):
             for buffer in buffers:
                 self.times.setdefault(buffer, []).append(index)
         #: For each step, the outputs that take over the place of an input that ends there.
         self.heirs = [
             {new: old for new, old in overwritable(step) if self._succeeds(new, old, index)}
-            for index, step in enumerate(steps)
+            for index, step in enumerate(polled(steps))
         ]
         #: The most bytes that are ever live, and the most that one step names.
         self.peak = self.floor = live = 0
-        for index, buffers in enumerate(self.named):
+        for index, buffers in enumerate(polled(self.named)):
             shared = sum(buffer.bytes for buffer in self.heirs[index])
             live += sum(buffer.bytes for buffer in buffers if self.times[buffer][0] == index)
             self.peak = max(self.peak, live - shared)
@@ -83,8 +86,8 @@ def _place_in_order(uses: Uses, tenants: list[_Tenant]) -> Placement:
     # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
     unit = round_up(ceil_div(max(buffer.bytes for buffer in uses.times), _UNITS), ALIGNMENT)
     taken = _Timeline(len(uses.steps))
-    moves, size = [Moves() for _ in uses.steps], 0
-    for tenant in tenants:
+    moves, size = [Moves() for _ in polled(uses.steps)], 0
+    for tenant in polled(tenants):
         start = taken.claim(tenant.first, tenant.last + 1, ceil_div(tenant.bytes, unit))
         for buffer, offset in tenant.members:
             moves[uses.times[buffer][0]].places.append((buffer, start * unit + offset))
@@ -129,7 +132,7 @@ class _Tenant:
 def _tenants(uses: Uses) -> list[_Tenant]:
     tenants: list[_Tenant] = []
     homes: dict[Buffer, tuple[_Tenant, int]] = {}
-    for index, step in enumerate(uses.steps):
+    for index, step in enumerate(polled(uses.steps)):
         together = isinstance(step, Normalise) and step.together
         for position, buffer in enumerate(uses.written[index]):
             if buffer in homes:

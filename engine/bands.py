@@ -96,3 +96,19 @@ def _starts(edges: list[int], wanted: list[list[range]]) -> list[int]:
         firsts = [max(rows[band].start, 0) for rows in wanted if rows[band]]
         starts[band] = min(starts[band], *firsts, *starts[band + 1 : band + 2], edges[-1])
     return starts
+
+
+def repeated_bands(stages: dict[int, Bands]) -> set[int]:
+    """The bands that, in every stage, have the shape of the two before and the one after."""
+    shapes = [
+        [
+            (len(bands.rows(band)), edge - start, start == 0, bands.edges[band + 1] == height)
+            for band, (edge, start) in enumerate(
+                zip(bands.edges[:-1], bands.starts or bands.edges[:-1], strict=True)
+            )
+        ]
+        for bands in stages.values()
+        if len(bands.edges) > 2 and (height := bands.edges[-1])
+    ]
+    by_band = list(zip(*shapes, strict=True))
+    return {b for b in range(2, len(by_band) - 1) if len(set(by_band[b - 2 : b + 2])) == 1}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..kernels_native._frames import ValueMap, ceil_div
 from .filters import Weights
+from .pinned import UNLIMITED, Pinning
 from .plan import Plan
 from .run import Destination, run
 
@@ -29,6 +30,8 @@ def run_in_groups(
     destination: Destination,
     input_values: ValueMap,
     on_progress: Callable[[float], None],
+    *,
+    pinning: Pinning = UNLIMITED,
 ) -> bool:
     """As ``run``. The last group may go over some clips again, but does not deliver them."""
     total, size = len(clips), group_size(len(clips))
@@ -43,8 +46,8 @@ def run_in_groups(
         def report(share: float) -> None:
             on_progress((done + share * min(size, total - done)) / total)
 
-        ends = clips[start : start + size], destination._replace(consume=consume)
-        return run(plan, weights, device, *ends, input_values, report)
+        group, renumbered = clips[start : start + size], destination._replace(consume=consume)
+        return run(plan, weights, device, group, renumbered, input_values, report, pinning=pinning)
 
     finite = [run_group(done) for done in range(0, total, size)]
     return all(finite)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import replace
 from functools import lru_cache
 
 from ..kernels_native._frames import round_up
 from . import steps
-from .plan import Call, Draft, Plan, draft, lowest_size
-from .schedule import Cuts
+from .arena import Uses
+from .collector import collector_paused
+from .interrupts import interruptible, polled
+from .overhead import overhead_of
+from .plan import Call, Draft, Plan, draft
+from .program import Attention, lowest_size, sizes
+from .schedule import Cuts, outline
+from .target import stored_channels
+
+__all__ = ["BudgetTooSmall", "cost", "fit", "interruptible", "least_budget"]
 
 # A rough machine, in multiply-adds: only the ranking of plans depends on it. It is fitted to an
 # H100, a fast card on an ordinary bus, where moving memory hurts most.
@@ -35,6 +41,8 @@ _STEPS_IN_ARENA = 5
 _SEGMENT = 32
 # A clip of this many frames at the lowest rate reaches its steady state.
 _SAMPLE_FRAMES = 9
+# And one of this many has a step as large as any.
+_OUTLINE_FRAMES = 4
 _LARGE_FRAME_BYTES = 128 << 20
 # Two bands never need less than this share of one band's memory.
 _HALVED_SHARE = 0.7
@@ -49,7 +57,7 @@ class BudgetTooSmall(ValueError):
 def cost(plan: Plan) -> float:
     """A plan's time, in arbitrary units."""
     total = _COST_OF_A_STEP * len(plan.steps)
-    for step in plan.steps:
+    for step in polled(plan.steps):
         for job in step.jobs if isinstance(step, steps.Convolve) else ():
             rows, width, channels = next(view for view in job.outputs if view).shape
             depth = job.shape.slices * job.shape.kernel[1] * job.shape.kernel[2]
@@ -58,45 +66,65 @@ def cost(plan: Plan) -> float:
     return longer + _UNHIDDEN_SHARE * shorter
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes objects by the hundred thousand, and would set off full collections, each of
-    which walks everything that ComfyUI has loaded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @lru_cache(maxsize=8)
-@_collector_paused()
+@collector_paused()
 def fit(call: Call, budget: int | None) -> Plan:
-    """Raises BudgetTooSmall, naming the least that would do."""
+    """Raises BudgetTooSmall, naming a budget that fits, as does any larger one."""
     sample = _sample(call)
     if budget is None:
         cuts = _roomy_cuts(sample)
         return (sample if (call, cuts) == sample[:2] else draft(call, cuts)).finish(None)
+    # A long clip takes a while to draft, so where it may not fit, an outline is tried first.
+    in_doubt = budget < _floor(sample) // 4 + _context_bytes(call)
+    if in_doubt and budget < least_budget(call):
+        raise BudgetTooSmall(budget, least_budget(call))
     if sample.uses.peak * _HALVED_SHARE <= budget:
         plan = fit(call, None)
         if plan.bytes + plan.outside.slack(budget) <= budget:
             return plan
 
-    candidates = _candidates(call, sample, budget)
-    for cuts in candidates:
-        winograd = min(call.target.winograd, cuts.step)
-        call = call._replace(target=replace(call.target, winograd=winograd))
-        # A long clip takes a while to draft, so its beginning is tried first.
-        if cuts != candidates[0] or budget < _floor(sample) // 4:
-            floor = _floor(draft(_shortened(call, 4), cuts))
-            if floor > budget:
-                continue
-        drafted = draft(call, cuts)
+    floor = 0
+    for cuts in _candidates(call, sample, budget):
+        if in_doubt and (floor := _outlined_floor(call, cuts)) > budget:
+            continue
+        drafted = draft(_for_step(call, cuts), cuts)
         if (floor := _floor(drafted)) <= budget:
             return drafted.finish(budget)
+        if budget < least_budget(call):
+            raise BudgetTooSmall(budget, least_budget(call))
+        in_doubt = True
     raise BudgetTooSmall(budget, floor)
+
+
+@collector_paused()
+def least_budget(call: Call) -> int:
+    """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
+    thinnest = _BAND_ROWS[-1]
+    rows = thinnest if thinnest < lowest_size(call.program, call.size).height else 0
+    return _outlined_floor(call, Cuts(1, rows, _SEGMENT))
+
+
+def _for_step(call: Call, cuts: Cuts) -> Call:
+    """A Winograd tile cannot be longer than a step."""
+    return call._replace(target=replace(call.target, winograd=min(call.target.winograd, cuts.step)))
+
+
+@lru_cache(maxsize=256)
+def _outlined_floor(call: Call, cuts: Cuts) -> int:
+    program, size, _, target = _for_step(call, cuts)
+    largest = outline(program, size, _shortened(call, _OUTLINE_FRAMES).size.frames, target, cuts)
+    return Uses(largest).floor + overhead_of(program, size, target, largest).bytes
+
+
+def _context_bytes(call: Call) -> int:
+    """What an attention over the whole clip reads at once, which no tiling makes smaller."""
+    program, found = call.program, sizes(call.program, call.size)
+    values = (
+        math.prod(found[stage.source]) * stored_channels(program, stage.source)
+        for stage in (program.stages[index] for index in program.live)
+        if isinstance(stage, Attention) and stage.whole_clip
+    )
+    return max(values, default=0) * call.target.dtype.itemsize
 
 
 def _sample(call: Call) -> Draft:

@@ -11,6 +11,7 @@ import heapq
 from bisect import bisect_left, insort
 
 from .arena import Moves, Placement, Uses
+from .interrupts import polled
 from .steps import ALIGNMENT, Buffer, Normalise
 
 # Small buffers would splinter the space of large ones, so they fill the arena from its far end.
@@ -61,7 +62,7 @@ class _Placer:
         self.uses, self.size = uses, size
         self.small = max(buffer.bytes for buffer in uses.times) // _SMALL_SHARE
         self.space = _Space(size)
-        self.moves = [Moves() for _ in uses.steps]
+        self.moves = [Moves() for _ in polled(uses.steps)]
         self.now = 0
         self.offsets: dict[Buffer, int] = {}
         self.last_write: dict[Buffer, int] = {}
@@ -73,7 +74,7 @@ class _Placer:
         self.pushed = 0
 
     def run(self) -> Placement:
-        for now, buffers in enumerate(self.uses.named):
+        for now, buffers in enumerate(polled(self.uses.named)):
             self.now = now
             moves, heirs = self.moves[self.now], self.uses.heirs[self.now]
             if not self._place_step():
@@ -91,7 +92,7 @@ class _Placer:
                     del self.offsets[buffer]
                 else:
                     self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        fetched = sum(buffer.bytes for moves in self.moves for buffer in moves.fetches)
+        fetched = sum(buffer.bytes for moves in polled(self.moves) for buffer in moves.fetches)
         return Placement(self.moves, self.size, *self._place_on_host(), fetched)
 
     def _place_step(self) -> bool:
@@ -205,7 +206,7 @@ class _Placer:
 
     def _place_on_host(self) -> tuple[dict[Buffer, int], int]:
         space, offsets, size = _Space(1 << 60), dict[Buffer, int](), 0
-        for index, moves in enumerate(self.moves if self.spilled_at else ()):
+        for index, moves in enumerate(polled(self.moves) if self.spilled_at else ()):
             for buffer in self.uses.named[index]:
                 if buffer in offsets and self.uses.times[buffer][-1] == index:
                     space.give(offsets[buffer], buffer.bytes)

@@ -22,6 +22,7 @@ from ..kernels_native._frames import (
 )
 from . import steps, torch_steps
 from .filters import Weights, borrow, derive
+from .pinned import Pinning
 from .plan import Plan
 from .replay import Replay
 from .spill import Spill
@@ -37,6 +38,7 @@ def execute(
     sink: Sink,
     values: tuple[ValueMap, ValueMap],
     on_progress: Callable[[float], None],
+    pinning: Pinning,
 ) -> bool:
     """Returns whether every result was finite. ``on_progress`` may raise to stop the work.
 
@@ -44,7 +46,7 @@ def execute(
     """
     executor = _Executor(plan, weights, source, sink, values)
     try:
-        return executor.run(on_progress)
+        return executor.run(on_progress, pinning)
     finally:
         # A traceback keeps its frames' objects alive, and must not keep the arena.
         executor.close()
@@ -74,9 +76,9 @@ class _Executor:
         self.offsets: dict[Buffer, int] = {}
         self.tensors: dict[tuple[object, ...], Tensor] = {}
 
-    def run(self, on_progress: Callable[[float], None]) -> bool:
-        if self.plan.placement.host_bytes:
-            self.spill = Spill(self.plan.placement, self.arena, self.offsets)
+    def run(self, on_progress: Callable[[float], None], pinning: Pinning) -> bool:
+        if (placement := self.plan.placement).host_bytes:
+            self.spill = Spill(placement, self.arena, self.offsets, pinning, self.backend.is_native)
         room = self.arena[-VECTOR_BYTES:].view(torch.float32)
         self.vectors = Vectors(self.plan.program, self.weights, room)
         count, replay = len(self.plan.steps), self.replay

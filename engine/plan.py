@@ -7,24 +7,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from ..kernels_native import _backend
-from ..kernels_native._frames import round_up
-from . import steps
 from .arena import Placement, Uses, place
 from .eviction import place_within
-from .filters import derive_bytes
-from .program import Program, Size, sizes
+from .overhead import Overhead, overhead_of
+from .program import Program, Size, lowest_size, output_size, sizes
 from .schedule import Cuts, schedule
-from .steps import Step
+from .steps import Emit, Step
 from .target import Target
-from .transfer import staging_bytes
-
-_MIB = 1 << 20
-# Norm gains, library handles' workspaces and the allocator's rounding.
-_SUNDRY_BYTES = 64 * _MIB
-_MOST_SLACK_PARTS = 20
 
 
 class Call(NamedTuple):
@@ -36,21 +28,6 @@ class Call(NamedTuple):
     target: Target
 
 
-class Outside(NamedTuple):
-    """What a schedule needs beside its arena."""
-
-    input_block: int
-    output_block: int
-    bytes: int
-    #: The part of ``bytes`` that single steps take from the allocator and give back.
-    transient: int
-
-    def slack(self, budget: int) -> int:
-        """What a budget keeps free, since an allocator's pool splinters as transients come and go:
-        cudaMallocAsync has reserved as much again as the largest of them."""
-        return min(self.transient, budget // _MOST_SLACK_PARTS)
-
-
 @dataclass(frozen=True, eq=False)
 class Plan:
     program: Program
@@ -59,12 +36,28 @@ class Plan:
     cuts: Cuts
     steps: list[Step]
     placement: Placement
-    outside: Outside
+    outside: Overhead
 
     @property
     def bytes(self) -> int:
         """All the VRAM that the call takes, beyond the host's own weights."""
         return self.placement.arena_bytes + self.outside.bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        """All the RAM that running it takes, beyond the input and the result."""
+        return self.placement.host_bytes + self.outside.ram_bytes
+
+    @cached_property
+    def held_frames(self) -> int:
+        """The most output frames that are begun but not whole at one time; 0 without bands."""
+        height = output_size(self.program, self.size).height
+        held = most = 0
+        for step in self.steps:
+            if isinstance(step, Emit):
+                held += len(step.frames) * ((step.rows.start == 0) - (step.rows.stop == height))
+                most = max(most, held)
+        return most
 
     def __str__(self) -> str:
         parts = [f"{self.cuts.step} frames a step"]
@@ -81,23 +74,13 @@ class Plan:
         return ", ".join(parts)
 
 
-def lowest_size(program: Program, size: Size) -> Size:
-    found = sizes(program, size)
-    return Size(*map(min, zip(*(found[index] for index in program.live), strict=True)))
-
-
-def output_size(program: Program, size: Size) -> Size:
-    frames, height, width = sizes(program, size)[program.output.source]
-    return Size(frames, height * program.output.patch, width * program.output.patch)
-
-
 class Draft(NamedTuple):
     """A schedule that has no places yet."""
 
     call: Call
     cuts: Cuts
     uses: Uses
-    outside: Outside
+    outside: Overhead
 
     def finish(self, budget: int | None) -> Plan:
         """Raises DoesNotFit."""
@@ -114,44 +97,6 @@ class Draft(NamedTuple):
 
 
 def draft(call: Call, cuts: Cuts) -> Draft:
-    done = schedule(*call, cuts)
-    return Draft(call, cuts, Uses(done), _outside(call, done))
-
-
-def _outside(call: Call, done: list[Step]) -> Outside:
-    program, size = call.program, call.size
-    rows_in = rows_out = transient = 0
-    for step in done:
-        if isinstance(step, steps.Load):
-            rows_in = max(rows_in, len(step.frames) * min(len(step.rows) + 2, size.height))
-        elif isinstance(step, steps.Emit):
-            rows_out = max(rows_out, len(step.frames) * len(step.rows))
-        else:
-            transient = max(transient, _transient_bytes(step, call.target))
-    block_in = rows_in * size.width * program.input.channels
-    block_out = rows_out * output_size(program, size).width * program.output.channels
-    if max(program.input.patch, program.output.patch) > 1:
-        transient = max(transient, 4 * block_in, 4 * block_out)
-    total = staging_bytes(4 * (block_in + block_out)) + transient + _SUNDRY_BYTES
-    return Outside(block_in, block_out, round_up(total, 2 * _MIB), transient)
-
-
-def _transient_bytes(step: Step, target: Target) -> int:
-    """What a step takes from torch's allocator while it runs."""
-    if isinstance(step, steps.Pack):
-        return derive_bytes(step.conv, step.shape)
-    if isinstance(step, steps.Attend) and not target.backend.attends(step.outputs[0].shape[2]):
-        # The result, and the fp32 sums behind it.
-        return 3 * step.outputs[0].buffer.bytes
-    if isinstance(step, steps.Average):
-        cell = next(view for view in step.inputs[0] if view).buffer.bytes * step.pool.frames
-        return cell + step.outputs[0].buffer.bytes
-    if isinstance(step, steps.Rescale) and not target.backend.is_native:
-        return step.outputs[0].buffer.bytes + 9 * step.inputs[0].buffer.bytes
-    if isinstance(step, steps.Convolve):
-        job = step.jobs[0]
-        ends = [next(view for view in views if view).shape for views in (job.inputs, job.outputs)]
-        return _backend.transient_bytes(job.shape, len(step.jobs), *ends)
-    if isinstance(step, steps.Normalise) and not target.backend.is_native:
-        return 16 * math.prod(next(view for view in step.outputs if view).shape)
-    return 0
+    program, size, clips, target = call
+    steps = schedule(program, size, clips, target, cuts)
+    return Draft(call, cuts, Uses(steps), overhead_of(program, size, target, steps))

@@ -272,3 +272,13 @@ def _upsampled(size: Size, upsample: Upsample | None) -> Size:
     if upsample is None:
         return size
     return Size((size.frames - 1) * upsample.frames + 1, 2 * size.height, 2 * size.width)
+
+
+def lowest_size(program: Program, size: Size) -> Size:
+    found = sizes(program, size)
+    return Size(*map(min, zip(*(found[index] for index in program.live), strict=True)))
+
+
+def output_size(program: Program, size: Size) -> Size:
+    frames, height, width = sizes(program, size)[program.output.source]
+    return Size(frames, height * program.output.patch, width * program.output.patch)

@@ -13,7 +13,9 @@ from ..kernels_native._frames import ValueMap
 from ..kernels_native._views import on_device
 from .executor import execute
 from .filters import Weights
-from .plan import Plan, output_size
+from .pinned import UNLIMITED, Pinning
+from .plan import Plan
+from .program import output_size
 from .transfer import Consumer, Sink, Source
 
 # A new thread's first large copy starts a team of OpenMP threads, which only large results repay.
@@ -48,6 +50,8 @@ def run(
     destination: Destination,
     input_values: ValueMap = ValueMap(),  # noqa: B008
     on_progress: Callable[[float], None] = lambda done: None,
+    *,
+    pinning: Pinning = UNLIMITED,
 ) -> bool:
     """Takes ``[N, T, H, W, C]`` on any device. Returns whether every result was finite."""
     row = output_size(plan.program, plan.size).width, plan.program.output.channels
@@ -57,10 +61,10 @@ def run(
         cleanup.enter_context(
             torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
         )
-        source = Source(clips, device, plan.outside.input_block)
+        source = Source(clips, device, plan.outside.input, pinning)
         cleanup.callback(source.close)
-        sink = Sink(consume, row, dtype, device, plan.outside.output_block, on_host, threaded)
+        sink = Sink(consume, row, dtype, device, plan.outside.output, pinning, on_host, threaded)
         cleanup.callback(sink.close)
-        finite = execute(plan, weights, source, sink, (input_values, values), on_progress)
+        finite = execute(plan, weights, source, sink, (input_values, values), on_progress, pinning)
         sink.drain()
         return finite

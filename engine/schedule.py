@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from ..kernels_native._frames import ceil_div, round_up
 from . import steps
-from .bands import coarser, cut, finer
+from .bands import coarser, cut, finer, repeated_bands
 from .blocks import Blocks
 from .filters import causal_window, origin, recipe_for
+from .interrupts import poll
 from .lowering import Filters, Lowering
 from .program import Attention, Conv, Input, Modulate, Pool, Program, Size, sizes
 from .statistics import Statistics
@@ -37,6 +38,12 @@ def schedule(program: Program, size: Size, clips: int, target: Target, cuts: Cut
     for clip in range(clips):
         done += _Scheduler(program, size, target, cuts, clip, filters).run()
     return done
+
+
+def outline(program: Program, size: Size, frames: int, target: Target, cuts: Cuts) -> list[Step]:
+    """Steps that cannot be run, but that are as large as the largest of ``schedule``'s, and quick
+    to make: those of the first ``frames`` input frames, less the bands that repeat others."""
+    return _Outliner(program, size, frames, target, cuts).run()
 
 
 def _present(views: Views) -> list[View]:
@@ -73,10 +80,10 @@ class _Scheduler:
         self.blocks = Blocks(program, self.sizes, cuts.step)
         #: Whether a band can go through many frames before the next band starts.
         self.band_major = not self.statistics.norms
-        # Keyed by (stage, band), and by (stage, frame, band).
+        # Keyed by (stage, band), by (stage, frame, band), and by (stage, frame).
         self.made: dict[tuple[int, int], int] = {}
         self.pieces: dict[tuple[int, int, int], _Piece] = {}
-        self.carried: dict[tuple[int, int, int], View] = {}
+        self.carried: dict[tuple[int, int], View] = {}
         #: What each attention over the whole clip reads.
         self.contexts: dict[int, Buffer] = {}
 
@@ -142,6 +149,7 @@ class _Scheduler:
     # Stages.
 
     def _make(self, index: int, frames: range, band: int) -> None:
+        poll()
         stage, bands = self.program.stages[index], self.bands[index]
         if isinstance(stage, Conv) and stage.first_frame != "convolve" and frames[0] == 0:
             return self._pass_through(index, stage, band)
@@ -186,13 +194,20 @@ class _Scheduler:
             return
         if source not in self.contexts:
             total, _, width = self.sizes[source]
-            shape = (total * height, width, stored_channels(self.program, source))
+            shape = (
+                self._clip_frames(source) * height,
+                width,
+                stored_channels(self.program, source),
+            )
             self.contexts[source] = Buffer(shape, self.target.dtype)
             for block in self.blocks.within(source, 0, total):
                 inputs = _present(self._read(source, block, 0, rows))
                 self.steps.append(steps.Copy(inputs, self._in_context(source, block)))
         whole = [View(self.contexts[source])] * len(frames)
         self.steps.append(steps.Attend(self._in_context(source, frames), outputs, whole))
+
+    def _clip_frames(self, index: int) -> int:
+        return self.sizes[index].frames
 
     def _in_context(self, source: int, frames: range) -> list[View]:
         clip, height = _Piece(self.contexts[source], 0), self.sizes[source].height
@@ -246,7 +261,7 @@ class _Scheduler:
         below = range(starts[band + 1], edges[band + 1]) if band + 1 < len(starts) else range(0)
         inputs, outputs = [], []
         for frame in frames if above else ():
-            inputs.append(self.carried.pop((index, frame, band)))
+            inputs.append(self.carried.pop((index, frame)))
             outputs.append(self.pieces[index, frame, band].view(above))
         if above and below and below.start < above.stop:
             self.steps.append(steps.Copy(inputs, outputs))
@@ -259,7 +274,7 @@ class _Scheduler:
             for at, (frame, piece) in enumerate(zip(frames, pieces, strict=True)):
                 inputs.append(piece.view(below))
                 outputs.append(kept.view(range(at * count, (at + 1) * count)))
-                self.carried[index, frame, band + 1] = outputs[-1]
+                self.carried[index, frame] = outputs[-1]
         if inputs:
             self.steps.append(steps.Copy(inputs, outputs))
 
@@ -270,3 +285,23 @@ class _Scheduler:
             windows = [causal_window(t, output.time_taps, output.history) for t in frames]
             inputs = [self._read(output.source, window, band, rows) for window in windows]
             self.steps.append(steps.Emit(self.clip, frames, finer(rows, output.patch), inputs))
+
+
+class _Outliner(_Scheduler):
+    def __init__(
+        self, program: Program, size: Size, frames: int, target: Target, cuts: Cuts
+    ) -> None:
+        super().__init__(program, size._replace(frames=frames), target, cuts, 0, {})
+        self._clip_sizes, self._repeated = sizes(program, size), repeated_bands(self.bands)
+
+    def _clip_frames(self, index: int) -> int:
+        """Attention over the whole clip is the one step that grows with its length."""
+        return self._clip_sizes[index].frames
+
+    def _make(self, index: int, frames: range, band: int) -> None:
+        if band not in self._repeated:
+            super()._make(index, frames, band)
+
+    def _emit(self, frames: range, band: int) -> None:
+        if band not in self._repeated:
+            super()._emit(frames, band)

@@ -2,60 +2,125 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack, closing
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
-from ..kernels_native._lanes import Lane
+from ..kernels_native._lanes import Copies, DriverCopyStream
 from .arena import Moves, Placement
-from .pinned import HostMemory
+from .pinned import HostMemory, Pinning
 from .steps import Buffer
 
-_OUT, _IN = 0, 1
 # Each takes a millisecond or more to give back.
 _SLABS = 8
 
 
+class _CopyStream(Protocol):
+    """Copies from one tensor of bytes to another. Batches finish in order, and have numbers."""
+
+    def start(self, batch: int, copies: Copies, awaited: bool) -> None:
+        """Copies after the compute so far; ``awaited`` if ``wait`` will ask for this batch."""
+
+    def wait(self, batch: int) -> None:
+        """Holds back later compute until a batch has arrived."""
+
+    def close(self) -> None:
+        """Returns once every copy has finished."""
+
+
+class _ImmediateCopies:
+    """For an arena on the CPU."""
+
+    def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
+        self._target, self._source = target, source
+
+    def start(self, batch: int, copies: Copies, awaited: bool) -> None:
+        for to, start, size in copies:
+            self._target[to : to + size] = self._source[start : start + size]
+
+    def wait(self, batch: int) -> None:
+        pass
+
+    def close(self) -> None:
+        del self._target, self._source
+
+
+class _TorchCopyStream:
+    """For a GPU that torch calls "cuda" but that may have no NVIDIA driver, as on ROCm."""
+
+    def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
+        self._target, self._source = target, source
+        self._compute, self._side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        self._pending: dict[int, torch.cuda.Event] = {}
+
+    def start(self, batch: int, copies: Copies, awaited: bool) -> None:
+        self._side.wait_stream(self._compute)
+        with torch.cuda.stream(self._side):
+            for to, start, size in copies:
+                source = self._source[start : start + size]
+                self._target[to : to + size].copy_(source, non_blocking=True)
+        if awaited:
+            self._pending[batch] = self._side.record_event()
+
+    def wait(self, batch: int) -> None:
+        if batch in self._pending:
+            self._compute.wait_event(self._pending.pop(batch))
+
+    def close(self) -> None:
+        self._side.synchronize()
+        del self._target, self._source
+
+
+def _copy_stream(target: Tensor, source: Tensor, device: torch.device, native: bool) -> _CopyStream:
+    if device.type != "cuda":
+        return _ImmediateCopies(target, source, device)
+    return (DriverCopyStream if native else _TorchCopyStream)(target, source, device)
+
+
 class Spill:
-    def __init__(self, placement: Placement, arena: Tensor, offsets: dict[Buffer, int]) -> None:
-        self._arena, self._offsets, self._host_offsets = arena, offsets, placement.host_offsets
-        self._lanes = [Lane(arena.device, way == _OUT) for way in (_OUT, _IN) if arena.is_cuda]
-        self._host = HostMemory(placement.host_bytes, arena.device, _SLABS)
-        self._awaited = (
-            {moves.after_spill for moves in placement.moves},
-            {moves.after_fetch for moves in placement.moves},
-        )
+    """``offsets`` is the executor's table of where each buffer lies now. Only a ``native`` back end
+    is known to have NVIDIA's driver under it."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        arena: Tensor,
+        offsets: dict[Buffer, int],
+        pinning: Pinning,
+        native: bool,
+    ) -> None:
+        self._offsets, self._host_offsets = offsets, placement.host_offsets
+        self._awaited_spills = {moves.after_spill for moves in placement.moves}
+        self._awaited_fetches = {moves.after_fetch for moves in placement.moves}
+        with ExitStack() as opened:
+            self._host = HostMemory(placement.host_bytes, arena.device, _SLABS, pinning)
+            opened.callback(self._host.close)
+            host, device = self._host.bytes, arena.device
+            self._out = opened.enter_context(closing(_copy_stream(host, arena, device, native)))
+            self._in = opened.enter_context(closing(_copy_stream(arena, host, device, native)))
+            self._opened = opened.pop_all()
 
     def before(self, index: int, moves: Moves) -> None:
-        if self._lanes:
-            self._lanes[_OUT].wait(moves.after_spill)
+        self._out.wait(moves.after_spill)
         if moves.fetches:
-            self._start(_IN, index, moves.fetches)
-        if self._lanes:
-            self._lanes[_IN].wait(moves.after_fetch)
+            copies = [(near, far, size) for far, near, size in self._pieces(moves.fetches)]
+            self._in.start(index, copies, index in self._awaited_fetches)
+        self._in.wait(moves.after_fetch)
 
     def after(self, index: int, moves: Moves) -> None:
         if moves.spills:
-            self._start(_OUT, index, moves.spills)
+            self._out.start(index, self._pieces(moves.spills), index in self._awaited_spills)
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
-        self._host.close()
-        del self._arena
+        self._opened.close()
 
-    def _start(self, way: int, index: int, buffers: list[Buffer]) -> None:
-        copies = []
+    def _pieces(self, buffers: list[Buffer]) -> Copies:
+        """Each as (offset on the host, offset in the arena, bytes)."""
+        pieces = []
         for buffer in buffers:
             far = self._host_offsets[buffer]
             apart = self._offsets[buffer] - far
-            for start, size in self._host.pieces(far, buffer.bytes):
-                ends = (start, start + apart) if way == _OUT else (start + apart, start)
-                copies.append((*ends, size))
-        host, arena = self._host.bytes, self._arena
-        target, source = (host, arena) if way == _OUT else (arena, host)
-        if self._lanes:
-            bases = target.data_ptr(), source.data_ptr()
-            copies = [(bases[0] + to, bases[1] + start, size) for to, start, size in copies]
-            self._lanes[way].start(index, copies, index in self._awaited[way])
-            return
-        for to, start, size in copies:
-            target[to : to + size] = source[start : start + size]
+            pieces += [(at, at + apart, size) for at, size in self._host.pieces(far, buffer.bytes)]
+        return pieces

@@ -1,7 +1,7 @@
-"""The ends of a run: frames come from the host and go back to it in blocks, behind the compute.
+"""Frames come from the host and go back to it in blocks, behind the compute.
 
-Blocks pass through a short ring of staging slots, each with a pinned half and a device half, so
-neither VRAM nor pinned memory grows with the clip.
+Blocks pass through a short ring of staging slots, on the host and on the device, so neither VRAM
+nor pinned memory grows with the clip.
 """
 
 from __future__ import annotations
@@ -10,74 +10,60 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .pinned import HostMemory
-
-SLOTS = 3
-_DEVICE_SLOTS = 2
-# Torch keeps what it pins for the next call, which is quick but for good: so only up to this size.
-_CACHED_SLOT_BYTES = 64 << 20
+from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
+from .pinned import HostMemory, Pinning, whole_pages
 
 #: Takes (clip, frames, rows, a ``[frames, rows, W, C]`` block that is valid during the call).
 Consumer = Callable[[int, range, range, Tensor], None]
 
 
-def staging_bytes(block_bytes: int) -> int:
-    """The VRAM that one end takes, given its largest block."""
-    return _DEVICE_SLOTS * block_bytes
-
-
 class _Ring:
-    def __init__(self, values: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, staging: Staging, dtype: torch.dtype, device: torch.device, pinning: Pinning
+    ) -> None:
         self.compute, self.side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
-        self._values, self._dtype = values, dtype
-        self._near = torch.empty((_DEVICE_SLOTS, values), dtype=dtype, device=device)
-        self._far: list[Tensor] = []
-        self._owned: list[HostMemory] = []
-        self.turn = 0
+        self._near = torch.empty((DEVICE_SLOTS, staging.values), dtype=dtype, device=device)
+        self._turn, self._slots = 0, staging.host_slots
         # The slots may have been in use on the compute stream until now.
         self.side.wait_stream(self.compute)
+        slot_bytes = whole_pages(staging.values * dtype.itemsize)
+        self._far = HostMemory(self._slots * slot_bytes, device, self._slots, pinning)
 
     def take(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The next slot's device half and host half."""
-        if len(self._far) < SLOTS:
-            self._far.append(self._host_slot())
-        halves = self._near[self.turn % _DEVICE_SLOTS], self._far[self.turn % SLOTS]
-        self.turn += 1
-        return halves[0][: math.prod(shape)].view(shape), halves[1][: math.prod(shape)].view(shape)
-
-    def _host_slot(self) -> Tensor:
-        size = self._values * self._dtype.itemsize
-        if size <= _CACHED_SLOT_BYTES:
-            with suppress(RuntimeError):
-                return torch.empty(self._values, dtype=self._dtype, device="cpu", pin_memory=True)
-        self._owned.append(HostMemory(size, self._near.device))
-        return self._owned[-1].whole().view(self._dtype)
+        """The next slot on the device, and the next on the host."""
+        near = self._near[self._turn % DEVICE_SLOTS]
+        far = self._far.slab(self._turn % self._slots).view(near.dtype)
+        self._turn += 1
+        return near[: math.prod(shape)].view(shape), far[: math.prod(shape)].view(shape)
 
     def close(self) -> None:
-        self.side.synchronize()
-        for memory in self._owned:
-            memory.close()
-        vars(self).clear()
+        try:
+            self.side.synchronize()
+        finally:
+            self._far.close()
+            del self._near
 
 
 class Source:
     """Hands out blocks of ``[N, T, H, W, C]`` clips, on the device."""
 
-    def __init__(self, clips: Tensor, device: torch.device, block_values: int) -> None:
+    def __init__(
+        self, clips: Tensor, device: torch.device, staging: Staging, pinning: Pinning
+    ) -> None:
         self.device, self._clips = device, clips
         self._dtype = (
             clips.dtype if clips.dtype in (torch.float16, torch.bfloat16) else torch.float32
         )
         staged = device.type == "cuda" and clips.device.type == "cpu"
-        self._ring = _Ring(block_values, self._dtype, device) if staged else None
-        self._sent: deque[torch.cuda.Event] = deque(maxlen=SLOTS)
-        self._read: deque[torch.cuda.Event] = deque(maxlen=_DEVICE_SLOTS)
+        self._ring = _Ring(staging, self._dtype, device, pinning) if staged else None
+        self._sent: deque[torch.cuda.Event] = deque(maxlen=HOST_SLOTS)
+        self._read: deque[torch.cuda.Event] = deque(maxlen=DEVICE_SLOTS)
 
     def fetch(self, clip: int, frames: range, rows: range) -> Tensor:
         """Valid until the next call."""
@@ -88,7 +74,7 @@ class Source:
         order = sorted(range(4), key=lambda axis: -block.stride()[axis])
         block = block.permute(order)
         near, far = ring.take(block.shape)
-        if len(self._sent) == SLOTS:
+        if len(self._sent) == HOST_SLOTS:
             self._sent[0].synchronize()
         far.copy_(block)
         self._read.append(ring.compute.record_event())
@@ -118,24 +104,25 @@ class Sink:
         row_shape: tuple[int, int],
         dtype: torch.dtype,
         device: torch.device,
-        block_values: int,
+        staging: Staging,
+        pinning: Pinning,
         to_host: bool,
         threaded: bool,
     ) -> None:
         self._consume, self._row_shape = consume, row_shape
         self._dtype, self._device, self._to_host = dtype, device, to_host
         staged = to_host and device.type == "cuda"
-        self._ring = _Ring(block_values, dtype, device) if staged else None
+        self._ring = _Ring(staging, dtype, device, pinning) if staged else None
         self._worker = ThreadPoolExecutor(1, "halo-frames") if to_host and threaded else None
         #: Each returns once its block has been consumed.
         self._pending: deque[Callable[[], None]] = deque()
-        self._sent: deque[torch.cuda.Event] = deque(maxlen=_DEVICE_SLOTS)
+        self._sent: deque[torch.cuda.Event] = deque(maxlen=DEVICE_SLOTS)
         self._failed = False
 
     @contextmanager
     def receive(self, clip: int, frames: range, rows: range) -> Iterator[Tensor]:
         """Lends a device block to write into."""
-        if len(self._pending) == SLOTS:
+        if len(self._pending) == HOST_SLOTS:
             self._pending.popleft()()
         shape, sent = (len(frames), len(rows), *self._row_shape), None
         if (ring := self._ring) is None:
@@ -147,7 +134,7 @@ class Sink:
             block = block.cpu()
         else:
             near, block = ring.take(shape)
-            if len(self._sent) == _DEVICE_SLOTS:
+            if len(self._sent) == DEVICE_SLOTS:
                 ring.compute.wait_event(self._sent[0])
             yield near
             ring.side.wait_stream(ring.compute)

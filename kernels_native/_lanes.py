@@ -10,8 +10,12 @@ import functools
 from ctypes import POINTER, c_size_t, c_uint, c_uint64, c_void_p
 
 import torch
+from torch import Tensor
 
 from . import _driver
+
+#: Each is (offset in the target, offset in the source, bytes).
+Copies = list[tuple[int, int, int]]
 
 _EVENT_WITHOUT_TIMING = 2
 _SIGNATURES = {
@@ -30,10 +34,11 @@ def _declare() -> None:
         getattr(_driver._library(), name).argtypes = argument_types
 
 
-class Lane:
-    """One direction. Batches finish in order, and are named by rising numbers."""
+class DriverCopyStream:
+    """Copies from one tensor of bytes to another, which the caller keeps alive until ``close``.
+    Batches finish in order, and are named by rising numbers."""
 
-    def __init__(self, device: torch.device, to_host: bool) -> None:
+    def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
         _declare()
         _driver._library_with_context()
         self._stream = torch.cuda.Stream(device)
@@ -41,12 +46,13 @@ class Lane:
             self._stream.cuda_stream,
             torch.cuda.current_stream(device).cuda_stream,
         )
-        self._copy = "cuMemcpyDtoHAsync_v2" if to_host else "cuMemcpyHtoDAsync_v2"
+        self._copy = "cuMemcpyDtoHAsync_v2" if source.is_cuda else "cuMemcpyHtoDAsync_v2"
+        self._target, self._source = target.data_ptr(), source.data_ptr()
         self._idle: list[int] = []
         self._pending: dict[int, int] = {}
 
-    def start(self, batch: int, copies: list[tuple[int, int, int]], awaited: bool) -> None:
-        """Copies (to, from, bytes) after the compute so far; ``awaited`` if ``wait`` will ask."""
+    def start(self, batch: int, copies: Copies, awaited: bool) -> None:
+        """Copies after the compute so far; ``awaited`` if ``wait`` will ask."""
         event = (
             self._idle.pop()
             if self._idle
@@ -55,8 +61,8 @@ class Lane:
         self._pending[batch] = event
         _driver._call("cuEventRecord", event, self._compute)
         _driver._call("cuStreamWaitEvent", self._side, event, 0)
-        for copy in copies:
-            _driver._call(self._copy, *copy, self._side)
+        for to, start, size in copies:
+            _driver._call(self._copy, self._target + to, self._source + start, size, self._side)
         if awaited:
             _driver._call("cuEventRecord", event, self._side)
         else:

@@ -2,7 +2,14 @@ import functools
 
 import pytest
 import torch
-from halo_support import seeded_vae
+from halo_support import FAMILIES, seeded_vae
+
+from comfy_halo.engine.plan import Call, draft
+from comfy_halo.engine.program import Size, lowest_size, output_size
+from comfy_halo.engine.run import into, run
+from comfy_halo.engine.schedule import Cuts
+from comfy_halo.engine.target import Target
+from comfy_halo.kernels_native._backend import Backend
 
 NARROW = {"wan21": 16, "seedvr2": 32}
 
@@ -22,3 +29,55 @@ def _narrow_vae(family):
 def vae(request):
     """A stock fp32 VAE on the CPU: the real architecture, narrowed, with seeded weights."""
     return _narrow_vae(request.param)
+
+
+@functools.cache
+def _program(family, operation):
+    from comfy_halo.patches.families import recognise
+
+    spec = FAMILIES[family]
+    with spec.architecture(spec.dim) as build, torch.device("meta"):
+        return getattr(getattr(recognise(build()), operation), "program", None)
+
+
+@pytest.fixture(scope="session")
+def call_of():
+    """Gives the call of a family at its released width, which takes no weights. The size is at the
+    lowest rate and resolution. None for a network that is left to ComfyUI."""
+
+    def make(family, operation, frames, height, width, backend="mma"):
+        if (program := _program(family, operation)) is None:
+            return None
+        lowest = lowest_size(program, Size(129, 1024, 1024))
+        rate, side = 128 // (lowest.frames - 1), 1024 // lowest.height
+        target = Target(Backend(backend), FAMILIES[family].dtype, torch.float16, 4)
+        return Call(program, Size(1 + rate * (frames - 1), side * height, side * width), 1, target)
+
+    return make
+
+
+@pytest.fixture
+def spilling():
+    """Gives a function that runs a banded Wan decode whose buffers wait in RAM."""
+    from comfy_halo.patches._weights import HostWeights
+    from comfy_halo.patches.families import recognise
+
+    def decode(device, backend="torch", spills=True, **options):
+        device = torch.device(device)
+        dtype = torch.float32 if backend == "torch" else torch.float16
+        model = _model_on(device, dtype)
+        program, size = recognise(model).decode.program, Size(2, 5, 2)
+        drafted = draft(Call(program, size, 1, Target(Backend(backend), dtype, dtype)), Cuts(4, 2))
+        plan = drafted.finish(drafted.outside.bytes + drafted.uses.floor if spills else None)
+        assert bool(plan.placement.host_bytes) == spills
+        latent = torch.randn(1, *size, 16, generator=torch.Generator().manual_seed(0))
+        result = torch.full((1, *output_size(program, size), 3), torch.nan)
+        assert run(plan, HostWeights(model, device, dtype), device, latent, into(result), **options)
+        return result
+
+    return decode
+
+
+@functools.cache
+def _model_on(device, dtype):
+    return seeded_vae("wan21", dim=16, dtype=dtype, device="cpu").first_stage_model.to(device)

@@ -99,7 +99,7 @@ def test_a_budget_leaves_slack_for_the_allocator(share):
     budget = int(share * fit(call, None).bytes)
     plan = fit(call, budget)
     allocated = plan.placement.arena_bytes + draft(call, plan.cuts).outside.bytes
-    assert allocated + min(plan.outside.transient, budget // 20) == plan.bytes <= budget
+    assert allocated + min(plan.outside.workspace, budget // 20) == plan.bytes <= budget
 
 
 @pytest.mark.parametrize(

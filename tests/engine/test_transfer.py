@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from comfy_halo.engine import transfer
+from comfy_halo.engine.overhead import HOST_SLOTS, Staging
+from comfy_halo.engine.pinned import UNLIMITED
 
-BLOCKS = 3 * transfer.SLOTS + 1
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+BLOCKS = 3 * HOST_SLOTS + 1
 
 
 @pytest.fixture(params=[True, False], ids=["threaded", "inline"])
@@ -18,13 +21,15 @@ def threaded(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     ring = transfer._Ring
-    monkeypatch.setattr(ring, "_host_slot", lambda self: torch.empty(self._values))
-    monkeypatch.setattr(transfer, "_Ring", lambda values, dtype, _: ring(values, dtype, "cpu"))
+    monkeypatch.setattr(
+        transfer, "_Ring", lambda size, dtype, _, pins: ring(size, dtype, CPU, pins)
+    )
     return request.param
 
 
 def _send(consume, threaded):
-    sink = transfer.Sink(consume, (5, 3), torch.float32, torch.device("cuda"), 30, True, threaded)
+    staging = Staging(30, BLOCKS)
+    sink = transfer.Sink(consume, (5, 3), torch.float32, CUDA, staging, UNLIMITED, True, threaded)
     with contextlib.closing(sink):
         for frame in range(BLOCKS):
             with sink.receive(0, range(frame, frame + 1), range(2)) as block:
