@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import chain
 from operator import getitem, is_, itemgetter
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -31,10 +32,10 @@ _tables = itemgetter("_buffers", "_forward_hooks", "_forward_pre_hooks")
 _flatten = chain.from_iterable
 
 
-def walk(root: nn.Module, without: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module by name, parents first, leaving out the root's child ``without``."""
+def walk(root: nn.Module, without: Container[str] = ()) -> Iterator[tuple[str, nn.Module]]:
+    """Each module by name, parents first, leaving out the root's children in ``without``."""
     for name, module in root.named_modules(remove_duplicate=False):
-        if not without or name.partition(".")[0] != without:
+        if name.partition(".")[0] not in without:
             yield name, module
 
 
@@ -58,7 +59,7 @@ def _token(value: Any) -> object:
 class Fingerprint:
     """Modules' identities, classes, attributes, hooks and parameters' shapes; classes' members."""
 
-    def __init__(self, root: nn.Module, without: str = "") -> None:
+    def __init__(self, root: nn.Module, without: Container[str] = ()) -> None:
         self._without = without
         self._take(root)
 
@@ -119,3 +120,21 @@ class Fingerprint:
             [_token(owns[index][name]) for index, name in self._mutable],
             has_global_hooks(),
         )
+
+
+class Watch:
+    """Keeps ``objection(root)``, the reason why stock must run or None, up to date."""
+
+    def __init__(self, root: nn.Module, objection: Callable[[nn.Module], str | None]) -> None:
+        self._root, self._objection = root, objection
+        self._fingerprint: Fingerprint | None = None
+        self._reason: str | None = None
+
+    def objection(self) -> str | None:
+        """A fingerprint cannot be traced, so compiled code gets the last answer given outside."""
+        if torch.compiler.is_compiling():
+            return self._reason
+        if self._fingerprint is None or not self._fingerprint.matches(self._root):
+            self._reason = self._objection(self._root)
+            self._fingerprint = Fingerprint(self._root)
+        return self._reason

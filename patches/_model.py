@@ -12,11 +12,40 @@ from torch import nn
 from ..kernels_native._linear_backend import select
 from ._model_blocks import is_linear, recognise
 from ._model_layers import FORMATS, BlockForward, LayerForward, format_obstacle
-from ._model_report import ModelReport, stock
+from ._model_report import REPLACED, Entry, ModelReport, Path, stock
 
 KEY = "halo"
 _ROOT = "diffusion_model"
 _OURS = (LayerForward, BlockForward)
+
+
+class _ObjectPatches(dict[str, Any]):
+    """Withdraws Halo's forwards from any module that a later node replaces.
+
+    ComfyUI undoes patches in the order that it made them. It would put the old module's forward
+    on the later node's module, and leave Halo's on the old one.
+    """
+
+    def __setitem__(self, key: str, patch: Any) -> None:
+        for name in [name for name in self if name.startswith(f"{key}.")]:
+            forward = self[name]
+            if isinstance(forward, _OURS) and not _passes_through(patch, key, forward):
+                del self[name]
+        super().__setitem__(key, patch)
+
+    def copy(self) -> _ObjectPatches:
+        return _ObjectPatches(self)
+
+
+def _passes_through(patch: Any, key: str, forward: LayerForward | BlockForward) -> bool:
+    """Whether ``patch`` still has the same module further in, as torch.compile's wrapper does."""
+    inner = getattr(patch, "_orig_mod", patch)
+    if forward.name == key or not isinstance(inner, nn.Module):
+        return False
+    try:
+        return inner.get_submodule(forward.name.removeprefix(f"{key}.")) is forward.module
+    except AttributeError:
+        return False
 
 
 def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
@@ -27,9 +56,11 @@ def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
     if not hasattr(model, "add_object_patch") or not hasattr(model.model, _ROOT):
         raise TypeError(f"model must be a ComfyUI MODEL, not {type(model).__name__}")
     patched = model.clone()
-    patched.object_patches = {
-        key: patch for key, patch in patched.object_patches.items() if not isinstance(patch, _OURS)
-    }
+    patched.object_patches = _ObjectPatches(
+        (key, patch)
+        for key, patch in patched.object_patches.items()
+        if not isinstance(patch, _OURS)
+    )
     modules = dict(_walk(patched, _ROOT, getattr(patched.model, _ROOT)))
     taken = set(_taken_by_others(patched, modules))
 
@@ -38,12 +69,16 @@ def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
     blocks = _blocks(modules, taken, layers, tile_feed_forward)
     for block in blocks.values():
         if block.up is not None:
-            report.paths |= {layer.name: layer.tiled_path for layer in (block.up, block.down)}
-    for name, forward in (layers | blocks).items():
-        patched.add_object_patch(f"{name}.forward", forward)
+            for layer in (block.up, block.down):
+                layer.entry.planned = layer.tiled_path
+    patched.object_patches.update(_keyed(layers, blocks))
 
     patched.set_attachments(KEY, report)
-    for event, callback in ((CallbacksMP.ON_CLONE, _rebind), (CallbacksMP.ON_CLEANUP, _publish)):
+    for event, callback in (
+        (CallbacksMP.ON_CLONE, _rebind),
+        (CallbacksMP.ON_PRE_RUN, _begin),
+        (CallbacksMP.ON_CLEANUP, _publish),
+    ):
         patched.remove_callbacks_with_key(event, KEY)
         patched.add_callback_with_key(event, KEY, callback)
     report.publish()
@@ -65,8 +100,10 @@ def _taken_by_others(patcher: Any, modules: dict[str, nn.Module]) -> Iterator[st
         owner, _, attribute = key.rpartition(".")
         if attribute in ("forward", "_forward", "forward_comfy_cast_weights"):
             yield owner
-        # torch.compile's wrapper passes attributes through to the module that it was given.
-        elif key in modules and getattr(patch, "_orig_mod", patch) is not modules[key]:
+        # torch.compile's wrapper passes all but its forward through to the module it was given.
+        elif key in modules and getattr(patch, "_orig_mod", None) is modules[key]:
+            yield key
+        elif key in modules and patch is not modules[key]:
             yield from (name for name in modules if f"{name}.".startswith(f"{key}."))
 
 
@@ -77,17 +114,17 @@ def _layers(
     for name, module in modules.items():
         if not is_linear(module) or getattr(module, "quant_format", None) is None:
             continue
-        reason = "another node replaces the layer" if name in taken else format_obstacle(module)
+        reason = REPLACED.reason if name in taken else format_obstacle(module)
         if reason is None:
             kind = FORMATS[module.quant_format]
             backend = select(patcher.load_device, kind == "fp8")
             # The reference is slower than stock, so it runs only on request.
             if backend.is_native or os.environ.get("HALO_BACKEND") == "torch":
                 why = f" ({backend.reason})" if backend.reason else ""
-                path = f"Halo {kind} on {backend.name}{why}"
-                layers[name] = LayerForward(name, module, path, report)
+                kernels = f"{kind} on {backend.name}{why}"
+                layers[name] = LayerForward(name, module, kernels, Entry(Path(kernels)))
             reason = backend.reason
-        report.paths[name] = layers[name].path if name in layers else stock(reason)
+        report.entries[name] = layers[name].entry if name in layers else Entry(stock(reason))
     return layers
 
 
@@ -103,19 +140,32 @@ def _blocks(
         up, down = f"{name}.{found.up}", f"{name}.{found.down}"
         if down in layers and up in modules and not (inside - {up}) & taken:
             tiled_up = layers.get(up) if tile else None
-            blocks[name] = BlockForward(
-                name, module, up, modules[up], tiled_up, found.activation, layers[down]
-            )
+            blocks[name] = BlockForward(name, module, found, tiled_up, layers[down])
             covered |= inside
     return blocks
+
+
+def _keyed(layers: dict[str, LayerForward], blocks: dict[str, BlockForward]) -> dict[str, object]:
+    return {f"{name}.forward": forward for name, forward in (layers | blocks).items()}
 
 
 def _rebind(source: Any, clone: Any) -> None:
     """The compile and multi-GPU nodes make clones around a model that they load afresh."""
     if clone.model is not source.model:
-        for key, patch in clone.object_patches.items():
-            if isinstance(patch, _OURS):
-                clone.object_patches[key] = patch.on(clone.model)
+        patches, model = clone.object_patches.values(), clone.model
+        layers = {p.name: p.on(model) for p in patches if isinstance(p, LayerForward)}
+        blocks = {p.name: p.on(model, layers) for p in patches if isinstance(p, BlockForward)}
+        clone.object_patches.update(_keyed(layers, blocks))
+
+
+def _begin(patcher: Any) -> None:
+    """Runs before each sampling, with every node's patches in place and outside compiled code."""
+    for name, entry in patcher.get_attachment(KEY).entries.items():
+        is_ours = isinstance(patcher.object_patches.get(f"{name}.forward"), LayerForward)
+        entry.ran = REPLACED if entry.planned.kernels and not is_ours else None
+    for patch in patcher.object_patches.values():
+        if isinstance(patch, _OURS):
+            patch.watch.objection()
 
 
 def _publish(patcher: Any) -> None:

@@ -38,7 +38,20 @@ def is_linear(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("in_features", "out_features", "weight"))
 
 
+def is_hooked_inside(block: nn.Module) -> bool:
+    """Traceable, for hooks that come and go around a compiled model's calls. Skips the layers."""
+    for part in block.children():
+        if not is_linear(part) and (
+            part._forward_hooks or part._forward_pre_hooks or is_hooked_inside(part)
+        ):
+            return True
+    return False
+
+
 class _SmallLinear(nn.Module):
+    # Makes later ComfyUI's linear_input_act call this, and not look for a real layer's attributes.
+    comfy_force_forward = True
+
     def __init__(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
         super().__init__()
         self.weight = _random(generator, outputs, inputs)

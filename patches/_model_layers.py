@@ -1,12 +1,13 @@
 """The forwards that stand in for a quantized layer's and a feed-forward block's.
 
-Weights are borrowed from the host on every call, since LoRA, offloading and dynamic VRAM all act
+Weights are borrowed from ComfyUI on every call, since LoRA, offloading and dynamic VRAM all act
 at that moment. Whatever the kernels cannot take goes to the module's own forward.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import comfy.model_management
@@ -18,10 +19,15 @@ from ..kernels_native import fp8_linear, int8_linear
 from ..kernels_native._linear_feed_forward import feed_forward
 from ..kernels_native._linear_job import FP8, GROUPS, Layer
 from ..kernels_native._views import FLOAT_DTYPES
-from ._model_report import ModelReport, stock
+from ._fingerprint import Watch, has_global_hooks, walk
+from ._loan import Loan
+from ._model_blocks import FeedForward, is_hooked_inside, recognise
+from ._model_report import Entry, Path, stock
+from ._overrides import in_modules, override
 
 FORMATS = {"int8_tensorwise": "int8", "float8_e4m3fn": "fp8"}
-_NOT_HANDED_OVER = stock("the host handed over a dequantized or rearranged weight")
+_FULL_PRECISION = "another node asks for full precision"
+_NOT_HANDED_OVER = stock("ComfyUI handed over a dequantized or rearranged weight")
 
 
 def _group(weight: Any) -> int:
@@ -56,9 +62,9 @@ def format_obstacle(module: Any) -> str | None:
 
 def _call_obstacle(module: Any, x: Tensor) -> str | None:
     if module.weight_function or module.bias_function:
-        return "the host patches the weight in full precision, as for a LoRA on an offloaded layer"
+        return "ComfyUI patches the weight in full precision, as for a LoRA on an offloaded layer"
     if module._full_precision_mm or getattr(module, "comfy_force_cast_weights", False):
-        return "another node asks for full precision"
+        return _FULL_PRECISION
     if x.requires_grad or comfy.model_management.in_training:
         return "the model is being trained"
     if isinstance(x, comfy.ops.QuantizedTensor) or x.dtype not in FLOAT_DTYPES:
@@ -66,139 +72,144 @@ def _call_obstacle(module: Any, x: Tensor) -> str | None:
     return None
 
 
-class _Loan:
-    """A module's parameters on the input's device, until ``end``."""
-
-    def __init__(self, module: Any, x: Tensor) -> None:
-        weight, bias, token = comfy.ops.cast_bias_weight(
-            module,
-            dtype=module.weight.dtype,
-            device=x.device,
-            bias_dtype=x.dtype,
-            offloadable=True,
-            compute_dtype=x.dtype,
-            want_requant=True,
-        )
-        self._held: tuple[Any, ...] | None = (module, weight, bias, token)
-        self.layer: Layer | None = None
-        if _weight_obstacle(weight) is None:
-            input_scale = getattr(module, "input_scale", None)
-            if input_scale is not None:
-                input_scale = comfy.model_management.cast_to_device(input_scale, x.device, None)
-            scale = weight._params.scale.to(x.device)
-            self.layer = Layer(weight._qdata, scale, bias, _group(weight), input_scale)
-
-    def outlast_the_next(self) -> None:
-        """Copies parameters that came by an offload stream, whose buffer the next loan may take."""
-        if self._held and self.layer and self._held[3] and self._held[3][0] is not None:
-            weight, scale, bias = self.layer[:3]
-            bias = None if bias is None else bias.clone()
-            self.layer = Layer(weight.clone(), scale.clone(), bias, *self.layer[3:])
-            self.end()
-
-    def end(self) -> None:
-        held, self._held = self._held, None
-        if held:
-            comfy.ops.uncast_bias_weight(*held)
+def _borrow(module: Any, x: Tensor) -> Loan:
+    cast = {"dtype": module.weight.dtype, "bias_dtype": x.dtype, "compute_dtype": x.dtype}
+    return Loan(module, device=x.device, want_requant=True, **cast)
 
 
-@dataclass(frozen=True, eq=False)
+def _operands(module: Any, loan: Loan, x: Tensor) -> Layer | None:
+    weight = loan.weight
+    if _weight_obstacle(weight) is not None:
+        return None
+    input_scale = getattr(module, "input_scale", None)
+    if input_scale is not None:
+        input_scale = comfy.model_management.cast_to_device(input_scale, x.device, None)
+    scale = weight._params.scale.to(x.device)
+    return Layer(weight._qdata, scale, loan.bias, _group(weight), input_scale)
+
+
+def _layer_objection(module: nn.Module) -> str | None:
+    if getattr(module, "layout_type", "") is None:
+        return _FULL_PRECISION
+    return format_obstacle(module) or override({"": module}, "forward")
+
+
 class LayerForward:
-    name: str
-    module: Any
-    path: str  #: how the report names this layer's fast path
-    report: ModelReport
+    def __init__(self, name: str, module: Any, kernels: str, entry: Entry) -> None:
+        self.name, self.module, self.entry = name, module, entry
+        self.path, self.tiled_path = Path(kernels), Path(kernels, is_tiled=True)
+        self._kernels = kernels
+        self.watch = Watch(module, _layer_objection)
 
     def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = self.attempt(input, None)
-        if result is None:
-            return type(self.module).forward(self.module, input, *args, **kwargs)
-        return result
+        if reason := self._obstacle(input):
+            self.entry.ran = stock(reason)
+        elif (result := self.attempt(input, None)) is not None:
+            return result
+        return type(self.module).forward(self.module, input, *args, **kwargs)
+
+    def _obstacle(self, x: Tensor) -> str | None:
+        return _call_obstacle(self.module, x) or self.watch.objection()
 
     def attempt(self, x: Tensor, activation: str | None) -> Tensor | None:
-        """``module(activation(x))`` on the kernels, or None."""
-        if reason := _call_obstacle(self.module, x):
-            self.report.note(self.name, stock(reason))
-            return None
+        """``module(activation(x))`` on the kernels, or None if ComfyUI lends another weight."""
         comfy.ops.run_every_op()
-        loan = _Loan(self.module, x)
-        try:
-            self.report.note(self.name, self.path if loan.layer else _NOT_HANDED_OVER)
-            if loan.layer is None:
+        with _borrow(self.module, x) as loan:
+            layer = _operands(self.module, loan, x)
+            self.entry.ran = _NOT_HANDED_OVER if layer is None else self.path
+            if layer is None:
                 return None
-            weight, scale, bias, group, input_scale = loan.layer
-            if loan.layer.is_fp8:
+            weight, scale, bias, group, input_scale = layer
+            if layer.is_fp8:
                 return fp8_linear(x, weight, scale, bias, x.dtype, input_scale, activation)
             return int8_linear(x, weight, scale, bias, x.dtype, group > 0, group, activation)
-        finally:
-            loan.end()
 
-    def may_be_skipped(self, x: Tensor) -> bool:
-        """Whether calling the module would only reach the kernels. A bypass LoRA wraps it."""
+    def must_be_called(self, x: Tensor) -> str | None:
+        """Why calling the module would do more than reach the kernels. A bypass LoRA wraps it."""
         module = self.module
-        is_wrapped = not isinstance(module.forward, LayerForward)
-        if is_wrapped or module._forward_hooks or module._forward_pre_hooks:
-            return False
-        return _call_obstacle(module, x) is None
+        is_hooked = module._forward_hooks or module._forward_pre_hooks or has_global_hooks()
+        if is_hooked or not isinstance(module.forward, LayerForward):
+            return "another node hooks or wraps the layer"
+        return self._obstacle(x)
 
     def on(self, model: nn.Module) -> LayerForward:
         """The same for another copy of the model."""
-        return replace(self, module=model.get_submodule(self.name))
-
-    @property
-    def tiled_path(self) -> str:
-        return f"{self.path}, in tiled feed-forward blocks"
+        return LayerForward(self.name, model.get_submodule(self.name), self._kernels, self.entry)
 
 
-@dataclass(frozen=True, eq=False)
 class BlockForward:
     """``down(activation(up(x)))``. Without ``up``, the first layer is called as it is, untiled."""
 
-    name: str
-    module: Any
-    up_name: str
-    up_module: Any
-    up: LayerForward | None
-    activation: str
-    down: LayerForward
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        form: FeedForward,
+        up: LayerForward | None,
+        down: LayerForward,
+    ) -> None:
+        self.name, self.module, self.form, self.up, self.down = name, module, form, up, down
+        # Not a bound method, whose cycle would keep the weights until the next collection.
+        self.watch = Watch(module, partial(_block_objection, form, up and up.module, down.module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = None
-        if len(args) == 1 and not kwargs and self.down.may_be_skipped(args[0]):
-            if self.up is not None and self.up.may_be_skipped(args[0]):
-                result = self._in_tiles(args[0], self.up)
-            else:
-                result = self.down.attempt(self.up_module(args[0]), self.activation)
-        if result is None:
-            # The block may go past its second layer's forward, which otherwise corrects this.
-            reason = "the feed-forward block is wrapped, patched in full precision or given more"
-            self.down.report.note(self.down.name, stock(f"{reason} than one input"))
-            return type(self.module).forward(self.module, *args, **kwargs)
+        reason = self.watch.objection()
+        if len(args) != 1 or kwargs:
+            reason = "the feed-forward block was given more than one input"
+        elif torch.compiler.is_compiling() and is_hooked_inside(self.module):
+            reason = "another node hooks a part of the feed-forward block"
+        reason = reason or self.down.must_be_called(args[0])
+        if reason is None:
+            if (result := self._fused(args[0])) is not None:
+                return result
+            reason = _NOT_HANDED_OVER.reason
+        return self._layer_by_layer(reason, args, kwargs)
+
+    def _fused(self, x: Tensor) -> Tensor | None:
+        up, down = self.up, self.down
+        if up is None or up.must_be_called(x):
+            hidden = self.module.get_submodule(self.form.up)(x)
+            if _call_obstacle(down.module, hidden):
+                return None
+            return down.attempt(hidden, self.form.activation)
+        comfy.ops.run_every_op()
+        with _borrow(up.module, x) as loan:
+            if (first := _operands(up.module, loan, x)) is None:
+                return None
+            first = Layer(*loan.outlasting_the_next(*first[:3]), *first[3:])
+            with _borrow(down.module, x) as next_loan:
+                if (second := _operands(down.module, next_loan, x)) is None:
+                    return None
+                up.entry.ran, down.entry.ran = up.tiled_path, down.tiled_path
+                return feed_forward(x, first, self.form.activation, second)
+
+    def _layer_by_layer(self, reason: str | None, args: Any, kwargs: Any) -> Any:
+        # The block may go past its second layer's forward, which otherwise corrects this.
+        entry = self.down.entry
+        entry.ran = stock(reason)
+        result = type(self.module).forward(self.module, *args, **kwargs)
+        if entry.ran.kernels:
+            entry.ran = Path(entry.ran.kernels, reason)
         return result
 
-    def _in_tiles(self, x: Tensor, up: LayerForward) -> Tensor | None:
-        comfy.ops.run_every_op()
-        first = _Loan(up.module, x)
-        try:
-            first.outlast_the_next()
-            second = _Loan(self.down.module, x)
-            try:
-                if first.layer is None or second.layer is None:
-                    return None
-                up.report.note(up.name, up.tiled_path)
-                up.report.note(self.down.name, self.down.tiled_path)
-                return feed_forward(x, first.layer, self.activation, second.layer)
-            finally:
-                second.end()
-        finally:
-            first.end()
-
-    def on(self, model: nn.Module) -> BlockForward:
-        """The same for another copy of the model."""
-        return replace(
-            self,
-            module=model.get_submodule(self.name),
-            up_module=model.get_submodule(self.up_name),
-            up=self.up and self.up.on(model),
-            down=self.down.on(model),
+    def on(self, model: nn.Module, layers: Mapping[str, LayerForward]) -> BlockForward:
+        """The same for another copy of the model, given those of its layers that have moved."""
+        up, down = (
+            layer and (layers.get(layer.name) or layer.on(model)) for layer in (self.up, self.down)
         )
+        assert down is not None
+        return BlockForward(self.name, model.get_submodule(self.name), self.form, up, down)
+
+
+def _block_objection(
+    form: FeedForward, up: nn.Module | None, down: nn.Module, block: nn.Module
+) -> str | None:
+    modules = dict(walk(block))
+    # What acts on the two layers themselves is their own forwards' concern.
+    layers = modules.pop(form.up, None), modules.pop(form.down, None)
+    if layers != (up or layers[0], down):
+        return "another node replaces a layer of the feed-forward block"
+    if reason := in_modules(modules, "forward"):
+        return reason
+    is_same = recognise(block) == form
+    return None if is_same else "another node has changed what the feed-forward block computes"

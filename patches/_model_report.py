@@ -4,27 +4,67 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-
-import torch
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._records import running_server
 
 _logger = logging.getLogger("halo")
 
 
+class Path(NamedTuple):
+    #: Halo's kernels, as in "int8 on mma", or None for ComfyUI's own code.
+    kernels: str | None
+    #: Why ComfyUI's code runs, or why a feed-forward block runs layer by layer.
+    reason: str | None = None
+    is_tiled: bool = False
+
+    def __str__(self) -> str:
+        if self.kernels is None:
+            return f"stock, because {self.reason}"
+        if self.reason:
+            return f"Halo {self.kernels}, layer by layer, because {self.reason}"
+        return f"Halo {self.kernels}" + ", in tiled feed-forward blocks" * self.is_tiled
+
+
+def stock(reason: str | None) -> Path:
+    return Path(None, reason)
+
+
+REPLACED = stock("another node replaces the layer")
+# ``comfy.ops.linear_input_act`` reads a layer's weight and never calls it.
+_NOT_CALLED = stock("the model did not call the layer: it used the weight itself, or had no need")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One layer's line. Compiled code sets ``ran`` too: torch.compile replays the assignment."""
+
+    planned: Path
+    #: What its last call did.
+    ran: Path | None = None
+
+
 class ModelReport:
-    """Holds what patching planned at first, and then what each layer's last call did."""
+    """Holds what patching planned at first, and then what ran."""
 
     def __init__(self) -> None:
-        #: By layer name. Begins "Halo" or "stock".
-        self.paths: dict[str, str] = {}
+        self.entries: dict[str, Entry] = {}
         #: The id of the node that patched the model, if a node did.
         self.owner: str | None = None
         self._published = ""
 
-    def note(self, name: str, path: str) -> None:
-        if not torch.compiler.is_compiling():
-            self.paths[name] = path
+    def _current(self) -> dict[str, Path]:
+        has_run = any(entry.ran for entry in self.entries.values())
+        return {
+            name: entry.ran or (_NOT_CALLED if has_run and entry.planned.kernels else entry.planned)
+            for name, entry in self.entries.items()
+        }
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """By layer name. Each begins "Halo" or "stock"."""
+        return {name: str(path) for name, path in self._current().items()}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -33,11 +73,11 @@ class ModelReport:
 
     @property
     def active(self) -> bool:
-        return any(path.startswith("Halo") for path in self.paths.values())
+        return any(path.kernels for path in self._current().values())
 
     @property
     def summary(self) -> str:
-        if not self.paths:
+        if not self.entries:
             return "The model has no quantized linear layers, so it passes through unchanged."
         return "\n".join(
             f"{count} layer{'s' * (count != 1)}: {path}" for path, count in self.counts.items()
@@ -53,7 +93,3 @@ class ModelReport:
         server = running_server()
         if self.owner and server is not None and server.client_id is not None:
             server.send_progress_text(summary, self.owner, server.client_id)
-
-
-def stock(reason: str) -> str:
-    return f"stock, because {reason}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from inspect import isfunction
 from types import CodeType
 from typing import Any
 
@@ -10,41 +11,58 @@ from torch import nn
 
 from ._fingerprint import has_global_hooks
 
-_STOCK_PACKAGES = ("comfy", "comfy_kitchen", "torch", "contextlib")
+_STOCK_PACKAGES = ("comfy", "comfy_kitchen", "torch", "einops", "contextlib")
 _COMPILED = "another node has compiled {} with torch.compile, and Halo would bypass that"
 _CHANGED = "another node has {}, and Halo would bypass that"
 
 
-def override(
-    modules: Mapping[str, nn.Module], entry: str, ours: tuple[type, ...] = ()
-) -> str | None:
-    """Why stock must run the method ``entry`` of the module named "", if it must.
+def override(modules: Mapping[str, nn.Module], entry: str) -> str | None:
+    """Why stock must run the method ``entry`` of the module named "", if it must."""
+    return in_modules(modules, entry) or in_classes(modules, entry)
 
-    Methods whose type is one of ``ours`` are Halo's own.
-    """
-    if has_global_hooks():
+
+def in_modules(modules: Mapping[str, nn.Module], entry: str) -> str | None:
+    """With "forward" as the entry, the root's own hooks and wrappers have had their turn."""
+    if has_global_hooks() and len(modules) > 1:
         return _CHANGED.format("hooked every module")
-    methods = _reached(modules, entry)
-    replaced = {name: cls for (cls, name), method in methods.items() if not _is_stock(method)}
-    names = {"forward", *(name for method in methods.values() for name in _names_in(method))}
+    names = {name for method in _reached(modules, entry).values() for name in _names_in(method)}
     for path, module in modules.items():
-        own, kind, where = vars(module), type(module), path or "the model"
-        if "_orig_mod" in module._modules or own.get("_compiled_call_impl") is not None:
-            return _COMPILED.format(where)
-        if path and not _is_stock_module(kind.__module__):
-            return _CHANGED.format(f"replaced {path} with its {kind.__name__}")
-        if module._forward_hooks or module._forward_pre_hooks:
-            return _CHANGED.format(f"hooked {where}")
-        for name in sorted(own.keys() & (names if path else {entry, *names - {"forward"}})):
-            if hasattr(own[name], "_torchdynamo_orig_callable"):
-                return _COMPILED.format(f"{name} of {where}")
-            if not isinstance(own[name], ours) and _is_foreign(module, name):
-                return _CHANGED.format(f"replaced {name} of {where}")
-    for name, cls in replaced.items():
-        if hasattr(vars(cls)[name], "_torchdynamo_orig_callable"):
-            return _COMPILED.format(f"{cls.__name__}.{name}")
-        return _CHANGED.format(f"replaced the code of {cls.__name__}.{name}")
+        own, where = vars(module), path or "the model"
+        if path or entry != "forward":
+            if "_orig_mod" in module._modules or own.get("_compiled_call_impl") is not None:
+                return _COMPILED.format(where)
+            if module._forward_hooks or module._forward_pre_hooks:
+                return _CHANGED.format(f"hooked {where}")
+        if path and not is_stock_class(module):
+            return _CHANGED.format(f"replaced {path} with its {type(module).__name__}")
+        called = {*names, "forward"} if path else {*names, entry} - {"forward"}
+        for name in sorted(own.keys() & called):
+            if _is_foreign(module, name):
+                return _replaced(own[name], f"{path}.{name}" if path else name)
     return None
+
+
+def in_classes(modules: Mapping[str, nn.Module], entry: str) -> str | None:
+    for (cls, name), method in _reached(modules, entry).items():
+        if not _is_stock(method):
+            return _replaced(method, f"{cls.__name__}.{name}")
+    return None
+
+
+def is_stock_class(module: nn.Module) -> bool:
+    return _is_stock_module(type(module).__module__)
+
+
+def _replaced(function: object, name: str) -> str:
+    if _is_compiled(function):
+        return _COMPILED.format(name)
+    return _CHANGED.format(f"replaced the code of {name}")
+
+
+def _is_compiled(function: object) -> bool:
+    is_disabled = getattr(function, "_torchdynamo_disable", False)
+    is_wrapped = isfunction(function) and hasattr(function, "_torchdynamo_orig_callable")
+    return is_wrapped and not is_disabled
 
 
 def _reached(modules: Mapping[str, nn.Module], entry: str) -> dict[tuple[type, str], Any]:
@@ -73,8 +91,8 @@ def _names_in(code: Any) -> Iterator[str]:
         yield from code.co_names
         for constant in code.co_consts:
             yield from _names_in(constant)
-    elif callable(code):
-        yield from _names_in(getattr(code, "__code__", None))
+    elif isfunction(code):
+        yield from _names_in(code.__code__)
         yield from _names_in(getattr(code, "__wrapped__", None))
 
 
@@ -84,11 +102,10 @@ def _is_stock_module(name: str) -> bool:
 
 def _is_stock(function: Any) -> bool:
     """Goes by a function's globals, since ``functools.wraps`` copies its ``__module__``."""
-    if hasattr(function, "_torchdynamo_orig_callable"):
-        return False
     home = getattr(function, "__globals__", {}).get("__name__", "")
-    wrapped = getattr(function, "__wrapped__", None)
-    return _is_stock_module(home) and (wrapped is None or _is_stock(wrapped))
+    if _is_compiled(function) or not _is_stock_module(home):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_stock(function.__wrapped__)
 
 
 def _is_foreign(module: nn.Module, name: str) -> bool:

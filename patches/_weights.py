@@ -6,15 +6,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import comfy.ops
 import torch
 from torch import Tensor
 
+from ._loan import Loan
 from .families.reader import Derivation, Layer
 
 
+def _values(weight: Tensor) -> Tensor:
+    """A quantized weight is a tensor subclass, whose memory is not its values."""
+    return weight if type(weight) in (Tensor, torch.nn.Parameter) else weight.dequantize()
+
+
 class HostWeights:
-    """Under dynamic VRAM or offloading, a weight is on the device only between cast and uncast."""
+    """A VAE's layers by name, each borrowed for as long as the engine needs it."""
 
     def __init__(
         self,
@@ -46,22 +51,8 @@ class HostWeights:
             weight = module.get_parameter("weight") if weight is None else weight
             yield self._moved(weight), None if bias is None else self._moved(bias)
             return
-        weight, bias, token = comfy.ops.cast_bias_weight(
-            module, dtype=self._dtype, device=self.device, bias_dtype=self._dtype, offloadable=True
-        )
-        try:
-            # A quantized weight is a tensor subclass, whose memory is not its values.
-            is_plain = type(weight) in (Tensor, torch.nn.Parameter)
-            values = weight if is_plain else weight.dequantize(), bias
-            if not token or token[0] is None:
-                yield values
-                return
-            # What came by an offload stream lies in a buffer that the next cast may take.
-            values = values[0].clone(), None if bias is None else bias.clone()
-        finally:
-            comfy.ops.uncast_bias_weight(module, weight, bias, token)
-        del weight, bias, token
-        yield values
+        with Loan(module, dtype=self._dtype, device=self.device, bias_dtype=self._dtype) as loan:
+            yield loan.outlasting_the_next(_values(loan.weight), loan.bias)
 
     def _moved(self, parameter: Tensor) -> Tensor:
         return parameter.to(self.device, self._dtype)

@@ -206,6 +206,107 @@ def test_what_acts_on_a_layer_at_run_time_still_acts(device, index, how):
     assert ("in full precision" in report.summary) == (how == "weight_function")
 
 
+def _sampled(patcher, block, x):
+    """As a sampler does it. `block` may be compiled."""
+    with applied(patcher):
+        patcher.pre_run()
+        return block(x)
+
+
+def _other_layer(block, device):
+    other, _ = case(TILED["wan"], "int8", device)
+    other[2].bias.add_(1)
+    return other[2]
+
+
+LATER_PATCHES = {
+    "1": lambda block, device: nn.Tanh(),
+    "1.forward": lambda block, device: torch.tanh,
+    "1.approximate": lambda block, device: "none",
+    "2": _other_layer,
+    "2._forward": lambda block, device: lambda x, weight, bias: -nn.functional.linear(x, weight),
+    "0.pre_quant_scale": lambda block, device: torch.tensor(0.5, device=device),
+}
+
+
+@pytest.mark.parametrize("key", LATER_PATCHES)
+def test_a_later_object_patch_acts_on_every_run_and_is_then_undone(device, key):
+    block, x = case(TILED["wan"], "int8", device)
+    plain, halo = block(x), patch_model(patcher_of(block))
+    _sampled(halo, block, x)
+    theirs, ours = patcher_of(block), halo.clone()
+    for patcher in (theirs, ours):
+        patcher.add_object_patch(f"diffusion_model.{key}", LATER_PATCHES[key](block, device))
+    stock = _sampled(theirs, block, x)
+    assert distance(stock, plain) > 0.2 or key == "1.approximate"
+    report = ours.get_attachment("halo")
+    for _ in range(2):
+        assert distance(_sampled(ours, block, x), stock) < 0.05
+        assert "tiled" not in report.summary and "because" in report.summary
+    assert torch.equal(block(x), plain)
+    _sampled(halo, block, x)
+    assert list(report.counts.values()) == [2] and "tiled" in report.summary
+
+
+def _negate(module, arguments, y):
+    return -y if isinstance(module, nn.GELU) else y
+
+
+@pytest.mark.parametrize("how", ["swap", "hook", "global hook", "its class", "the layers' class"])
+def test_a_change_between_two_calls_acts(device, how, monkeypatch):
+    block, x = case(three(nn.Sequential, nn.GELU("tanh")), "int8", device)
+    with contextlib.ExitStack() as undo:
+        with applied(patch_model(patcher_of(block))) as report:
+            before = block(x)
+            if how == "swap":
+                block[1] = nn.Tanh()
+            elif how == "hook":
+                block[1].register_forward_hook(_negate)
+            elif how == "global hook":
+                undo.enter_context(nn.modules.module.register_module_forward_hook(_negate))
+            elif how == "its class":
+                monkeypatch.setattr(nn.GELU, "forward", lambda module, x: x.tanh())
+            else:
+                forward = type(block[0]).forward
+                monkeypatch.setattr(type(block[0]), "forward", lambda *given: -forward(*given))
+            ours = block(x)
+        for module in block:  # ComfyUI undoes a patch by pinning the old forward to the instance
+            vars(module).pop("forward", None)
+        assert distance(ours, block(x)) < 0.05 < 0.2 < distance(ours, before)
+    assert "because another node" in report.summary and "tiled" not in report.summary
+
+
+def test_a_layer_that_comfyui_runs_past_its_forward_is_not_counted(device):
+    class PastForwardWithSkip(PastForward):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    block, x = case(three(PastForwardWithSkip, nn.GELU("tanh")), "int8", device)
+    patched = patch_model(patcher_of(block))
+    _sampled(patched, block, x)
+    paths = patched.get_attachment("halo").paths
+    assert paths["diffusion_model.0"].startswith("Halo")
+    assert paths["diffusion_model.2"].startswith("stock, because the model did not call")
+
+
+def test_compiled_code_is_counted_and_notices_changes(device):
+    pair = nn.ModuleList(
+        case(three(nn.Sequential, nn.GELU("tanh")), "int8", device)[0] for _ in "ab"
+    )
+    x = case(TILED["wan"], "int8", device)[1]
+    torch.compiler.reset()
+    run = torch.compile(lambda block, x: block(x), backend="eager", fullgraph=True)
+    patched = patch_model(patcher_of(pair))
+    report = patched.get_attachment("halo")
+    plain = _sampled(patched, lambda x: run(pair[0], x), x)
+    assert [path[:4] for path in report.paths.values()] == ["Halo", "Halo", "stoc", "stoc"]
+
+    patched.add_object_patch("diffusion_model.0.1", nn.Tanh())
+    ours = _sampled(patched, lambda x: run(pair[0], x), x)
+    assert distance(ours, pair[0][2](pair[0][0](x).tanh())) < 0.05 < distance(ours, plain)
+    assert "layer by layer" in report.summary
+
+
 def test_a_clone_around_a_reloaded_model_uses_that_models_weights(device):
     first, x = case(TILED["wan"], "int8", device)
     second, _ = case(TILED["wan"], "int8", device)
