@@ -9,10 +9,13 @@ from torch import nn
 
 from . import families
 from ._fingerprint import Fingerprint, walk
-from ._overrides import override
+from ._overrides import is_stock_class, override
 from .families.reader import Half, Stock, Tree, Unrecognised
 
-_OTHER_NETWORK = {"decode": "encoder", "encode": "decoder"}
+_OTHER_NETWORK = {
+    "decode": ("encoder", "quant_conv", "conv1", "regularization"),
+    "encode": ("decoder", "post_quant_conv", "conv2"),
+}
 
 
 class _Reading(NamedTuple):
@@ -59,8 +62,12 @@ def _read(model: nn.Module, operation: str) -> _Reading:
     other = _OTHER_NETWORK[operation]
     fingerprint, tree = Fingerprint(model, other), Tree(model)
     reader = families.reader_for(tree)
-    if reader is None:
-        return _Reading(fingerprint, None, Stock(families.unknown(model)))
     reason = override(dict(walk(model, other)), operation)
+    if reader is None:
+        # Wrapping both networks hides the names that a family is known by.
+        own = tree.modules.get(f"{operation}r")
+        is_hidden = own is not None and is_stock_class(model) and not is_stock_class(own)
+        reason = reason if reason and is_hidden else families.unknown(model)
+        return _Reading(fingerprint, None, Stock(reason))
     network = Stock(reason) if reason else families.read(reader, tree, operation)
     return _Reading(fingerprint, reader.name(tree), network)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
+
 from ...engine.program import (
     Attention,
     Conv,
@@ -23,6 +25,7 @@ from ...engine.program import (
 )
 from ...engine.rewrite import rewrite
 from ...kernels_native._frames import Border, NormShape
+from .assumptions import check_conv, check_network
 from .reader import Derivation, Tree, Unrecognised
 
 #: Padding after the last row and column only, as strided convolutions have it.
@@ -92,7 +95,10 @@ class Builder:
             )
         return Norm(shape, layer, self.span)
 
-    def group_norm(self, layer: str, source: int, silu: bool = True, eps: float = 1e-6) -> Norm:
+    def group_norm(self, layer: str, source: int, silu: bool = True) -> Norm:
+        if not isinstance(module := self.tree.modules.get(layer), nn.GroupNorm):
+            raise Unrecognised(f"{layer} is a {type(module).__name__}, not a GroupNorm")
+        eps = float(self.tree.setting(layer, "eps"))
         return self.norm(layer, source, NormShape("group", silu, groups=32, eps=eps))
 
     def conv(self, source: int, *layers: str, **fields: Any) -> int:
@@ -105,9 +111,6 @@ class Builder:
                 raise Unrecognised(
                     f"{layer} is {list(shape)}, after {self.channels(source)} channels"
                 )
-            mode = self.tree.padding_modes.get(layer, "zeros")
-            if mode not in ("zeros", self.border):
-                raise Unrecognised(f"{layer} has {mode} padding")
         phases = fields.get("split", 1) * fields.get("side", 1) ** 2
         defaults = {
             "channels": sum(shape[0] for shape in shapes) // phases,
@@ -117,6 +120,8 @@ class Builder:
         }
         fields = {**defaults, **fields, "kernel": kernel, "history": self.history}
         conv = Conv(source, layers, **fields)
+        for layer in layers:
+            check_conv(self.tree, layer, conv)
         if conv.residual is not None and self.channels(conv.residual) != conv.channels:
             raise Unrecognised(f"{layers[0]} does not match the width of its skip connection")
         if conv.skip and self.channels(conv.skip.source) % 8:
@@ -161,6 +166,7 @@ class Builder:
         for name in self.tree.shapes:
             if name.startswith(prefixes) and name not in self._used:
                 raise Unrecognised(f"Halo does not know what its parameter {name} does")
+        check_network(self.tree, prefixes)
         output = Output(last, self.channels(last) // patch**2, patch)
         return rewrite(Program(tuple(self.stages), output))
 

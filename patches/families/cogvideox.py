@@ -60,6 +60,7 @@ def _blocks(net: Builder, level: str, x: int, normed: _Normed) -> int:
 
 
 def decode(tree: Tree) -> Half:
+    tree.expect("", "temporal_compression_ratio", 2**_LEVELS_IN_TIME)
     net = Builder(tree, Input(tree.inputs("decoder.conv_in")), "replicate")
     frames = side = 1
 
@@ -76,6 +77,7 @@ def decode(tree: Tree) -> Half:
         net.span = WHOLE_CLIP if in_time else Span(_DECODE_CHUNK, first=_DECODE_CHUNK)
         x = _blocks(net, level, x, normed)
         for name in tree.children(f"{level}.upsamplers"):
+            tree.expect(name, "compress_time", in_time)
             x = net.conv(net.upsample(x, 1 + in_time), f"{name}.conv")
             frames, side = frames * (1 + in_time), side * 2
     x = _conv(net, "decoder.conv_out", normed("decoder.norm_out", x))
@@ -84,6 +86,7 @@ def decode(tree: Tree) -> Half:
 
 
 def encode(tree: Tree) -> Half:
+    tree.expect("", "num_sample_frames_batch_size", _ENCODE_CHUNK)
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate")
 
     def normed(name: str, x: int) -> tuple[int, Norm]:
@@ -94,6 +97,7 @@ def encode(tree: Tree) -> Half:
     for index, level in enumerate(tree.children("encoder.down_blocks")):
         x = _blocks(net, level, x, normed)
         for name in tree.children(f"{level}.downsamplers"):
+            tree.expect(name, "compress_time", index < _LEVELS_IN_TIME)
             if index < _LEVELS_IN_TIME:
                 x = net.pool(x, 2, 1, groups=net.channels(x))
                 net.span = Span(net.span.length // 2)

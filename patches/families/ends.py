@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from .reader import Half
+from .reader import Half, Unrecognised
 
 
 def whole_latents(rate: int) -> Callable[[Tensor], Tensor]:
@@ -34,6 +34,17 @@ def for_images(half: Half) -> Half:
     channels, _, height, width = half.probe
     probe = (channels, height, width)
     return replace(half, probe=probe, enter=one_frame, leave=without_single_time)
+
+
+def without_stills(half: Half) -> Half:
+    """Later ComfyUI takes an argument with no time axis, and runs another network on it."""
+
+    def enter(x: Tensor) -> Tensor:
+        if x.dim() == 4 and x.shape[1] == half.probe[0]:
+            raise Unrecognised("it was given a still with no time axis")
+        return half.enter(x)
+
+    return replace(half, enter=enter)
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:

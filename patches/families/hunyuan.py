@@ -31,12 +31,13 @@ def _builder(tree: Tree, first: Input) -> Builder:
 
 
 def decode(tree: Tree) -> Half:
+    tree.expect("decoder", "carried", True)
     net, x = kl.start_decoder(tree, lambda first: _builder(tree, first))
     net.span = WHOLE_CLIP
     x = kl.middle(net, "decoder.mid", x, whole_clip=True)
     net.span = Span(_CHUNK, first=_CHUNK)
     for height, level in reversed(list(enumerate(tree.children("decoder.up")))):
-        for name in tree.children(f"{level}.block"):
+        for name in kl.blocks(tree, level):
             x = kl.block(net, name, x)
         if tree.has(f"{level}.upsample"):
             frames = 2 if 2**height <= _RATE else 1
@@ -47,11 +48,13 @@ def decode(tree: Tree) -> Half:
 
 
 def encode(tree: Tree) -> Half:
+    tree.expect("encoder", "carried", True)
+    tree.expect("encoder", "time_compress", _RATE)
     net = _builder(tree, Input(tree.inputs("encoder.conv_in")))
     net.span = Span(_CHUNK * _RATE, first=1)
     x = net.conv(0, "encoder.conv_in")
     for level in tree.children("encoder.down"):
-        for name in tree.children(f"{level}.block"):
+        for name in kl.blocks(tree, level):
             x = kl.block(net, name, x)
         if tree.has(layer := f"{level}.downsample.conv"):
             frames = tree.setting(tree.unwrapped(layer), "stride")[0]

@@ -43,6 +43,7 @@ def _upsample(net: Builder, layer: str, x: int, channels: int) -> int:
 
 
 def decode(tree: Tree) -> Half:
+    tree.expect("decoder", "refiner_vae", True)
     channels = tree.inputs("decoder.conv_in")
     net = Builder(tree, Input(channels), "replicate", "replicate")
     repeated = Pick(repeat=tree.outputs("decoder.conv_in") // channels)
@@ -58,6 +59,9 @@ def decode(tree: Tree) -> Half:
 
 
 def encode(tree: Tree) -> Half:
+    tree.expect("encoder", "refiner_vae", True)
+    tree.expect("encoder", "ffactor_temporal", 4)
+    tree.expect("regularization", "sample", False)
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate", "replicate")
     x = net.conv(0, "encoder.conv_in")
     for level, width in _levels(tree, "encoder.down"):

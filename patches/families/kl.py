@@ -64,6 +64,7 @@ def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """Flux 2's latent is 2x2 patches under a frozen BatchNorm."""
     mean, variance = tree.tensor("bn", "running_mean"), tree.tensor("bn", "running_var")
     eps = tree.setting("", "bn_eps")
+    tree.expect("", "ps", (2, 2))
     if tree.has("bn"):
         raise Unrecognised("its latent's BatchNorm has parameters")
     return lambda like: (
@@ -113,6 +114,14 @@ def middle(
     return block(net, f"{name}.block_2", x, norm)
 
 
+def blocks(tree: Tree, level: str) -> list[str]:
+    """ComfyUI counts a level's blocks by a setting, and a decoder has one more."""
+    network, _, _ = level.partition(".")
+    count = len(tree.modules[f"{level}.block"]._modules)
+    tree.expect(network, "num_res_blocks", count - (network == "decoder"))
+    return list(tree.children(f"{level}.block"))
+
+
 def start_decoder(tree: Tree, net_for: Callable[[Input], Builder]) -> tuple[Builder, int]:
     if getattr(tree.setting("", "decoder"), "tanh_out", False):
         raise Unrecognised("its decoder ends in tanh")
@@ -140,10 +149,11 @@ def finish_encoder(net: Builder, x: int) -> Program:
 
 
 def _decoder(tree: Tree) -> Program:
+    tree.expect("decoder", "carried", False)
     net, x = start_decoder(tree, lambda first: Builder(tree, first, "zero"))
     x = middle(net, "decoder.mid", x)
     for level in reversed(list(tree.children("decoder.up"))):
-        for name in tree.children(f"{level}.block"):
+        for name in blocks(tree, level):
             x = block(net, name, x)
         if tree.has(f"{level}.upsample"):
             x = net.conv(net.upsample(x), f"{level}.upsample.conv")
@@ -151,10 +161,11 @@ def _decoder(tree: Tree) -> Program:
 
 
 def _encoder(tree: Tree) -> Program:
+    tree.expect("encoder", "carried", False)
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "zero")
     x = net.conv(0, "encoder.conv_in")
     for level in tree.children("encoder.down"):
-        for name in tree.children(f"{level}.block"):
+        for name in blocks(tree, level):
             x = block(net, name, x)
         if tree.has(f"{level}.downsample"):
             x = net.conv(x, f"{level}.downsample.conv", stride=(1, 2), padding=TRAILING)

@@ -72,7 +72,7 @@ def _norm(net: Builder, x: int, embedder: str = "", table: str = "", which: int 
     if not net.tree.has(table):
         return net.norm(None, x, _PIXEL_NORM)
     uses = [f"{embedder}.{layer}.{part}" for layer in _EMBEDDER for part in ("weight", "bias")]
-    timestep = net.tree.setting("", "decode_timestep")
+    timestep = float(net.tree.setting("", "decode_timestep"))
     net.derive(embedder, (), partial(_embedding, embedder, timestep), _MULTIPLIER, *uses)
     modulation = partial(_modulation, embedder, table, which)
     layer = net.derive(f"{table}.{which}", (net.channels(x),), modulation, table)
@@ -87,11 +87,13 @@ def _block(net: Builder, name: str, x: int, embedder: str = "") -> int:
     if net.tree.has(f"{name}.per_channel_scale1"):
         raise Unrecognised("it adds noise that depends on where ComfyUI cuts its chunks")
     skip, table, channels = x, f"{name}.scale_shift_table", net.channels(x)
+    net.tree.expect(name, "timestep_conditioning", net.tree.has(table))
     if net.tree.has(f"{name}.conv_shortcut"):
         # A LayerNorm is an RMS norm of what is left once the mean is taken away.
         mean = net.derive(f"{name}.mean", (channels, channels), partial(_negated_mean, channels))
         centred = net.conv(x, mean, residual=x)
-        norm = net.norm(f"{name}.norm3.norm", centred, NormShape("rms", eps=1e-6))
+        eps = float(net.tree.setting(f"{name}.norm3.norm", "eps"))
+        norm = net.norm(f"{name}.norm3.norm", centred, NormShape("rms", eps=eps))
         skip = net.conv(centred, f"{name}.conv_shortcut", norm=norm)
     x = net.conv(x, f"{name}.conv1", norm=_norm(net, x, embedder, table, 0))
     return net.conv(x, f"{name}.conv2", norm=_norm(net, x, embedder, table, 1), residual=skip)
@@ -100,6 +102,7 @@ def _block(net: Builder, name: str, x: int, embedder: str = "") -> int:
 def _blocks(net: Builder, name: str, x: int) -> int:
     if net.tree.has(f"{name}.conv1"):
         return _block(net, name, x)
+    net.tree.expect(name, "timestep_conditioning", net.tree.has(f"{name}.time_embedder"))
     for inner in net.tree.children(f"{name}.res_blocks"):
         x = _block(net, inner, x, f"{name}.time_embedder")
     return x
@@ -117,6 +120,7 @@ def decode(tree: Tree) -> Half:
         raise Unrecognised("its decoder is a transformer")
     channels, ahead = tree.inputs("decoder.conv_in"), int(not tree.setting("decoder", "causal"))
     net = _builder(tree, "decoder", Input(channels), ahead)
+    tree.expect("decoder", "timestep_conditioning", tree.has(_MULTIPLIER))
     x = net.conv(0, "decoder.conv_in")
     for name in tree.children("decoder.up_blocks"):
         if not tree.has(f"{name}.conv"):
@@ -130,7 +134,8 @@ def decode(tree: Tree) -> Half:
     x = net.conv(x, "decoder.conv_out", norm=norm)
     program = net.finish(x, ("decoder.",), tree.setting("decoder", "patch_size"))
     statistics = _latent_statistics(tree)
-    noise_share = tree.setting("", "decode_noise_scale") if tree.has(_MULTIPLIER) else None
+    is_noised = tree.setting("", "timestep_conditioning")
+    noise_share = float(tree.setting("", "decode_noise_scale")) if is_noised else None
 
     def prepare(latent: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         if noise_share is not None:

@@ -45,13 +45,20 @@ def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters)
 
 
 def encode(tree: Tree) -> Half:
+    if getattr(tree.modules.get("decoder"), "patch_size_t", None) == 1:
+        raise Unrecognised("it is H3's image VAE, whose encoder does not return the mean")
     channels = tree.inputs("encoder.conv_in")
     net = Builder(tree, Input(channels), "zero", "reflect")
     pixels = partial(_standardise, [tree.tensor("", "pixel_mean"), tree.tensor("", "pixel_std")])
     x = net.conv(net.conv(0, net.derive("pixels", (channels, channels), pixels)), "encoder.conv_in")
-    for level in tree.children("encoder.down"):
+    levels = [f"encoder.down.{index}" for index in tree.modules["encoder.down"]._modules]
+    counts = tuple(len(tree.modules[f"{level}.block"]._modules) for level in levels)
+    tree.expect("encoder", "num_res_blocks", counts)
+    for level in levels:
         for name in tree.children(f"{level}.block"):
-            x = kl.block(net, name, x)
+            # A pruned block keeps only its skip, which has parameters where the width changes.
+            is_pruned = not tree.has(f"{name}.conv1")
+            x = net.conv(x, f"{name}.nin_shortcut") if is_pruned else kl.block(net, name, x)
         if tree.has(layer := f"{level}.downsample.conv"):
             x = net.conv(x, layer, stride=tree.setting(layer, "stride")[:2], padding=TRAILING)
     x = net.conv(x, "encoder.conv_out", norm=net.group_norm("encoder.norm_out", x))
@@ -68,6 +75,8 @@ class _Tiles:
         self.ratio, self.tiling = setting("vae_ratio"), setting("tiling")
         self.frames, self.dropped = setting("clip_length"), setting("token_drop")
         self.statistics = tree.tensor("", "latents_mean"), tree.tensor("", "latents_std")
+        if self.size % self.ratio or self.overlap % self.ratio or not 0 < self.overlap < self.size:
+            raise Unrecognised(f"its tiles of {self.size} pixels overlap by {self.overlap}")
 
     def along(self, length: int) -> list[slice]:
         """The fewest tiles that overlap enough, with the slack dealt out from the first seam on."""
@@ -89,7 +98,7 @@ class _Tiles:
             return pixels
         total, height, width = pixels.shape[2:]
         if height % self.ratio or width % self.ratio:
-            raise ValueError(f"This clip is {width}x{height}, not a multiple of {self.ratio}.")
+            raise Unrecognised(f"the clip is {width}x{height}, not a multiple of {self.ratio}")
         frames = 1 if total == 1 else self.frames
         tiles = [
             clip[start : start + frames, rows, columns]

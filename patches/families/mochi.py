@@ -27,13 +27,14 @@ def encode(tree: Tree) -> Half:
 
 
 def _block(net: Builder, name: str, x: int) -> int:
-    inner = net.conv(x, f"{name}.stack.2", norm=net.group_norm(f"{name}.stack.0", x, eps=1e-5))
-    norm = net.group_norm(f"{name}.stack.3", inner, eps=1e-5)
+    inner = net.conv(x, f"{name}.stack.2", norm=net.group_norm(f"{name}.stack.0", x))
+    norm = net.group_norm(f"{name}.stack.3", inner)
     return net.conv(inner, f"{name}.stack.5", norm=norm, residual=x)
 
 
 def decode(tree: Tree) -> Half:
     net = Builder(tree, Input(tree.inputs("decoder.blocks.0.0")), "replicate", "replicate")
+    tree.expect("decoder", "output_nonlinearity", "silu")
     x = 0
     for level in tree.children("decoder.blocks"):
         expands = tree.has(f"{level}.proj")

@@ -93,7 +93,7 @@ class Tree:
             name.replace("_orig_mod.", ""): tuple(value.shape)
             for name, value in model.named_parameters(remove_duplicate=False)
         }
-        self.padding_modes = padding_modes(model)
+        self.modules = dict(self.model.named_modules(remove_duplicate=False))
         paths = [name.split(".") for name in self.shapes]
         self._prefixes = {".".join(path[: n + 1]) for path in paths for n in range(len(path))}
 
@@ -101,11 +101,9 @@ class Tree:
         return prefix in self._prefixes
 
     def children(self, prefix: str) -> Iterator[str]:
-        """``prefix.0``, ``prefix.1`` and so on, for as long as they have parameters."""
-        index = 0
-        while self.has(f"{prefix}.{index}"):
-            yield f"{prefix}.{index}"
-            index += 1
+        """Those of ``prefix.0``, ``prefix.1`` and so on that have parameters."""
+        count = len(self.modules[prefix]._modules) if prefix in self.modules else 0
+        return filter(self.has, (f"{prefix}.{index}" for index in range(count)))
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shapes:
@@ -132,6 +130,16 @@ class Tree:
         if isinstance(value, Tensor):  # whose values a fingerprint leaves out
             raise Unrecognised(f"{name} of {module or 'the model'} is a tensor, not a number")
         return value
+
+    def expect(self, module: str, name: str, *values: object) -> None:
+        """An attribute must have one of ``values``, if this version of ComfyUI has it at all."""
+        value = getattr(self.modules.get(module), name, values[0])
+        value = tuple(value) if isinstance(value, list) else value
+        if isinstance(value, Tensor) or value not in values:
+            raise Unrecognised(
+                f"{name} of {module or 'the model'} is set to {value!r}, and Halo computes only "
+                + " or ".join(map(repr, values))
+            )
 
     def tensor(self, module: str, name: str) -> Callable[[], Tensor]:
         """Fetches a buffer when it is used: loading replaces it, and so may other nodes."""

@@ -35,6 +35,7 @@ def encode(tree: Tree) -> Half:
 
 def rms_norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
     # x / max(length, 1e-12) * sqrt(channels)
+    net.tree.expect(layer, "scale", net.channels(x) ** 0.5)
     shape = NormShape("rms", silu, floor=1e-12 * net.channels(x) ** -0.5)
     return net.norm(layer, x, shape, gain="gamma")
 

@@ -31,18 +31,24 @@ def _for_images(tree: Tree, network: str) -> bool:
     return tree.shapes.get(f"{network}.head.2.weight", ())[2:3] == (1,)
 
 
+def _patch(tree: Tree, images: bool) -> int:
+    patch = 1 if images else 2
+    tree.expect("", "patch_size", patch)
+    return patch
+
+
 def decode(tree: Tree) -> Half:
     images = _for_images(tree, "decoder")
-    program = _decoder(tree, 1 if images else 2)
+    program = _decoder(tree, _patch(tree, images))
     half = Half(program, (program.input.channels, 2, 4, 4))
-    return ends.for_images(half) if images else half
+    return ends.for_images(half) if images else ends.without_stills(half)
 
 
 def encode(tree: Tree) -> Half:
     images = _for_images(tree, "encoder")
-    program = _encoder(tree, 1 if images else 2)
+    program = _encoder(tree, _patch(tree, images))
     half = Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
-    return ends.for_images(half) if images else half
+    return ends.for_images(half) if images else ends.without_stills(half)
 
 
 def _decoder(tree: Tree, patch: int) -> Program:

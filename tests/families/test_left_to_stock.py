@@ -4,7 +4,7 @@ import pytest
 import torch
 from halo_support import latent_for, seeded_vae, synthetic_clip
 
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches import _overrides, _records, patch_vae
 from comfy_halo.patches._vae import decode_stream
 
 
@@ -15,6 +15,10 @@ def _assert_stock(vae, operation, x, reason):
         results.append(getattr(each, operation)(x))
     assert torch.equal(*results)
     assert _records.latest()["ran_stock"] and reason in _records.latest()["fallbacks"][0]
+
+
+def _pass_for_comfyuis_own(monkeypatch):
+    monkeypatch.setattr(_overrides, "_STOCK_PACKAGES", (*_overrides._STOCK_PACKAGES, __name__))
 
 
 @pytest.mark.parametrize(
@@ -52,8 +56,9 @@ def test_a_host_that_computes_something_else_under_the_same_names(monkeypatch):
 
     forward = DupUp3D.forward
     monkeypatch.setattr(DupUp3D, "forward", lambda *arguments: -forward(*arguments))
+    _pass_for_comfyuis_own(monkeypatch)
     vae = seeded_vae("wan22", dim=8, dtype=torch.float32, device="cpu")
-    _assert_stock(vae, "decode", latent_for(vae, 2, 2, 2), "misreads")
+    _assert_stock(vae, "decode", latent_for(vae, 2, 2, 2), "differs from ComfyUI's")
 
 
 def test_a_variant_that_refuses_the_test_clip(monkeypatch):
@@ -64,6 +69,7 @@ def test_a_variant_that_refuses_the_test_clip(monkeypatch):
         raise ValueError("single pictures only")
 
     monkeypatch.setattr(type(vae.first_stage_model), "encode_temporal", refuse)
+    _pass_for_comfyuis_own(monkeypatch)
     _assert_stock(vae, "encode", synthetic_clip(1, 32, 32), "single pictures only")
 
 

@@ -82,7 +82,7 @@ def test_a_change_is_never_lost(change, before):
     torch.testing.assert_close(ours.decode(latent), expected, rtol=0, atol=2e-4)
     record = _records.latest()
     assert record["ran_stock"]
-    assert "another node" in record["fallbacks"][0] or "circular" in record["fallbacks"][0]
+    assert any(word in record["fallbacks"][0] for word in ("another node", "circular", "_Halved"))
 
 
 def test_a_change_to_the_decoder_leaves_the_encode_on_halo():

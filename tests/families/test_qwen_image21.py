@@ -19,7 +19,8 @@ def _model():
         if isinstance(layer, CausalConv3d):
             inputs = 4 if name == "encoder.conv1" else layer.in_channels
             outputs = 4 if name == "decoder.head.2" else layer.out_channels
-            flat = CausalConv3d(inputs, outputs, (1, *layer.kernel_size[1:]), padding=layer.padding)
+            kernel = (1, *layer.kernel_size[1:])
+            flat = CausalConv3d(inputs, outputs, kernel, layer.stride, layer.padding)
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, flat)
     generator = torch.Generator().manual_seed(0)
