@@ -15,6 +15,8 @@ from typing import Any
 
 import av
 
+EDITOR_KEYS = ("workflow", "prompt")  #: the metadata from which the editor restores a graph
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -55,7 +57,7 @@ def salvage(path: Path) -> int:
 def check(path: Path, contents: Contents) -> None:
     """Raise ValueError unless the file has every frame and the workflow, and starts to decode."""
     with av.open(str(path)) as container:
-        for key in ("workflow", "prompt"):
+        for key in EDITOR_KEYS:
             if key in contents.metadata and container.metadata.get(key) != contents.metadata[key]:
                 raise ValueError(f"the {key} cannot be read back from the file")
         frames, decoded = 0, False

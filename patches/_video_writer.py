@@ -17,7 +17,7 @@ import av
 import torch
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
-from ._video_mp4 import Contents, indexed_copy
+from ._video_mp4 import EDITOR_KEYS, Contents, indexed_copy
 from ._video_sound import Sound, SoundTrack, Warn
 
 _logger = logging.getLogger("halo")
@@ -125,9 +125,11 @@ class VideoWriter:
         self._warn = warn
         self._rate = Fraction(settings.fps).limit_denominator(1001)
         # The JSON is ASCII, so that NUL and lone surrogates get through FFmpeg's C strings.
+        # Its keys ignore case and the last one wins, so the editor's go after other nodes'.
+        entries = sorted(settings.metadata.items(), key=lambda entry: entry[0] in EDITOR_KEYS)
         self._metadata = {
             str(key).encode(errors="backslashreplace").decode(): json.dumps(value, default=str)
-            for key, value in settings.metadata.items()
+            for key, value in entries
         }
         self._frames = 0
         self._reformatter = VideoReformatter()

@@ -249,6 +249,14 @@ def test_the_video_node_shows_its_warnings_until_they_are_mended(
     expect(warning).to_contain_text("changed to 'a&amp;b_'")
     page.wait_for_function("document.querySelector('video')?.readyState >= 2")
     assert_nothing_is_cut_off(page)
+    page.wait_for_function(
+        """() => {
+            const {pos, size} = app.graph.getNodeById(4);
+            const [, bottom] = app.canvasPosToClientPos([pos[0], pos[1] + size[1]]);
+            return document.querySelector("video").getBoundingClientRect().bottom <= bottom;
+        }""",
+        timeout=20_000,
+    )
     page.screenshot(path=tmp_path / "warning.png")
     assert page.evaluate(saved) == before
 

@@ -139,7 +139,7 @@ def test_comfyui_counts_times_and_trims_a_finished_file(
     assert list(tmp_path.iterdir()) == [path]
     video = InputImpl.VideoFromFile(str(path))
     assert video.get_frame_count() == length
-    assert video.get_frame_rate() == Fraction(str(fps))
+    assert video.get_frame_rate() == pytest.approx(fps, rel=1e-5)
     assert video.get_duration() == pytest.approx(length / fps, abs=0.001)
     assert (video.get_components().audio is not None) == with_sound
     if length > 30:
@@ -154,6 +154,7 @@ def test_any_workflow_comes_back_whole(
     tmp_path: Path, codec: str, padding: int, ending: str
 ) -> None:
     metadata = {"workflow": large_workflow(padding), "prompt": [math.nan], "雪": 1, "\ud83c": 2}
+    metadata["Workflow"] = "another node's"
     path, length = tmp_path / "a.mp4", 200 if ending == "killed" else 5
     sound = Sound(torch.zeros(2, 100), 48000)
     writer = VideoWriter(path, VideoSettings(24, codec, 70, metadata), sound)

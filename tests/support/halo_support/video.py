@@ -14,7 +14,9 @@ from .host import comfyui_path
 def read_frames(path: Path) -> torch.Tensor:
     """Decode as a player does, by the colour tags in the file."""
     with av.open(str(path)) as container:
-        frames = [frame.to_ndarray(format="gbrpf32le") for frame in container.decode(video=0)]
+        # RGB has no matrix, but PyAV 16 heeds the file's only if it is asked for another.
+        rgb = {"format": "gbrpf32le", "dst_colorspace": "ITU601"}
+        frames = [frame.to_ndarray(**rgb) for frame in container.decode(video=0)]
     return torch.from_numpy(np.stack(frames)).clamp(0, 1)
 
 
