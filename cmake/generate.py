@@ -9,7 +9,7 @@ A file is rewritten only when its text changes, so that the build recompiles onl
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib
 import os
 import subprocess
 import sys
@@ -19,19 +19,16 @@ from types import ModuleType
 _ROOT = Path(__file__).resolve().parents[1]
 
 
-def _load(path: str) -> ModuleType:
-    """Loads one file, without the package around it, which needs torch."""
-    name = f"halo_build_{Path(path).stem}"
-    spec = importlib.util.spec_from_file_location(name, _ROOT / path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _load(folder: str, name: str) -> ModuleType:
+    """Imports a module without the ``__init__`` of its folder, which may need torch."""
+    package = f"halo_build_{folder}"
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(_ROOT / folder)]
+    return importlib.import_module(f"{package}.{name}")
 
 
-_architectures = _load("cmake/architectures.py")
-_sources = _load("kernels_native/_sources.py")
-_variants = _load("kernels_native/_variants.py")
+_architectures = _load("cmake", "architectures")
+_sources = _load("kernels_native", "_sources")
+_variants = _load("kernels_native", "_variants")
 
 
 def _write(path: Path, text: str) -> None:

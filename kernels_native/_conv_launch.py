@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from . import _abi
+from ._abi import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILE_COLUMNS
 from ._conv_pack import Layout, packed_layout
-from ._conv_tiles import BOX_COLUMNS, CHUNK
 from ._frames import ConvJob, ceil_div, first_frame
 from ._launch import DTYPE_CODES, addresses, card, launch, layout
-from ._tape import pointers_in, tensor_map
-from ._variants import CONV_TILE_COLUMNS
+from ._tape import tensor_map
+from ._variants import VARIANTS
 from ._winograd import FAR, NEAR
 
-_MAX_JOBS, _MAX_SEGMENTS = 16, 62
-_SOURCE = struct.Struct("<Qq5i2H2i")
-_SEGMENT = struct.Struct("<QIi2b4BH")
-_JOB = struct.Struct("<13Q2i16s")
-_HEADER = "q2iq2i8i4f6i"
-_PARAMS = struct.Struct(
-    f"<128s128s48s48s{_HEADER}{_MAX_JOBS * _JOB.size}s{_MAX_SEGMENTS * _SEGMENT.size}s40x"
-)
-_POINTERS = pointers_in(
-    "256x"
-    + 2 * _SOURCE.format
-    + _HEADER
-    + _MAX_JOBS * _JOB.format
-    + _MAX_SEGMENTS * _SEGMENT.format
-)
 _MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
 
 _CLUSTER = 2
@@ -54,14 +39,14 @@ def convolve(jobs: Sequence[ConvJob]) -> None:
     where = packed_layout(jobs[0].filter.shape)
     skips = len(jobs[0].skips)
     most = max(len(job.inputs) for job in jobs) * len(where.planes) + skips
-    launches = ceil_div(len(jobs), min(_MAX_JOBS, _MAX_SEGMENTS // most))
+    launches = ceil_div(len(jobs), min(_abi.CONV_MAX_JOBS, _abi.CONV_MAX_SEGMENTS // most))
     size = ceil_div(len(jobs), launches)
     for start in range(0, len(jobs), size):
         _launch_jobs(jobs[start : start + size], where)
 
 
 def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
-    model, tile = jobs[0], where.tile
+    model, tile, pipeline = jobs[0], where.tile, where.pipeline
     out = first_frame(model.outputs)
     height, width, channels = out.shape
     inputs = [frame for job in jobs for frame in job.inputs if frame is not None]
@@ -72,40 +57,52 @@ def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
         _source(skips, (1, 1), tile.rows, tile.backend),
     )
     segments: list[bytes] = []
-    packed_jobs = b"".join([_pack_job(job, sources, segments) for job in jobs])
+    packed_jobs = [_pack_job(job, sources, segments) for job in jobs]
 
     column_tiles = ceil_div(width, CONV_TILE_COLUMNS)
     pixel_tiles = column_tiles * ceil_div(height, tile.rows)
-    cluster, threads = (_CLUSTER, 384) if tile.backend == "wgmma" else (1, 256)
+    cluster = _CLUSTER if tile.backend == "wgmma" else 1
     blocks = where.channel_tiles * len(jobs) * ceil_div(pixel_tiles, cluster) * cluster
     if tile.backend == "wgmma":
         blocks = min(blocks, card(out.device.index).multiprocessors // cluster * cluster)
 
-    params = _PARAMS.pack(
-        *(tensor_map(*s.map_arguments) if s.map_arguments else b"" for s in sources),
-        sources[0].packed,
-        sources[1].packed,
-        *layout(out),
-        *layout(first_frame(model.residuals) if model.residuals else out),
-        height,
-        width,
-        channels,
-        len(jobs),
-        where.channel_tiles,
-        column_tiles,
-        pixel_tiles,
-        first_frame(model.partials).stride(0) // 2 if model.partials else 0,
-        *_MIX,
-        *where.pipeline[:4],
-        cluster,
-        _STAGGER_CYCLES,
-        packed_jobs,
-        b"".join(segments),
+    params = _abi.CONV.pack(
+        maps=[tensor_map(*s.map_arguments) if s.map_arguments else b"" for s in sources],
+        sources=[source.packed for source in sources],
+        out=layout(out),
+        residual=layout(first_frame(model.residuals) if model.residuals else out),
+        height=height,
+        width=width,
+        channels=channels,
+        job_count=len(jobs),
+        channel_tiles=where.channel_tiles,
+        column_tiles=column_tiles,
+        pixel_tiles=pixel_tiles,
+        stats_pitch=first_frame(model.partials).stride(0) // 2 if model.partials else 0,
+        mix=_MIX,
+        pixel_stages=pipeline.pixel_stages,
+        pixel_stage_bytes=pipeline.pixel_stage_bytes,
+        weight_stages=pipeline.weight_stages,
+        weight_stage_bytes=pipeline.weight_stage_bytes,
+        cluster=cluster,
+        stagger_cycles=_STAGGER_CYCLES,
+        jobs=packed_jobs,
+        segments=segments,
     )
-    shared = where.pipeline.shared_bytes
-    maps = tuple((16 * n, s.map_arguments) for n, s in enumerate(sources) if s.map_arguments)
-    pointers = _POINTERS._replace(maps=maps)
-    launch(tile.name, out.device, (blocks, 1, 1), threads, params, shared, cluster, pointers)
+    maps = [
+        (_abi.CONV.offsets["maps"] + index * _abi.TENSOR_MAP.size, source.map_arguments)
+        for index, source in enumerate(sources)
+        if source.map_arguments
+    ]
+    launch(
+        VARIANTS[tile.name],
+        out.device,
+        (blocks, 1, 1),
+        params,
+        shared_bytes=pipeline.shared_bytes,
+        cluster=cluster,
+        maps=maps,
+    )
 
 
 def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backend: str) -> _Source:
@@ -113,20 +110,28 @@ def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backen
         return _NO_SOURCE
     starts = [frame.data_ptr() for frame in frames]
     height, width, channels = frames[0].shape
-    row_stride, pixel_stride, dtype = layout(frames[0])
     base, unit, count = _addressing(frames[0], starts)
     shift = unit.bit_length() - 1
-    packed = _SOURCE.pack(
-        base, row_stride, pixel_stride, dtype, height, width, channels, *stride, shift, box_rows
+    packed = _abi.CONV_SOURCE.pack(
+        base=base,
+        layout=layout(frames[0]),
+        height=height,
+        width=width,
+        channels=channels,
+        step_y=stride[0],
+        step_x=stride[1],
+        frame_shift=shift,
+        box_rows=box_rows,
     )
     if backend != "wgmma":
         return _Source(base, shift, packed, ())
+    row_stride, pixel_stride = 2 * frames[0].stride(0), 2 * frames[0].stride(1)
     # The outer dimension overlaps the inner ones: it is only a way to reach any frame's start.
     arguments = (
         base,
         (channels, width, height, count),
         (pixel_stride if width > 1 else 16, row_stride if height > 1 else 16, unit),
-        (CHUNK, BOX_COLUMNS * stride[1], box_rows * stride[0], 1),
+        (CONV_CHUNK, CONV_BOX_COLUMNS * stride[1], box_rows * stride[0], 1),
         (1, stride[1], stride[0], 1),
     )
     return _Source(base, shift, packed, arguments)
@@ -148,7 +153,7 @@ def _addressing(frame: Tensor, starts: list[int]) -> tuple[int, int, int]:
 
 
 def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[bytes]) -> bytes:
-    """Appends the job's segments, list by list in the order that run_job takes them."""
+    """Appends the job's segments, phase by phase in the order that run_job takes them."""
     shape, weights = job.filter.shape, job.filter.data.data_ptr()
     where = packed_layout(shape)
 
@@ -158,17 +163,17 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
             return
         for plane, offset in where.planes:
             segments.append(
-                _SEGMENT.pack(
-                    weights + index * where.slice_pitch + offset,
-                    where.tile_pitch,
-                    (frame.data_ptr() - sources[0].base) >> sources[0].shift,
-                    plane.first_row - job.padding[0],
-                    plane.first_column - job.padding[1],
-                    plane.rows,
-                    plane.columns,
-                    0,
-                    DTYPE_CODES[shape.dtype],
-                    where.chunks,
+                _abi.CONV_SEGMENT.pack(
+                    weights=weights + index * where.slice_pitch + offset,
+                    tile_pitch=where.tile_pitch,
+                    frame=(frame.data_ptr() - sources[0].base) >> sources[0].shift,
+                    y=plane.first_row - job.padding[0],
+                    x=plane.first_column - job.padding[1],
+                    rows=plane.rows,
+                    columns=plane.columns,
+                    source=0,
+                    dtype=DTYPE_CODES[shape.dtype],
+                    chunks=where.chunks,
                 )
             )
 
@@ -176,11 +181,18 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
         frame = job.skips[index] if index < len(job.skips) else None
         if frame is None:
             return
-        start = (frame.data_ptr() - sources[1].base) >> sources[1].shift
-        depth = DTYPE_CODES[shape.skip_dtype], ceil_div(shape.skip_channels, CHUNK)
         segments.append(
-            _SEGMENT.pack(
-                weights + where.skip_offset, where.tile_pitch, start, 0, 0, 1, 1, 1, *depth
+            _abi.CONV_SEGMENT.pack(
+                weights=weights + where.skip_offset,
+                tile_pitch=where.tile_pitch,
+                frame=(frame.data_ptr() - sources[1].base) >> sources[1].shift,
+                y=0,
+                x=0,
+                rows=1,
+                columns=1,
+                source=1,
+                dtype=DTYPE_CODES[shape.skip_dtype],
+                chunks=ceil_div(shape.skip_channels, CONV_CHUNK),
             )
         )
 
@@ -200,11 +212,12 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
             add_skip(frame)
             begins.append(len(segments))
 
-    return _JOB.pack(
-        weights + where.affine_offset,
-        *addresses(job.outputs, 4),
-        *addresses(job.residuals, 4),
-        *addresses(job.partials, 4),
-        *job.edge,
-        bytes(begins),
+    return _abi.CONV_JOB.pack(
+        affine=weights + where.affine_offset,
+        out=addresses(job.outputs),
+        residual=addresses(job.residuals),
+        stats=addresses(job.partials),
+        edge_y=job.edge[0],
+        edge_x=job.edge[1],
+        phase_begin=begins,
     )

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import struct
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
 
-from . import _winograd
-from ._conv_tiles import CHUNK, Pipeline, Plane, choose_tile, pipeline, planes
+from . import _abi, _winograd
+from ._abi import CONV_CHUNK
+from ._conv_tiles import Pipeline, Plane, choose_tile, pipeline, planes
 from ._frames import FilterShape, FilterValues, ceil_div
 from ._launch import DTYPE_CODES, address, launch
-from ._tape import pointers_in
-from ._variants import ConvTile
-
-_SOURCE = struct.Struct("<Q3q6iI" + "iII" * 9)
-_PARAMS = struct.Struct(f"<{_SOURCE.size}s{_SOURCE.size}s3Q4iIi18f")
-# Only the two destinations move with a tape.
-_POINTERS = pointers_in(f"<{2 * _SOURCE.size}x2Q")
-_AFFINE_ROWS = 5
+from ._variants import CONV_PACK, ConvTile
 
 
 class Layout(NamedTuple):
@@ -41,13 +34,13 @@ class Layout(NamedTuple):
 def packed_layout(shape: FilterShape) -> Layout:
     tile = choose_tile(shape)
     channel_tiles = ceil_div(shape.out_channels, tile.channels)
-    chunks, tap_bytes = ceil_div(shape.in_channels, CHUNK), 2 * CHUNK * tile.channels
+    chunks, tap_bytes = ceil_div(shape.in_channels, CONV_CHUNK), 2 * CONV_CHUNK * tile.channels
     placed, slice_pitch = [], 0
     for plane in planes(shape):
         placed.append((plane, slice_pitch))
         slice_pitch += chunks * plane.rows * plane.columns * tap_bytes
     skip_offset = shape.slices * slice_pitch
-    tile_pitch = skip_offset + ceil_div(shape.skip_channels, CHUNK) * tap_bytes
+    tile_pitch = skip_offset + ceil_div(shape.skip_channels, CONV_CHUNK) * tap_bytes
     affine_offset = channel_tiles * tile_pitch
     return Layout(
         tile,
@@ -59,7 +52,7 @@ def packed_layout(shape: FilterShape) -> Layout:
         skip_offset,
         tile_pitch,
         affine_offset,
-        affine_offset + 4 * _AFFINE_ROWS * channel_tiles * tile.channels,
+        affine_offset + 4 * _abi.CONV_AFFINE_ROWS * channel_tiles * tile.channels,
     )
 
 
@@ -67,74 +60,77 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
     where = packed_layout(shape)
     bias = None if values.bias is None else values.bias.contiguous()
     rows = _winograd.transforms(shape.frames).filter if shape.frames > 1 else ()
-    transform = [entry for row in rows for entry in row]
-    params = _PARAMS.pack(
-        _filter_source(shape, values.weight, where),
-        b"" if values.skip is None else _skip_source(shape, values.skip, where),
-        data.data_ptr(),
-        data.data_ptr() + where.affine_offset,
-        address(bias),
-        *((0, 0) if bias is None else (bias.numel() // bias.shape[-1], DTYPE_CODES[bias.dtype])),
-        shape.out_channels,
-        where.tile.channels,
-        where.tile_pitch,
-        shape.frames > 1,
-        *transform,
-        *[0.0] * (18 - len(transform)),
+    params = _abi.PACK.pack(
+        sources=(
+            _filter_source(shape, values.weight, where),
+            b"" if values.skip is None else _skip_source(shape, values.skip, where),
+        ),
+        packed=data.data_ptr(),
+        affine=data.data_ptr() + where.affine_offset,
+        bias=address(bias),
+        bias_rows=0 if bias is None else bias.numel() // bias.shape[-1],
+        bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
+        channels=shape.out_channels,
+        tile_channels=where.tile.channels,
+        tile_pitch=where.tile_pitch,
+        transformed=shape.frames > 1,
+        transform=[entry for row in rows for entry in row],
     )
-    blocks = where.channel_tiles * where.tile.channels
-    launch("halo_conv_pack", data.device, (blocks, 1, 1), 256, params, pointers=_POINTERS)
+    launch(CONV_PACK, data.device, (where.channel_tiles * where.tile.channels, 1, 1), params)
 
 
 @lru_cache(maxsize=1024)
-def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[int, ...]:
-    """For each tap: where it is read, where it goes, and the pitch of its chunks."""
+def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[bytes, ...]:
     where = packed_layout(shape)
-    tap_bytes = 2 * CHUNK * where.tile.channels
-    taps: list[int] = []
+    tap_bytes = 2 * CONV_CHUNK * where.tile.channels
+    taps = []
     for plane, offset in where.planes:
         for index in range(plane.rows * plane.columns):
             row = plane.first_row + index % plane.rows * shape.stride[0]
             column = plane.first_column + index // plane.rows * shape.stride[1]
-            taps += (
-                row * row_stride + column * column_stride,
-                offset + index * tap_bytes,
-                plane.rows * plane.columns * tap_bytes,
+            taps.append(
+                _abi.PACK_TAP.pack(
+                    offset=row * row_stride + column * column_stride,
+                    packed_offset=offset + index * tap_bytes,
+                    chunk_pitch=plane.rows * plane.columns * tap_bytes,
+                )
             )
     return tuple(taps)
 
 
 def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
-    *outer_strides, row_stride, column_stride = weight.stride()
+    out_stride, in_stride, slice_stride, row_stride, column_stride = weight.stride()
     taps = _taps(shape, row_stride, column_stride)
-    return _SOURCE.pack(
-        weight.data_ptr(),
-        *outer_strides,
-        shape.in_channels,
-        DTYPE_CODES[weight.dtype],
-        DTYPE_CODES[shape.dtype],
-        len(taps) // 3,
-        shape.kernel[0],
-        shape.slices,
-        where.slice_pitch,
-        *taps,
-        *[0] * (27 - len(taps)),
+    return _abi.PACK_SOURCE.pack(
+        weights=weight.data_ptr(),
+        out_stride=out_stride,
+        in_stride=in_stride,
+        slice_stride=slice_stride,
+        channels=shape.in_channels,
+        dtype=DTYPE_CODES[weight.dtype],
+        packed_dtype=DTYPE_CODES[shape.dtype],
+        taps=len(taps),
+        slices=shape.kernel[0],
+        packed_slices=shape.slices,
+        slice_pitch=where.slice_pitch,
+        tap=taps,
     )
 
 
 def _skip_source(shape: FilterShape, skip: Tensor, where: Layout) -> bytes:
-    tap = (0, where.skip_offset, 2 * CHUNK * where.tile.channels)
-    dtypes = DTYPE_CODES[skip.dtype], DTYPE_CODES[shape.skip_dtype]
-    return _SOURCE.pack(
-        skip.data_ptr(),
-        *skip.stride(),
-        0,
-        shape.skip_channels,
-        *dtypes,
-        1,
-        1,
-        1,
-        0,
-        *tap,
-        *[0] * 24,
+    out_stride, in_stride = skip.stride()
+    tap_bytes = 2 * CONV_CHUNK * where.tile.channels
+    return _abi.PACK_SOURCE.pack(
+        weights=skip.data_ptr(),
+        out_stride=out_stride,
+        in_stride=in_stride,
+        slice_stride=0,
+        channels=shape.skip_channels,
+        dtype=DTYPE_CODES[skip.dtype],
+        packed_dtype=DTYPE_CODES[shape.skip_dtype],
+        taps=1,
+        slices=1,
+        packed_slices=1,
+        slice_pitch=0,
+        tap=[_abi.PACK_TAP.pack(offset=0, packed_offset=where.skip_offset, chunk_pitch=tap_bytes)],
     )

@@ -5,15 +5,13 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
+from . import _abi
+from ._abi import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILE_COLUMNS
 from ._frames import FilterShape, ceil_div, round_up
-from ._variants import CONV_TILE_COLUMNS, CONV_TILES, ConvTile
+from ._variants import CONV_TILES, ConvTile
 
-CHUNK = 32
-BOX_COLUMNS = CONV_TILE_COLUMNS + 2
 MMA_SHARED_LIMIT = 99 * 1024
 _WGMMA_SHARED_LIMIT = 227 * 1024
-_WGMMA_BARRIER_BYTES = 2048  # with the alignment of the rings after them
-_MAX_STAGES = 16
 # A tile costs its channels plus this many, for reading its pixels again.
 _TILE_OVERHEAD = 24
 
@@ -47,17 +45,18 @@ def planes(shape: FilterShape) -> list[Plane]:
 
 def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
     plane = planes(shape)[0]
-    pixels = (tile.rows + plane.rows - 1) * BOX_COLUMNS * 2 * CHUNK
-    column = plane.rows * tile.channels * 2 * CHUNK
+    pixels = (tile.rows + plane.rows - 1) * CONV_BOX_COLUMNS * 2 * CONV_CHUNK
+    column = plane.rows * tile.channels * 2 * CONV_CHUNK
     if tile.backend == "mma":
         weights = plane.columns * column
         return Pipeline(2, pixels, 2, weights, 2 * (pixels + weights))
 
     pixels = round_up(pixels, 1024)
-    room = _WGMMA_SHARED_LIMIT - _WGMMA_BARRIER_BYTES
-    pixel_stages = min(max(3, round(room / (pixels + plane.columns * column) + 0.2)), _MAX_STAGES)
-    weight_stages = min((room - pixel_stages * pixels) // column, _MAX_STAGES)
-    used = _WGMMA_BARRIER_BYTES + pixel_stages * pixels + weight_stages * column
+    reserved, most = _abi.CONV_WGMMA_BYTES_BEFORE_STAGES, _abi.CONV_WGMMA_MAX_STAGES
+    room = _WGMMA_SHARED_LIMIT - reserved
+    pixel_stages = min(max(3, round(room / (pixels + plane.columns * column) + 0.2)), most)
+    weight_stages = min((room - pixel_stages * pixels) // column, most)
+    used = reserved + pixel_stages * pixels + weight_stages * column
     return Pipeline(pixel_stages, pixels, weight_stages, column, used)
 
 
@@ -78,4 +77,5 @@ def choose_tile(shape: FilterShape) -> ConvTile:
 
 def stats_slots(shape: FilterShape, height: int, width: int) -> int:
     """The partial statistics a job leaves for each unit of channels: one a warp and tile."""
-    return 8 * ceil_div(height, choose_tile(shape).rows) * ceil_div(width, CONV_TILE_COLUMNS)
+    tiles = ceil_div(height, choose_tile(shape).rows) * ceil_div(width, CONV_TILE_COLUMNS)
+    return _abi.CONV_TILE_WARPS * tiles

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _driver, _loader
+from . import _abi, _driver, _loader
 from ._frames import Frames
-from ._tape import Pointers, recording
+from ._tape import Maps, recording
+from ._variants import Variant
 
-DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.codes(_abi.DTYPES).items()}
 
 
 class Card(NamedTuple):
@@ -27,36 +28,47 @@ def card(device_index: int) -> Card:
     return Card(found.name, 10 * found.major + found.minor, found.multi_processor_count)
 
 
-def layout(frame: Tensor) -> tuple[int, int, int]:
+def layout(frame: Tensor) -> bytes:
     """A 16-bit frame's FrameLayout."""
-    return 2 * frame.stride(0), 2 * frame.stride(1), DTYPE_CODES[frame.dtype]
+    return _layout(frame.stride(), frame.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _layout(strides: tuple[int, ...], dtype: torch.dtype) -> bytes:
+    return _abi.FRAME_LAYOUT.pack(
+        row_stride=2 * strides[0], pixel_stride=2 * strides[1], dtype=DTYPE_CODES[dtype]
+    )
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def addresses(frames: Frames, length: int) -> list[int]:
-    """A table of ``length`` addresses, zero where there is no frame."""
-    table = [0 if frame is None else frame.data_ptr() for frame in frames]
-    return table + [0] * (length - len(table))
+def addresses(frames: Frames) -> list[int]:
+    """Zero where there is no frame."""
+    return [0 if frame is None else frame.data_ptr() for frame in frames]
 
 
 def launch(
-    name: str,
+    variant: Variant,
     device: torch.device,
     grid: tuple[int, int, int],
-    threads: int,
     params: bytes,
+    *,
+    threads: int | None = None,
     shared_bytes: int = 0,
     cluster: int = 1,
-    pointers: Pointers | None = None,
+    maps: Maps = (),
 ) -> None:
-    """Launches on torch's current stream. The caller has made ``device`` current."""
+    """Launches on torch's current stream. The caller has made ``device`` current.
+
+    A block has all of the variant's threads, unless ``threads`` asks for fewer.
+    """
+    index, threads = device.index, threads or variant.threads
     # torch.cuda.current_stream takes as long as the launch itself.
-    index = device.index
-    stream, function = torch._C._cuda_getCurrentRawStream(index), _loader.function(name, index)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    function = _loader.function(variant.name, index)
     _driver.launch(function, grid, threads, shared_bytes, stream, params, cluster)
     if (tape := recording.tape) is not None:
-        assert pointers is not None, f"{name} cannot be recorded"
-        tape.add(function, grid, threads, shared_bytes, params, cluster, pointers)
+        assert variant.recordable and variant.params, f"{variant.name} cannot be recorded"
+        tape.add(function, grid, threads, shared_bytes, params, cluster, variant.params, maps)

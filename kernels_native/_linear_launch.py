@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import logging
-import struct
 from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
-from . import _driver
+from . import _abi, _driver
+from ._abi import LINEAR_TILE_ROWS, PIECE_COLUMNS
 from ._frames import ceil_div, round_up
 from ._launch import DTYPE_CODES, address, card, launch
-from ._linear_job import ACTIVATIONS, Activation, Layer, Quantized, Residual
-from ._variants import LINEAR_TILE_ROWS, LINEAR_TILES, QUANTIZE_KERNELS, LinearTile
+from ._linear_job import Activation, Layer, Quantized, Residual
+from ._variants import DEQUANTIZE, LINEAR_TILES, QUANTIZE_KERNELS, VARIANTS, LinearTile
 
-_QUANTIZE = struct.Struct("<3Q2q2Q6if4x")
-_DEQUANTIZE = struct.Struct("<2Q2qQ4i")
-_PRODUCT = struct.Struct("<128s128s4Q4q4Q11i52x")
-
-_PIECE_COLUMNS = 64
-_DEQUANTIZE_THREADS = 64
+_ACTIVATIONS = _abi.codes(_abi.ACTIVATIONS)
 #: Rows of the output that the tiles in flight stay within.
 _BAND_ROWS = 2048
 #: How far ahead of its own row a quantizing block has L2 fetch.
 _PREFETCH_BYTES = 2 << 20
 #: The mma kernel reaches a tile's rows by 32-bit offsets.
 _MAX_WEIGHT_STRIDE = 1 << 23
-#: The wgmma kernel's column tables and barriers, and the alignment of its stages.
-_WGMMA_EXTRA_BYTES = 4 * 2048 + 128 + 1024
 
 _TILES = {(tile.backend, tile.is_fp8): tile for tile in LINEAR_TILES}
 
@@ -85,25 +78,25 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
         and _is_aligned(x, 8 * activation.width)
         and address(norm_weight) % 16 == 0
     )
-    params = _QUANTIZE.pack(
-        x.data_ptr(),
-        address(norm_weight),
-        out.codes.data_ptr(),
-        _row_bytes(x),
-        out.codes.stride(0),
-        out.scales.data_ptr(),
-        address(layer.input_scale),
-        rows,
-        columns,
-        DTYPE_CODES[x.dtype],
-        ACTIVATIONS.index(activation.name),
-        layer.group,
-        _PREFETCH_BYTES // (2 * x.shape[1]),
-        activation.eps,
+    params = _abi.QUANTIZE.pack(
+        x=x.data_ptr(),
+        norm_weight=address(norm_weight),
+        out=out.codes.data_ptr(),
+        x_stride=_row_bytes(x),
+        out_stride=out.codes.stride(0),
+        scales=out.scales.data_ptr(),
+        fp8_scale=address(layer.input_scale),
+        rows=rows,
+        columns=columns,
+        dtype=DTYPE_CODES[x.dtype],
+        activation=_ACTIVATIONS[activation.name],
+        group=layer.group,
+        rows_ahead=_PREFETCH_BYTES // (2 * x.shape[1]),
+        eps=activation.eps,
     )
-    name, limit = QUANTIZE_KERNELS[layer.is_fp8, vectorised], 512 if vectorised else 256
-    threads = min(round_up(ceil_div(columns, _PIECE_COLUMNS), 32), limit)
-    launch(name, x.device, (rows, 1, 1), threads, params)
+    variant = VARIANTS[QUANTIZE_KERNELS[layer.is_fp8, vectorised]]
+    threads = min(round_up(ceil_div(columns, PIECE_COLUMNS), 32), variant.threads)
+    launch(variant, x.device, (rows, 1, 1), params, threads=threads)
 
 
 @lru_cache(maxsize=4096)
@@ -145,8 +138,7 @@ def _launch_product(
     cluster = 2 if is_wgmma and rows > LINEAR_TILE_ROWS else 1
     row_tiles = ceil_div(rows, cluster * LINEAR_TILE_ROWS)
     column_tiles = ceil_div(columns, tile.columns)
-    blocks, threads = cluster * row_tiles * column_tiles, 256
-    shared = tile.stages * tile.depth * (LINEAR_TILE_ROWS + tile.columns)
+    blocks = cluster * row_tiles * column_tiles
     maps = b"", b""
     if is_wgmma:
         maps = (
@@ -154,51 +146,52 @@ def _launch_product(
             _matrix_map(weight.data_ptr(), columns, depth, weight.stride(0), tile.columns // 2),
         )
         blocks = min(blocks, card(device.index).multiprocessors // cluster * cluster)
-        threads, shared = 384, shared + _WGMMA_EXTRA_BYTES
-    params = _PRODUCT.pack(
-        *maps,
-        codes.data_ptr(),
-        weight.data_ptr(),
-        out.data_ptr(),
-        address(added),
-        codes.stride(0),
-        weight.stride(0),
-        _row_bytes(out),
-        0 if added is None else _row_bytes(added),
-        x.scales.data_ptr(),
-        layer.scale.data_ptr(),
-        address(layer.bias),
-        address(gate),
-        rows,
-        columns,
-        depth,
-        layer.scale.numel() > 1,
-        DTYPE_CODES[out.dtype],
-        0 if layer.bias is None else DTYPE_CODES[layer.bias.dtype],
-        0 if gate is None else DTYPE_CODES[gate.dtype],
-        row_tiles,
-        column_tiles,
-        _BAND_ROWS // (cluster * LINEAR_TILE_ROWS),
-        cluster,
+    params = _abi.LINEAR.pack(
+        input_map=maps[0],
+        weight_map=maps[1],
+        input=codes.data_ptr(),
+        weight=weight.data_ptr(),
+        out=out.data_ptr(),
+        residual=address(added),
+        input_stride=codes.stride(0),
+        weight_stride=weight.stride(0),
+        out_stride=_row_bytes(out),
+        residual_stride=0 if added is None else _row_bytes(added),
+        row_scales=x.scales.data_ptr(),
+        weight_scales=layer.scale.data_ptr(),
+        bias=address(layer.bias),
+        gate=address(gate),
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        weight_scale_step=layer.scale.numel() > 1,
+        out_dtype=DTYPE_CODES[out.dtype],
+        bias_dtype=0 if layer.bias is None else DTYPE_CODES[layer.bias.dtype],
+        gate_dtype=0 if gate is None else DTYPE_CODES[gate.dtype],
+        row_tiles=row_tiles,
+        column_tiles=column_tiles,
+        band=_BAND_ROWS // (cluster * LINEAR_TILE_ROWS),
+        cluster=cluster,
     )
-    launch(tile.name, device, (blocks, 1, 1), threads, params, shared, cluster)
+    variant = VARIANTS[tile.name]
+    launch(variant, device, (blocks, 1, 1), params, shared_bytes=tile.shared_bytes, cluster=cluster)
 
 
 def dequantize(layer: Layer, out: Tensor) -> None:
     rows, columns = out.shape
     target = out if _is_aligned(out, 8) else _padded_like(out, out.dtype)
-    params = _DEQUANTIZE.pack(
-        layer.weight.data_ptr(),
-        target.data_ptr(),
-        layer.weight.stride(0),
-        _row_bytes(target),
-        layer.scale.data_ptr(),
-        columns,
-        layer.scale.numel() > 1,
-        DTYPE_CODES[out.dtype],
-        layer.group,
+    params = _abi.DEQUANTIZE.pack(
+        weight=layer.weight.data_ptr(),
+        out=target.data_ptr(),
+        weight_stride=layer.weight.stride(0),
+        out_stride=_row_bytes(target),
+        scales=layer.scale.data_ptr(),
+        columns=columns,
+        scale_step=layer.scale.numel() > 1,
+        dtype=DTYPE_CODES[out.dtype],
+        group=layer.group,
     )
-    grid = (rows, ceil_div(columns, _PIECE_COLUMNS * _DEQUANTIZE_THREADS), 1)
-    launch("halo_linear_dequantize", out.device, grid, _DEQUANTIZE_THREADS, params)
+    grid = (rows, ceil_div(columns, PIECE_COLUMNS * DEQUANTIZE.threads), 1)
+    launch(DEQUANTIZE, out.device, grid, params)
     if target is not out:
         out.copy_(target)

@@ -1,6 +1,6 @@
 """The device source as both compilers see it, and the digests that tell when it has changed.
 
-This module imports nothing but the standard library, so the build can load it by path.
+This module imports nothing but the standard library, so the build can load it without torch.
 """
 
 from __future__ import annotations

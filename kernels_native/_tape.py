@@ -1,45 +1,32 @@
 """Records launches, so that a plan's later runs skip the Python that built their parameters.
 
-A tape belongs to one allocation. When that moves, so do the recorded addresses within it: each
-launcher says which words of its parameters they are. Any other address is played as it was.
+A tape belongs to one allocation. When that moves, so do the recorded addresses within it: the
+fields that _abi.py declares as POINTER, and tensor maps. Any other address is played as it was.
 """
 
 from __future__ import annotations
 
-import re
-import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from . import _driver
+from ._params import Struct
 
 tensor_map = lru_cache(maxsize=1024)(_driver.tensor_map)
 
-
-class Pointers(NamedTuple):
-    """Where a launch's parameters hold addresses."""
-
-    words: numpy.ndarray
-    #: The word at which each tensor map starts, and the arguments that made it.
-    maps: tuple[tuple[int, tuple[Any, ...]], ...] = ()
+#: For each tensor map in a launch's parameters: its offset, and the arguments that made it.
+Maps = Sequence[tuple[int, tuple[Any, ...]]]
 
 
-def pointers_in(layout: str) -> Pointers:
-    """For a little-endian struct format in which every Q is an address."""
-    words: list[int] = []
-    offset = 0
-    for count, code in re.findall(r"(\d*)([a-zA-Z])", layout):
-        size = struct.calcsize(f"<{count}{code}")
-        if code == "Q":
-            words += range(offset // 8, (offset + size) // 8)
-        offset += size
-    return Pointers(numpy.array(words, dtype=numpy.int64))
+@cache
+def _pointer_words(layout: Struct) -> numpy.ndarray:
+    return numpy.array(layout.pointer_offsets, dtype=numpy.int64) // 8
 
 
 class _Launch(NamedTuple):
@@ -85,14 +72,15 @@ class Tape:
         shared_bytes: int,
         params: bytes,
         cluster: int,
-        pointers: Pointers,
+        layout: Struct,
+        maps: Maps,
     ) -> None:
         start = len(self._params)
         self._params += params
-        self._words.append(pointers.words + start // 8)
-        for word, arguments in pointers.maps:
+        self._words.append(_pointer_words(layout) + start // 8)
+        for offset, arguments in maps:
             key = (arguments[0] - self._base, *arguments[1:])
-            self._maps.setdefault(key, []).append(start + 8 * word)
+            self._maps.setdefault(key, []).append(start + offset)
         place = slice(start, start + len(params))
         self._current.append(_Launch(function, grid, threads, shared_bytes, place, cluster))
 

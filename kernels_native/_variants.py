@@ -1,11 +1,18 @@
 """The one table of compiled kernels, read by both the nvcc build and the NVRTC route.
 
-This module imports nothing but the standard library, so the build can load it by path.
+This module needs only the standard library, so the build can load it without torch.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from . import _abi
+from ._abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
+from ._abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
+from ._params import Struct, checks
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,14 @@ class Variant:
     min_capability: int
     #: Uses instructions of exactly ``min_capability`` (sm_90a), so it runs on no later card.
     architecture_specific: bool = False
+    #: What its launcher packs. The unit compiles only if the header agrees with this and the rest.
+    params: Struct | None = None
+    #: The most threads in a block.
+    threads: int = 0
+    #: The values that its launcher assumes for C++ expressions, in which ``Kernel`` is its type.
+    constants: dict[str, int] = field(default_factory=dict, compare=False)
+    #: Whether a tape may hold its launches.
+    recordable: bool = False
 
     def runs_on(self, capability: int) -> bool:
         if self.architecture_specific:
@@ -31,7 +46,26 @@ class Variant:
 
     def source(self) -> str:
         """The whole translation unit."""
-        return f'#include "{self.header}"\nHALO_KERNEL({self.name}, {self.kernel})\n'
+        unit = f'#include "{self.header}"\nHALO_KERNEL({self.name}, {self.kernel})\n'
+        if self.params is None:
+            return unit
+        constants = {
+            f"PacksAs<Kernel::Params, {self.params.c_type}>::value": 1,
+            "Kernel::kThreads": self.threads,
+            **_enumerators(_abi.DTYPES),
+            **self.constants,
+        }
+        lines = ["using namespace halo;", f"using Kernel = {self.kernel};"]
+        body = "".join(f"  {line}\n" for line in lines + checks(self.params, constants))
+        return f'{unit}#include "abi_checks.cuh"\nHALO_DEVICE void {self.name}_abi() {{\n{body}}}\n'
+
+
+def _enumerators(enumeration: dict[str, str]) -> dict[str, int]:
+    return {name: code for code, name in enumerate(enumeration.values())}
+
+
+#: Two consumer warpgroups and the producer's (csrc/pipeline_sm90.cuh).
+_WGMMA_THREADS = 384
 
 
 @dataclass(frozen=True)
@@ -51,8 +85,6 @@ class ConvTile:
         suffix = "_half" if self.half_accumulate else ""
         return f"halo_conv_{self.backend}_n{self.channels}_r{self.rows}_f{self.frames}{suffix}"
 
-
-CONV_TILE_COLUMNS = 16
 
 CONV_TILES = (
     ConvTile("wgmma", 32, 16, 1),
@@ -74,20 +106,110 @@ CONV_TILES = (
 
 def _conv_variant(tile: ConvTile) -> Variant:
     shape = f"{tile.channels}, {tile.rows}, {tile.frames}"
+    constants = {
+        "kChunk": _abi.CONV_CHUNK,
+        "kTileColumns": CONV_TILE_COLUMNS,
+        "kTileWarps": _abi.CONV_TILE_WARPS,
+        "kBoxColumns": _abi.CONV_BOX_COLUMNS,
+    }
+    make = partial(Variant, tile.name, params=_abi.CONV, constants=constants, recordable=True)
     if tile.backend == "wgmma":
+        constants["Kernel::kMaxStages"] = _abi.CONV_WGMMA_MAX_STAGES
+        constants["Kernel::kBytesBeforeStages"] = _abi.CONV_WGMMA_BYTES_BEFORE_STAGES
         kernel = f"halo::ConvWgmma<{shape}>"
-        return Variant(tile.name, "conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True)
+        return make("conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True, threads=_WGMMA_THREADS)
     kernel = f"halo::ConvMma<{shape}, {str(tile.half_accumulate).lower()}>"
-    return Variant(tile.name, "conv_mma", "conv/sm80_mma.cuh", kernel, 80)
+    return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=256)
 
+
+CONV_PACK = Variant(
+    "halo_conv_pack",
+    "conv_pack",
+    "conv/pack.cuh",
+    "halo::ConvPack",
+    80,
+    params=_abi.PACK,
+    threads=256,
+    constants={"kChunk": _abi.CONV_CHUNK, "kAffineRows": _abi.CONV_AFFINE_ROWS},
+    recordable=True,
+)
 
 #: By the head's channels. The queries of a wider one would leave its keys no shared memory.
 ATTENTION_KERNELS = {channels: f"halo_attention_c{channels}" for channels in (384, 512)}
 
 
 def _attention_variant(channels: int) -> Variant:
-    name, kernel = ATTENTION_KERNELS[channels], f"halo::AttentionWgmma<{channels}>"
-    return Variant(name, "attention", "attention/sm90_wgmma.cuh", kernel, 90, True)
+    return Variant(
+        ATTENTION_KERNELS[channels],
+        "attention",
+        "attention/sm90_wgmma.cuh",
+        f"halo::AttentionWgmma<{channels}>",
+        90,
+        architecture_specific=True,
+        params=_abi.ATTENTION,
+        threads=_WGMMA_THREADS,
+        constants={
+            "Kernel::kQueries": _abi.ATTENTION_QUERIES,
+            "Kernel::kKeys": _abi.ATTENTION_KEYS,
+            "Kernel::kChunk": _abi.ATTENTION_CHUNK,
+            "Kernel::kCluster": _abi.ATTENTION_CLUSTER,
+            "Kernel::kSharedBytes": _abi.ATTENTION_SHARED_BYTES,
+        },
+    )
+
+
+def _norm_variant(name: str, header: str, kernel: str, **rest: Any) -> Variant:
+    name, header = f"halo_norm_{name}", f"norm/{header}.cuh"
+    return Variant(name, "norm", header, f"halo::{kernel}", 75, recordable=True, **rest)
+
+
+#: By Winograd's m.
+NORMS = {
+    m: _norm_variant(
+        f"f{m}",
+        "apply",
+        f"Norm<{m}>",
+        params=_abi.NORM,
+        threads=256,
+        constants={
+            "Kernel::kItems": m + 2 if m > 1 else _abi.NORM_PIXELS_PER_THREAD,
+            **_enumerators(_abi.NORM_KINDS),
+            **_enumerators(_abi.BORDERS),
+        },
+    )
+    for m in (1, 2, 4)
+}
+MODULATE = _norm_variant(
+    "modulate",
+    "modulate",
+    "Modulate",
+    params=_abi.MODULATE,
+    threads=256,
+    constants={"Kernel::kRows": _abi.MODULATE_ROWS},
+)
+STATS_PARTIAL = _norm_variant(
+    "stats_partial", "stats", "StatsPartial", params=_abi.STATS_PARTIAL, threads=256
+)
+STATS_FINISH = _norm_variant(
+    "stats_finish", "stats", "StatsFinish", params=_abi.STATS_FINISH, threads=1024
+)
+
+
+def _frame_io_variant(name: str, **rest: Any) -> Variant:
+    header, kernel = f"frame_io/{name}.cuh", f"halo::{name.title()}"
+    return Variant(f"halo_frame_io_{name}", "frame_io", header, kernel, 75, threads=256, **rest)
+
+
+INGEST = _frame_io_variant(
+    "ingest", params=_abi.INGEST, constants={"Kernel::kRows": _abi.INGEST_ROWS}
+)
+COPY = _frame_io_variant(
+    "copy",
+    params=_abi.COPY,
+    constants={"Kernel::kBlockBytes": _abi.COPY_BLOCK_BYTES},
+    recordable=True,
+)
+EMIT = _frame_io_variant("emit", params=_abi.EMIT)
 
 
 @dataclass(frozen=True)
@@ -104,8 +226,11 @@ class LinearTile:
     def name(self) -> str:
         return f"halo_linear_{self.backend}_{'fp8' if self.is_fp8 else 'int8'}"
 
+    @property
+    def shared_bytes(self) -> int:
+        extra = _abi.LINEAR_WGMMA_EXTRA_BYTES if self.backend == "wgmma" else 0
+        return extra + self.stages * self.depth * (LINEAR_TILE_ROWS + self.columns)
 
-LINEAR_TILE_ROWS = 128
 
 LINEAR_TILES = (
     LinearTile("wgmma", False, 256, 128, 4),
@@ -117,12 +242,13 @@ LINEAR_TILES = (
 
 def _linear_variant(tile: LinearTile) -> Variant:
     shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
+    constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
+    make = partial(Variant, tile.name, params=_abi.LINEAR, constants=constants)
     if tile.backend == "wgmma":
-        kernel = f"halo::LinearWgmma<{shape}>"
-        return Variant(tile.name, "linear_wgmma", "linear/sm90_wgmma.cuh", kernel, 90, True)
+        header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
+        return make("linear_wgmma", header, kernel, 90, True, threads=_WGMMA_THREADS)
     family, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
-    kernel = f"halo::LinearMma<{shape}>"
-    return Variant(tile.name, family, "linear/sm80_mma.cuh", kernel, capability)
+    return make(family, "linear/sm80_mma.cuh", f"halo::LinearMma<{shape}>", capability, threads=256)
 
 
 #: By whether the codes are fp8, and whether the rows are 16-bit and aligned.
@@ -136,35 +262,45 @@ QUANTIZE_KERNELS = {
 
 def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
     family, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
-    kernel = f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>"
-    name = QUANTIZE_KERNELS[is_fp8, vectorised]
-    return Variant(name, family, "linear/quantize.cuh", kernel, capability)
+    return Variant(
+        QUANTIZE_KERNELS[is_fp8, vectorised],
+        family,
+        "linear/quantize.cuh",
+        f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>",
+        capability,
+        params=_abi.QUANTIZE,
+        threads=512 if vectorised else 256,
+        constants={"RowPiece::kColumns": _abi.PIECE_COLUMNS, **_enumerators(_abi.ACTIVATIONS)},
+    )
 
+
+DEQUANTIZE = Variant(
+    "halo_linear_dequantize",
+    "linear_passes",
+    "linear/quantize.cuh",
+    "halo::LinearDequantize",
+    80,
+    params=_abi.DEQUANTIZE,
+    threads=64,
+    constants={"RowPiece::kColumns": _abi.PIECE_COLUMNS},
+)
 
 VARIANTS: dict[str, Variant] = {
     variant.name: variant
     for variant in (
         *map(_conv_variant, CONV_TILES),
-        Variant("halo_conv_pack", "conv_pack", "conv/pack.cuh", "halo::ConvPack", 80),
+        CONV_PACK,
         *map(_attention_variant, ATTENTION_KERNELS),
-        Variant("halo_norm_f1", "norm", "norm/apply.cuh", "halo::Norm<1>", 75),
-        Variant("halo_norm_f2", "norm", "norm/apply.cuh", "halo::Norm<2>", 75),
-        Variant("halo_norm_f4", "norm", "norm/apply.cuh", "halo::Norm<4>", 75),
-        Variant("halo_norm_modulate", "norm", "norm/modulate.cuh", "halo::Modulate", 75),
-        Variant("halo_norm_stats_partial", "norm", "norm/stats.cuh", "halo::StatsPartial", 75),
-        Variant("halo_norm_stats_finish", "norm", "norm/stats.cuh", "halo::StatsFinish", 75),
-        Variant("halo_frame_io_ingest", "frame_io", "frame_io/ingest.cuh", "halo::Ingest", 75),
-        Variant("halo_frame_io_copy", "frame_io", "frame_io/copy.cuh", "halo::Copy", 75),
-        Variant("halo_frame_io_emit", "frame_io", "frame_io/emit.cuh", "halo::Emit", 75),
+        *NORMS.values(),
+        MODULATE,
+        STATS_PARTIAL,
+        STATS_FINISH,
+        INGEST,
+        COPY,
+        EMIT,
         *map(_linear_variant, LINEAR_TILES),
         *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
-        Variant(
-            "halo_linear_dequantize",
-            "linear_passes",
-            "linear/quantize.cuh",
-            "halo::LinearDequantize",
-            80,
-        ),
+        DEQUANTIZE,
     )
 }
 

@@ -26,7 +26,7 @@ using u64 = unsigned long long;
 
 constexpr u32 kFullWarp = 0xffffffffu;
 
-// Element types, as _launch.py numbers them.
+// Element types.
 enum DType : i32 { kHalf = 0, kBFloat = 1, kFloat = 2 };
 
 // Eight 16-bit channels: the unit of every global load and store.

@@ -19,7 +19,6 @@ struct AttentionParams {
   i32 queries, keys, dtype;
   float log2_scale;
 };
-static_assert(sizeof(AttentionParams) == 1088, "_attention_launch.py packs this layout");
 
 template <int kChannels>
 struct AttentionWgmma {
@@ -37,8 +36,9 @@ struct AttentionWgmma {
   // Shared memory: the barriers, then the queries, then the stages.
   static constexpr int kBarrierBytes = 256;
   static constexpr int kSharedBytes =
-      kBarrierBytes + kStageAlignment + kChunks * kQueryBytes + kStages * kStageBytes;
+      2 * kStageAlignment + kChunks * kQueryBytes + kStages * kStageBytes;
   static_assert((kStages + 1) * Ring::kBarrierBytes <= kBarrierBytes);
+  static_assert(kBarrierBytes <= kStageAlignment);
 
   struct Pipeline {
     Ring ring;

@@ -9,6 +9,11 @@
 
 namespace halo {
 
+struct PackTap {
+  i32 offset;                      // in elements
+  u32 packed_offset, chunk_pitch;  // in bytes
+};
+
 struct PackSource {
   u64 weights;
   i64 out_stride, in_stride, slice_stride;  // in elements
@@ -17,10 +22,7 @@ struct PackSource {
   i32 taps;
   i32 slices, packed_slices;
   u32 slice_pitch;
-  struct Tap {
-    i32 from;  // in elements
-    u32 to, chunk_pitch;
-  } tap[9];
+  PackTap tap[9];
 };
 
 struct PackParams {
@@ -32,7 +34,6 @@ struct PackParams {
   i32 transformed;
   float transform[6][3];
 };
-static_assert(sizeof(PackParams) == 456, "_conv_pack.py packs this layout");
 
 struct ConvPack {
   using Params = PackParams;
@@ -41,7 +42,7 @@ struct ConvPack {
   HALO_DEVICE static float read(const PackSource& s, int in_channel, int slice, int tap) {
     return load_element(s.weights,
                         blockIdx.x * s.out_stride + in_channel * s.in_stride +
-                            slice * s.slice_stride + s.tap[tap].from,
+                            slice * s.slice_stride + s.tap[tap].offset,
                         s.dtype);
   }
 
@@ -68,7 +69,7 @@ struct ConvPack {
     const int exponent = real ? min(max(__float_as_int(largest_weight(p)) >> 23, 27), 227) : 122;
     const float scale = __int_as_float((249 - exponent) << 23);
 
-    if (threadIdx.x < 5) {
+    if (threadIdx.x < kAffineRows) {
       const int row = int(threadIdx.x) - 1;
       float value = row < 0 ? __int_as_float((exponent + 5) << 23) : 0;
       if (real && row >= 0 && row < p.bias_rows)
@@ -93,7 +94,7 @@ struct ConvPack {
             values[slice][i] = exists ? scale * read(s, 8 * octet + i, slice, tap) : 0;
           }
         }
-        const u64 to = tile + s.tap[tap].to + octet / 4 * s.tap[tap].chunk_pitch +
+        const u64 to = tile + s.tap[tap].packed_offset + octet / 4 * s.tap[tap].chunk_pitch +
                        octet % 4 * 16 * p.tile_channels;
         for (int slice = 0; slice < s.packed_slices; ++slice) {
           float mixed[8];

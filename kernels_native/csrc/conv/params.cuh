@@ -11,7 +11,6 @@
 //
 // Frames are [H, W, C] with contiguous channels. Weights are packed as their shared-memory image,
 // [channel tile][32-channel chunk][tap column][tap row][8-channel group][output channel][8].
-// _conv_launch.py mirrors these structs.
 #pragma once
 #include "common.cuh"
 
@@ -20,6 +19,8 @@ namespace halo {
 constexpr int kChunk = 32;  // input channels a pipeline stage
 constexpr int kChunkBytes = 2 * kChunk;
 constexpr int kTileColumns = 16;
+constexpr int kTileWarps = 8;  // that share a tile, each with a slot of partial statistics
+constexpr int kAffineRows = 5;  // of ConvJob::affine
 constexpr int kBoxColumns = kTileColumns + 2;  // a tile's pixels and their border
 constexpr int kBoxRowBytes = kBoxColumns * kChunkBytes;
 
@@ -66,8 +67,6 @@ struct ConvParams {
   ConvJob jobs[16];
   ConvSegment segments[62];
 };
-static_assert(sizeof(ConvSource) == 48 && sizeof(ConvSegment) == 24 && sizeof(ConvJob) == 128);
-static_assert(sizeof(ConvParams) == 4032, "_conv_launch.py packs this layout");
 
 // Channel tiles vary fastest, then jobs: blocks that run together share their pixels in L2.
 struct ConvTile {

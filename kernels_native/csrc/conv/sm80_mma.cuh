@@ -114,7 +114,7 @@ struct ConvMma {
     auto epilogue = [&] {
       const int thread = fresh_thread_index(), warp = thread / 32;
       return Epilogue{thread, tile.y + warp * kWarpRows, tile.x + thread % 32 / 4,
-                      tile.channel_tile * kChannels, tile.pixel_tile * 8 + warp};
+                      tile.channel_tile * kChannels, tile.pixel_tile * kTileWarps + warp};
     };
     const int last = job.phase_begin[phase_count(kWinogradM)];
     const u32 base = shared_address(shared);

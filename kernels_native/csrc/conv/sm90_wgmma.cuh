@@ -25,7 +25,8 @@ struct ConvWgmma {
 
   // Shared memory: the barriers of both rings, then the stages of both. The launcher sizes those.
   static constexpr int kRingBarrierBytes = kMaxStages * Ring::kBarrierBytes;
-  static constexpr int kBytesBeforeStages = 2 * kRingBarrierBytes + kStageAlignment;  // at most
+  static constexpr int kBytesBeforeStages = 2048;
+  static_assert(2 * kRingBarrierBytes + kStageAlignment <= kBytesBeforeStages);
 
   struct Pipeline {
     Ring pixels, weights;
@@ -127,7 +128,7 @@ struct ConvWgmma {
     auto epilogue = [&] {
       const int thread = fresh_thread_index(), warp = thread / 32;
       return Epilogue{thread, tile.y + warp % 4 * 2, tile.x + warp / 4 * 8 + thread % 32 / 4,
-                      tile.channel_tile * kChannels, tile.pixel_tile * 8 + warp};
+                      tile.channel_tile * kChannels, tile.pixel_tile * kTileWarps + warp};
     };
     auto accumulate = [&](auto kinds, int phase, Sum& sum) {
       if (phase == kWinogradM - 1) {

@@ -15,10 +15,9 @@ struct EmitParams {
   i32 height, width;
   i32 frame_taps, column_taps;  // input channels are ordered (frame tap, column tap, channel)
   float scale, offset, low, high;
-  u64 in[16][3];  // zero for a frame of zeros
-  u64 out[16];
+  u64 inputs[16][3];  // zero for a frame of zeros
+  u64 outputs[16];
 };
-static_assert(sizeof(EmitParams) == 608, "_ends_launch.py packs this layout");
 
 // A thread makes one value.
 struct Emit {
@@ -34,7 +33,7 @@ struct Emit {
     float terms[9] = {};
     HALO_UNROLL for (int tap = 0; tap < 9; ++tap) {
       const int dt = tap / 3, dx = tap % 3, from = x + dx - p.column_taps / 2;
-      const u64 frame = p.in[blockIdx.z][dt];
+      const u64 frame = p.inputs[blockIdx.z][dt];
       if (frame && dx < p.column_taps && u32(from) < u32(p.width))
         terms[tap] =
             load_element(frame + p.in_layout.offset(y, from),
@@ -48,9 +47,9 @@ struct Emit {
 
     const i64 to = p.out_layout.index(y, x, channel);
     if (p.out_layout.dtype == kFloat)
-      reinterpret_cast<float*>(p.out[blockIdx.z])[to] = value;
+      reinterpret_cast<float*>(p.outputs[blockIdx.z])[to] = value;
     else
-      reinterpret_cast<u16*>(p.out[blockIdx.z])[to] =
+      reinterpret_cast<u16*>(p.outputs[blockIdx.z])[to] =
           p.out_layout.dtype == kBFloat ? pack_pair<true>(value, 0) : pack_pair<false>(value, 0);
   }
 };

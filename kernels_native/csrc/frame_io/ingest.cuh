@@ -14,10 +14,9 @@ struct IngestParams {
   i32 in_height, top;  // output row 0 lies on input row `top`
   i32 taps;  // 1, or 3 for channels ordered (tap row, tap column, channel) with a zero border
   float scale, offset;
-  u64 in[16];
-  u64 out[16];
+  u64 inputs[16];
+  u64 outputs[16];
 };
-static_assert(sizeof(IngestParams) == 336, "_ends_launch.py packs this layout");
 
 // A thread makes the same vector of a pixel in kRows rows.
 struct Ingest {
@@ -43,10 +42,10 @@ struct Ingest {
       HALO_UNROLL for (int i = 0; i < 8; ++i) {
         const bool real = rows[i] != -2 && u32(p.top + y + rows[i]) < u32(p.in_height);
         const i64 from = real ? sources[i] + y * p.in_layout.row_stride : 0;
-        const float value = load_element(p.in[blockIdx.z], from, p.in_layout.dtype);
+        const float value = load_element(p.inputs[blockIdx.z], from, p.in_layout.dtype);
         values[i] = real ? fmaf(value, p.scale, p.offset) : 0;
       }
-      store_vector(p.out[blockIdx.z] + p.out_layout.offset(y, x) + 2 * first,
+      store_vector(p.outputs[blockIdx.z] + p.out_layout.offset(y, x) + 2 * first,
                    pack(values, p.out_layout.dtype), true);
     }
   }

@@ -18,7 +18,8 @@ HALO_DEVICE void hadamard4(float& a, float& b, float& c, float& d) {
 }
 
 struct RowPiece {
-  float value[4][16];
+  static constexpr int kColumns = 64;
+  float value[4][kColumns / 4];
 
   // The column of value[0][0] in a row's `index`th piece. Runs are 64 columns apart.
   HALO_DEVICE static int first_column(int index) { return index / 4 * 256 + index % 4 * 16; }
@@ -68,7 +69,7 @@ HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
   return pack_e4m3(v[0] * multiplier, v[1] * multiplier, v[2] * multiplier, v[3] * multiplier);
 }
 
-// As _linear_job.py numbers them. kRowNorm is an RMS norm over the row.
+// kRowNorm is an RMS norm over the row.
 enum Activation : i32 { kNoActivation = 0, kGelu = 1, kSwiGlu = 2, kRowNorm = 3 };
 
 struct QuantizeParams {
@@ -159,7 +160,7 @@ struct LinearQuantize {
     }
 
     // Up the row to find its peak, then back down to round it: the last sweep serves both.
-    const int last = (p.columns - 1) / (64 * blockDim.x);
+    const int last = (p.columns - 1) / (RowPiece::kColumns * blockDim.x);
     float peak = 0, squares = 0, multiplier = 0;
     HALO_NO_UNROLL for (int step = -last; step <= last; ++step) {
       const int first = RowPiece::first_column((last - abs(step)) * blockDim.x + threadIdx.x);

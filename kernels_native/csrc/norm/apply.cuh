@@ -24,11 +24,10 @@ struct NormParams {
   float eps;    // added to the mean square
   float floor;  // the least that the root mean square counts as
   float transform[6][6];  // with zeros in the columns of frames of zeros
-  u64 in[48];  // zero for a frame of zeros
-  u64 out[48];
+  u64 inputs[48];  // zero for a frame of zeros
+  u64 outputs[48];
   u64 stats[48];  // fp32 [groups][mean, 1 / deviation]
 };
-static_assert(sizeof(NormParams) == 1400, "_norm_launch.py packs this layout");
 
 // x / (1 + 2^(x * slope + offset)): SiLU, or with a slope of 0 and an offset of minus infinity, x.
 HALO_DEVICE float activate(float x, float slope, float offset) {
@@ -122,7 +121,7 @@ struct Norm {
     bool real[kItems];  // padding applies after the norm, so a zero must stay a zero
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
       const int x = source_of(column_of(item) - p.left, p.width, p.border);
-      const u64 frame = p.in[frame_of(item)];
+      const u64 frame = p.inputs[frame_of(item)];
       real[item] = (kWinogradM > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
       vectors[item] =
           load_vector(frame + (p.in_layout.offset(y, x) + 2 * channel), real[item] && frame);
@@ -174,7 +173,7 @@ struct Norm {
     }
 
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
-      const u64 frame = p.out[frame_of(item)];
+      const u64 frame = p.outputs[frame_of(item)];
       const u64 to = frame + (p.out_layout.offset(blockIdx.y, column_of(item)) + 2 * channel);
       store_vector(to, vectors[item], frame && real[item]);
       store_vector(to, Vector{}, frame && !real[item] && column_of(item) < p.out_width);

@@ -9,11 +9,9 @@ struct ModulateParams {
   i32 height, width, channels;
   i32 side;  // of the square that one coarse pixel covers
   i32 top;   // rows of the first coarse row that lie above the frames
-  i32 unused;
   u64 frames[48];
   u64 by[48];  // a pixel's scales, then its shifts
 };
-static_assert(sizeof(ModulateParams) == 824, "_norm_launch.py packs this layout");
 
 struct Modulate {
   using Params = ModulateParams;

@@ -14,10 +14,9 @@ struct StatsPartialParams {
   i32 unit;   // channels a unit: 1 or 4
   i32 pitch;  // slots a unit; this launch fills two a block
   i32 rows;   // rows a block
-  u64 in[48];
+  u64 inputs[48];
   u64 partials[48];
 };
-static_assert(sizeof(StatsPartialParams) == 808, "_norm_launch.py packs this layout");
 
 struct StatsPartial {
   using Params = StatsPartialParams;
@@ -29,7 +28,7 @@ struct StatsPartial {
     const int pixel = threadIdx.x / lanes, lane = threadIdx.x - pixel * lanes;
     const int x = blockIdx.x * pixels + pixel, top = blockIdx.y * p.rows;
     const int bottom = x < p.width ? min(top + p.rows, p.height) : top;
-    const u64 column = p.in[blockIdx.z] + p.layout.offset(0, x) + 16 * lane;
+    const u64 column = p.inputs[blockIdx.z] + p.layout.offset(0, x) + 16 * lane;
 
     // Squares of 16-bit values near a large mean would all round the same way, so a thread sums
     // differences from its first value.
@@ -79,7 +78,6 @@ struct StatsFinishParams {
   u64 partials[48];
   u64 stats[48];  // fp32 [groups][mean, 1 / deviation]
 };
-static_assert(sizeof(StatsFinishParams) == 784, "_norm_launch.py packs this layout");
 
 // One block a group and frame.
 struct StatsFinish {
