@@ -11,6 +11,8 @@ from typing import NamedTuple
 ALL = (75, 80, 86, 89, 90, 100, 120)
 #: Not 75, which would leave out the tensor-core kernels and their bf16.
 FALLBACK = 80
+#: Their machine code is theirs alone, so none of them stands in for another card.
+TEGRA = (72, 87, 88, 101, 110)
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
@@ -85,7 +87,11 @@ def resolve(
 
     present = cards()
     # A card newer than this nvcc runs the PTX of the newest architecture below it.
-    usable = {max(c for c in known if c <= card) for card in present if card >= min(known)}
+    usable = {
+        max(c for c in known if c == card or (c < card and c not in TEGRA))
+        for card in present
+        if card >= min(known)
+    }
     if usable:
         names = ", ".join(f"sm_{card}" for card in present)
         return Resolved(sorted(usable), f"the driver reports {names}")

@@ -155,7 +155,8 @@ def _addressing(frame: Tensor, starts: list[int]) -> tuple[int, int, int]:
 def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[bytes]) -> bytes:
     """Appends the job's segments, phase by phase in the order that run_job takes them."""
     shape, weights = job.filter.shape, job.filter.data.data_ptr()
-    where = packed_layout(shape)
+    where, dtype = packed_layout(shape), DTYPE_CODES[shape.dtype]
+    top, left = job.padding
 
     def add_slice(index: int) -> None:
         frame = job.inputs[index]
@@ -167,12 +168,12 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
                     weights=weights + index * where.slice_pitch + offset,
                     tile_pitch=where.tile_pitch,
                     frame=(frame.data_ptr() - sources[0].base) >> sources[0].shift,
-                    y=plane.first_row - job.padding[0],
-                    x=plane.first_column - job.padding[1],
+                    y=plane.first_row - top,
+                    x=plane.first_column - left,
                     rows=plane.rows,
                     columns=plane.columns,
                     source=0,
-                    dtype=DTYPE_CODES[shape.dtype],
+                    dtype=dtype,
                     chunks=where.chunks,
                 )
             )

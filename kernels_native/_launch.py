@@ -23,9 +23,8 @@ class Card(NamedTuple):
 
 
 @cache
-def card(device_index: int) -> Card:
-    found = torch.cuda.get_device_properties(device_index)
-    return Card(found.name, 10 * found.major + found.minor, found.multi_processor_count)
+def card(device_index: int) -> _driver.Card:
+    return _driver.card(device_index)
 
 
 def layout(frame: Tensor) -> bytes:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from ._abi import LINEAR_TILE_ROWS, PIECE_COLUMNS
 from ._frames import ceil_div, round_up
 from ._launch import DTYPE_CODES, address, card, launch
 from ._linear_job import Activation, Layer, Quantized, Residual
+from ._log import warn_once
 from ._variants import DEQUANTIZE, LINEAR_TILES, QUANTIZE_KERNELS, VARIANTS, LinearTile
 
 _ACTIVATIONS = _abi.codes(_abi.ACTIVATIONS)
@@ -30,9 +30,8 @@ def tile_for(backend: str, is_fp8: bool) -> LinearTile:
     return _TILES[backend, is_fp8]
 
 
-@cache
 def _announce_copy(what: str) -> None:
-    logging.getLogger(__name__).warning("Halo: a linear layer copies %s.", what)
+    warn_once(f"a linear layer copies {what}")
 
 
 def _row_bytes(matrix: Tensor) -> int:

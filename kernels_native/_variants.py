@@ -6,7 +6,7 @@ This module needs only the standard library, so the build can load it without to
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from . import _abi
@@ -80,7 +80,7 @@ class ConvTile:
     frames: int
     half_accumulate: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         suffix = "_half" if self.half_accumulate else ""
         return f"halo_conv_{self.backend}_n{self.channels}_r{self.rows}_f{self.frames}{suffix}"
@@ -222,11 +222,11 @@ class LinearTile:
     depth: int
     stages: int
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"halo_linear_{self.backend}_{'fp8' if self.is_fp8 else 'int8'}"
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         extra = _abi.LINEAR_WGMMA_EXTRA_BYTES if self.backend == "wgmma" else 0
         return extra + self.stages * self.depth * (LINEAR_TILE_ROWS + self.columns)

@@ -77,7 +77,7 @@ MISTAKES = {
     "swapped": ("norm/modulate.cuh", "i32 height, width", "i32 width, height", "::height is i32"),
     "shifted": ("norm/modulate.cuh", "i32 side;", "i32 first, side;", "::side is i32 at 44"),
     "retyped": ("norm/modulate.cuh", "i32 side;", "u32 side;", "::side is i32"),
-    "in the padding": ("norm/modulate.cuh", "i32 top;", "i32 top, left;", "too few identifiers"),
+    "in the padding": ("norm/modulate.cuh", "i32 top;", "i32 top, left;", "binding names"),
     "shorter": ("norm/modulate.cuh", "by[48]", "by[47]", "::by is u64[48]"),
     "nested": ("common.cuh", "i32 pixel_stride;\n  i32 dtype", "i32 dtype, pixel_stride", "::dtype"),
     "threads": ("norm/modulate.cuh", "kThreads = 256", "kThreads = 128", "kThreads is 256"),

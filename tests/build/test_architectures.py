@@ -6,7 +6,7 @@ import re
 import architectures
 import pytest
 
-from comfy_halo.kernels_native import _built, _sources
+from comfy_halo.kernels_native import _built, _driver, _sources
 from comfy_halo.kernels_native._variants import QUANTIZE_KERNELS, VARIANTS
 
 CUDA_13 = [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
@@ -58,6 +58,13 @@ def test_precedence():
 
 def test_cards_that_nvcc_does_not_know():
     assert resolve(cards=[120, 61, 86, 86], known=CUDA_12_4).capabilities == [86, 90]
+
+
+def test_a_tegra_target_is_built_only_for_that_chip():
+    cuda_12_8 = [*CUDA_12_4, 100, 101, 120]
+    assert resolve(cards=[103], known=cuda_12_8).capabilities == [100]
+    assert resolve(cards=[101, 87], known=cuda_12_8).capabilities == [87, 101]
+    assert architectures.TEGRA == _driver.TEGRA_CAPABILITIES
 
 
 @pytest.mark.parametrize(("cards", "why"), [([], "no driver"), ([61], "no card here is sm_75")])

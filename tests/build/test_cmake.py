@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, needs_nvcc]
 TOY_TABLE = """
 VARIANTS = {
     "toy_turing": Variant("toy_turing", "plain", "turing.cuh", "Fill<1>", 75),
-    "toy_ampere": Variant("toy_ampere", "plain", "ampere.cuh", "Fill<2>", 80),
+    "toy_ampere": Variant("toy_ampere", "plain", "toy/ampere.cuh", "Fill<2>", 80),
     "toy_hopper": Variant("toy_hopper", "exact", "hopper.cuh", "Fill<3>", 90, True),
 }
 FAMILIES = ("plain", "exact")
@@ -33,7 +33,8 @@ def toy_checkout(folder):
     copy_checkout(folder)
     with (folder / "kernels_native/_variants.py").open("a") as table:
         table.write(TOY_TABLE)
-    for name in ("turing", "ampere", "hopper"):
+    (folder / "kernels_native/csrc/toy").mkdir()
+    for name in ("turing", "toy/ampere", "hopper"):
         (folder / f"kernels_native/csrc/{name}.cuh").write_text(TOY_HEADER)
     return folder
 
@@ -116,7 +117,8 @@ def test_a_second_checkout_comes_from_the_cache(built, tmp_path_factory):
 def test_an_edit_recompiles_only_its_unit(built):
     before = describe(built)[3]
     assert build(built) == []
-    (built / "kernels_native/csrc/ampere.cuh").write_text(TOY_HEADER.replace("= kValue", "= 7"))
+    header = built / "kernels_native/csrc/toy/ampere.cuh"
+    header.write_text(TOY_HEADER.replace("= kValue", "= 7"))
     assert build(built) == ["toy_ampere.cu"]
     after = describe(built)[3]
     assert [name for name in after if after[name] != before[name]] == ["toy_ampere"]
@@ -140,6 +142,11 @@ def test_the_inventory_of_a_slim_makefile_build(checkout, tmp_path):
 
     configure(checkout, tmp_path, "-DHALO_WITH_EXACT=ON", "-DHALO_COMPUTE_CAPS=86")
     assert "halo_exact is not configured: it runs on none" in inventory(tmp_path)
+
+
+def test_the_frame_io_option_has_another_name(checkout, tmp_path):
+    configure(checkout, tmp_path / "build", "-DHALO_WITH_ENDS=OFF", **without_nvcc(tmp_path))
+    assert "HALO_WITH_FRAME_IO:BOOL=OFF" in (tmp_path / "build/CMakeCache.txt").read_text()
 
 
 def test_the_inventory_needs_a_build(tmp_path):
