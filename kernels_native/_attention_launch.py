@@ -12,7 +12,7 @@ from ._abi import ATTENTION_CLUSTER, ATTENTION_JOBS, ATTENTION_QUERIES
 from ._frames import ceil_div, round_up
 from ._launch import DTYPE_CODES, addresses, launch
 from ._tape import tensor_map
-from ._variants import ATTENTION_KERNELS, VARIANTS
+from ._variants import ATTENTION_KERNELS
 
 
 def _maps(frames: Sequence[Tensor], box_rows: int) -> list[bytes]:
@@ -38,7 +38,7 @@ def attend(frames: Sequence[Tensor], contexts: Sequence[Tensor], outputs: Sequen
             log2_scale=math.log2(math.e) / math.sqrt(channels),
         )
         launch(
-            VARIANTS[ATTENTION_KERNELS[channels]],
+            ATTENTION_KERNELS[channels],
             outputs[0].device,
             (blocks, 2, len(frames[own])),
             params,

@@ -13,7 +13,6 @@ from ._conv_pack import Layout, packed_layout
 from ._frames import ConvJob, ceil_div, first_frame
 from ._launch import DTYPE_CODES, addresses, card, launch, layout
 from ._tape import tensor_map
-from ._variants import VARIANTS
 from ._winograd import FAR, NEAR
 
 _MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
@@ -95,7 +94,7 @@ def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
         if source.map_arguments
     ]
     launch(
-        VARIANTS[tile.name],
+        tile.name,
         out.device,
         (blocks, 1, 1),
         params,

@@ -76,7 +76,8 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
         transformed=shape.frames > 1,
         transform=[entry for row in rows for entry in row],
     )
-    launch(CONV_PACK, data.device, (where.channel_tiles * where.tile.channels, 1, 1), params)
+    blocks = where.channel_tiles * where.tile.channels
+    launch(CONV_PACK.name, data.device, (blocks, 1, 1), params)
 
 
 @lru_cache(maxsize=1024)

@@ -50,7 +50,7 @@ def ingest(job: IngestJob) -> None:
             outputs=addresses(frames),
         )
         grid = (across, ceil_div(height, _abi.INGEST_ROWS), len(frames))
-        launch(INGEST, clip.device, grid, params)
+        launch(INGEST.name, clip.device, grid, params)
 
 
 def emit(job: EmitJob) -> None:
@@ -77,7 +77,7 @@ def emit(job: EmitJob) -> None:
             outputs=_frame_addresses(job.out, start),
         )
         grid = (ceil_div(width * channels, EMIT.threads), height, len(inputs))
-        launch(EMIT, job.out.device, grid, params)
+        launch(EMIT.name, job.out.device, grid, params)
 
 
 def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -89,4 +89,4 @@ def copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
             outputs=addresses(outputs[own]), inputs=addresses(inputs[own]), bytes=sizes
         )
         grid = (ceil_div(max(sizes), _abi.COPY_BLOCK_BYTES), len(sizes), 1)
-        launch(COPY, inputs[0].device, grid, params)
+        launch(COPY.name, inputs[0].device, grid, params)

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _abi, _driver, _loader
 from ._frames import Frames
 from ._tape import Maps, recording
-from ._variants import Variant
+from ._variants import VARIANTS
 
 DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.codes(_abi.DTYPES).items()}
 
@@ -49,7 +49,7 @@ def addresses(frames: Frames) -> list[int]:
 
 
 def launch(
-    variant: Variant,
+    name: str,
     device: torch.device,
     grid: tuple[int, int, int],
     params: bytes,
@@ -63,11 +63,11 @@ def launch(
 
     A block has all of the variant's threads, unless ``threads`` asks for fewer.
     """
-    index, threads = device.index, threads or variant.threads
+    index, variant = device.index, VARIANTS[name]
+    threads = threads or variant.threads
     # torch.cuda.current_stream takes as long as the launch itself.
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    function = _loader.function(variant.name, index)
+    stream, function = torch._C._cuda_getCurrentRawStream(index), _loader.function(name, index)
     _driver.launch(function, grid, threads, shared_bytes, stream, params, cluster)
     if (tape := recording.tape) is not None:
-        assert variant.recordable and variant.params, f"{variant.name} cannot be recorded"
+        assert variant.recordable and variant.params, f"{name} cannot be recorded"
         tape.add(function, grid, threads, shared_bytes, params, cluster, variant.params, maps)

@@ -95,7 +95,7 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
     )
     variant = VARIANTS[QUANTIZE_KERNELS[layer.is_fp8, vectorised]]
     threads = min(round_up(ceil_div(columns, PIECE_COLUMNS), 32), variant.threads)
-    launch(variant, x.device, (rows, 1, 1), params, threads=threads)
+    launch(variant.name, x.device, (rows, 1, 1), params, threads=threads)
 
 
 @lru_cache(maxsize=4096)
@@ -172,8 +172,8 @@ def _launch_product(
         band=_BAND_ROWS // (cluster * LINEAR_TILE_ROWS),
         cluster=cluster,
     )
-    variant = VARIANTS[tile.name]
-    launch(variant, device, (blocks, 1, 1), params, shared_bytes=tile.shared_bytes, cluster=cluster)
+    grid = (blocks, 1, 1)
+    launch(tile.name, device, grid, params, shared_bytes=tile.shared_bytes, cluster=cluster)
 
 
 def dequantize(layer: Layer, out: Tensor) -> None:
@@ -191,6 +191,6 @@ def dequantize(layer: Layer, out: Tensor) -> None:
         group=layer.group,
     )
     grid = (rows, ceil_div(columns, PIECE_COLUMNS * DEQUANTIZE.threads), 1)
-    launch(DEQUANTIZE, out.device, grid, params)
+    launch(DEQUANTIZE.name, out.device, grid, params)
     if target is not out:
         out.copy_(target)

@@ -79,7 +79,7 @@ def normalise(job: NormJob) -> None:
             stats=addresses(stats[start : start + batch]),
         )
         grid = (ceil_div(out.shape[1], pixels), out.shape[0], len(inputs) // input_tile)
-        launch(NORMS[winograd_m], out.device, grid, params, threads=threads)
+        launch(NORMS[winograd_m].name, out.device, grid, params, threads=threads)
 
 
 def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
@@ -99,7 +99,7 @@ def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
             by=addresses(by[own]),
         )
         grid = (across, ceil_div(height, _abi.MODULATE_ROWS), len(frames[own]))
-        launch(MODULATE, frames[0].device, grid, params)
+        launch(MODULATE.name, frames[0].device, grid, params)
 
 
 def partial_slots(height: int, width: int, channels: int) -> int:
@@ -124,7 +124,7 @@ def accumulate(frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
             partials=addresses(partials[own]),
         )
         grid = (ceil_div(width, pixels), ceil_div(height, _STATS_ROWS), len(frames[own]))
-        launch(STATS_PARTIAL, frames[0].device, grid, params, threads=threads)
+        launch(STATS_PARTIAL.name, frames[0].device, grid, params, threads=threads)
 
 
 def finish(
@@ -140,4 +140,5 @@ def finish(
             partials=addresses(partials[own]),
             stats=addresses(stats[own]),
         )
-        launch(STATS_FINISH, partials[0].device, (shape.groups, len(partials[own]), 1), params)
+        grid = (shape.groups, len(partials[own]), 1)
+        launch(STATS_FINISH.name, partials[0].device, grid, params)

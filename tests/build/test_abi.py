@@ -79,7 +79,7 @@ MISTAKES = {
     "retyped": ("norm/modulate.cuh", "i32 side;", "u32 side;", "::side is i32"),
     "in the padding": ("norm/modulate.cuh", "i32 top;", "i32 top, left;", "binding names"),
     "shorter": ("norm/modulate.cuh", "by[48]", "by[47]", "::by is u64[48]"),
-    "nested": ("common.cuh", "i32 pixel_stride;\n  i32 dtype", "i32 dtype, pixel_stride", "::dtype"),
+    "nested": ("common.cuh", "pixel_stride;\n  i32 dtype", "dtype, pixel_stride", "::dtype is"),
     "threads": ("norm/modulate.cuh", "kThreads = 256", "kThreads = 128", "kThreads is 256"),
     "a size": ("norm/modulate.cuh", "kRows = 4", "kRows = 2", "kRows is 4 in Python"),
     "a code": ("common.cuh", "kHalf = 0, kBFloat = 1", "kHalf = 1, kBFloat = 0", "kHalf is 0"),
