@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from inspect import isfunction
+from functools import partial
+from inspect import isbuiltin, isfunction, isroutine
 from types import CodeType
 from typing import Any
 
@@ -113,6 +114,10 @@ def _is_foreign(module: nn.Module, name: str) -> bool:
     if not callable(value) or isinstance(value, type):
         return False
     if method is None:
-        return not _is_stock(value)
+        # ComfyUI keeps functions, torch's built-ins and callable objects of its own as attributes.
+        value = value.func if isinstance(value, partial) else value
+        if isroutine(value) and not isbuiltin(value):
+            return not _is_stock(value)
+        return not _is_stock_module(getattr(value, "__module__", None) or "")
     # A pack that undoes its patch may leave the class's own method on the instance.
     return getattr(value, "__func__", None) is not method or value.__self__ is not module
