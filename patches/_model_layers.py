@@ -150,7 +150,8 @@ class BlockForward:
     ) -> None:
         self.name, self.module, self.form, self.up, self.down = name, module, form, up, down
         # Not a bound method, whose cycle would keep the weights until the next collection.
-        self.watch = Watch(module, partial(_block_objection, form, up and up.module, down.module))
+        objection = partial(_block_objection, form, up.module if up else None, down.module)
+        self.watch = Watch(module, objection)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         reason = self.watch.objection()
@@ -176,7 +177,8 @@ class BlockForward:
         with _borrow(up.module, x) as loan:
             if (first := _operands(up.module, loan, x)) is None:
                 return None
-            first = Layer(*loan.outlasting_the_next(*first[:3]), *first[3:])
+            weight, scale, bias = loan.outlasting_the_next(*first[:3])
+            first = Layer(weight, scale, bias, *first[3:])
             with _borrow(down.module, x) as next_loan:
                 if (second := _operands(down.module, next_loan, x)) is None:
                     return None

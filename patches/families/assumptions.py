@@ -90,6 +90,8 @@ def check_conv(tree: Tree, layer: str, conv: Conv) -> None:
         raise Unrecognised(f"{layer} is a {type(module).__name__}, not a convolution")
     frames, side = conv.stride
     tree.expect(layer, "stride", (frames, side, side)[-len(module.kernel_size) :])
+    if len(module.padding) == 3 and module.padding[0]:
+        raise Unrecognised(f"{layer} pads time on both sides")
     mode, sides = _MODES[conv.border], tuple(module.padding[-2:])
     if sides == (0, 0):
         return

@@ -78,6 +78,7 @@ def test_a_change_that_halo_follows(narrow, monkeypatch, family, operation, path
         ("wan21", "decoder.upsamples.3.resample.0.mode", "bilinear", "bilinear"),
         ("wan21", "decoder.middle.1.optimized_attention", lambda q, k, v: v, "another node"),
         ("wan21", "conv2.forward", lambda x: x, "replaced the code of conv2.forward"),
+        ("wan21", "decoder.head.2", nn.Conv3d(32, 3, 3, padding=1), "pads time on both sides"),
         ("sd", "decoder.conv_in.dilation", (2, 2), "dilation of decoder.conv_in"),
         ("sd", "decoder.conv_in.stride", (2, 2), "stride of decoder.conv_in"),
         ("sd", "decoder.conv_in.padding", (2, 2), "padding (2, 2)"),
