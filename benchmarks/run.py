@@ -13,7 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: "calls" is last because its profiler can stay attached, and slow later launches.
-SUITES = ("small", "conv_norm", "linears", "precision", "budgets", "families", "calls")
+SUITES = ("small", "conv_norm", "linears", "precision", "budgets", "scarce", "families", "calls")
 
 
 def _commit() -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..patches import patch_vae
-from ..patches._vae import PRECISIONS
+from ..patches._options import IF_TOO_LARGE, PRECISIONS
 
 
 class HaloPatchVAE(io.ComfyNode):
@@ -50,6 +50,14 @@ class HaloPatchVAE(io.ComfyNode):
                     tooltip="The most VRAM, in GiB, that Halo may allocate for one decode or "
                     "encode. 0 uses what is free.",
                 ),
+                io.Combo.Input(
+                    "if_too_large",
+                    options=list(IF_TOO_LARGE),
+                    default="blend_tiles",
+                    optional=True,
+                    tooltip="For a frame that does not fit in VRAM and RAM as a whole. blend_tiles "
+                    "uses the fewest tiles that fit, and warns. stop gives an error instead.",
+                ),
             ],
             outputs=[io.Vae.Output(tooltip="A patched copy. The input VAE is left as it was.")],
             hidden=[io.Hidden.unique_id],
@@ -66,12 +74,14 @@ class HaloPatchVAE(io.ComfyNode):
         precision: str = "full",
         encode_precision: str = "full",
         vram_budget_gb: float = 0.0,
+        if_too_large: str = "blend_tiles",
     ) -> io.NodeOutput:
         patched = patch_vae(
             vae,
             precision=precision,
             encode_precision=encode_precision,
             vram_budget_gb=vram_budget_gb,
+            if_too_large=if_too_large,
         )
         halo = patched.halo
         halo.owner = cls.hidden.unique_id

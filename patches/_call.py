@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management as management
@@ -13,194 +12,230 @@ import torch
 from torch import Tensor
 
 from ..engine.batches import group_size, run_in_groups
-from ..engine.plan import Call, Plan, lowest_size, output_size
+from ..engine.budget import interruptible
+from ..engine.plan import Call, lowest_size, output_size
 from ..engine.program import Conv, Size
-from ..engine.run import Destination
 from ..kernels_native import _loader
 from ..kernels_native._frames import ValueMap
-from . import _foreign, _guard, _memory, _targets
-from ._options import Options
+from . import _guard, _ladder, _memory, _targets
+from ._ladder import Layout, TooLarge
+from ._outputs import Output
+from ._patch import Declined, Final, Patch, StrangeInput
+from ._pinning import COMFY_PINNING
 from ._records import CallRecord, publish
 from ._weights import HostWeights
-from .families.reader import Family, Half, Stock, Unrecognised
+from .families.reader import Half
 
 _PROGRESS_STEPS = 100
+_NOT_FINITE = "NaN or infinite values, which come from the sampler or the diffusion model"
 
 
-class Declined(Exception):
-    """The host's own code must run instead. The message says why."""
-
-
-@dataclass
-class Patch:
-    """What a patched VAE knows of itself; its ``halo`` attribute."""
-
-    stock: Any
-    options: Options
-    family: Family | None
-    #: Why there is no family.
-    reason: str = ""
-    #: The id of the node that made it.
-    owner: str | None = None
-    #: Those of the model's layers when it was read.
-    padding_modes: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def active(self) -> bool:
-        return self.family is not None
-
-    @property
-    def summary(self) -> str:
-        if self.family is None:
-            return f"Not patched: {self.reason}. ComfyUI's own code runs."
-        facts = self.stock.device, self.stock.vae_dtype, self.options.budget_bytes
-        if reason := _targets.slower_than_stock(*facts):
-            return f"{self.family.name}: ComfyUI's own code runs, because {reason}."
-        for theirs, ours in (("decode", "encode"), ("encode", "decode")):
-            if isinstance(half := getattr(self.family, theirs), Stock):
-                return (
-                    f"{self.family.name}: {ours} runs on Halo. "
-                    f"ComfyUI's own {theirs} runs, because {half.reason}."
-                )
-        return f"{self.family.name}: decode and encode run on Halo."
-
-    def half(self, operation: str) -> Half:
-        if self.family is None:
-            raise Declined(self.reason)
-        half = self.family.decode if operation == "decode" else self.family.encode
-        if isinstance(half, Stock):
-            raise Declined(half.reason)
-        return half
-
-    def run_stock(
-        self, operation: str, x: Tensor, reason: str, work: Callable[[], Tensor]
-    ) -> Tensor:
-        start = time.perf_counter()
-        result = work()
-        name = self.family.name if self.family else "VAE"
-        timing = (tuple(x.shape), "", time.perf_counter() - start, 0, self.options.budget_bytes)
-        record = CallRecord(operation, name, "stock", "", "", *timing, (reason,), ran_stock=True)
-        publish(record, self.owner)
-        return result
-
-
-def describe(
-    patch: Patch, operation: str, x: Tensor, device: torch.device, dtype: torch.dtype
-) -> tuple[Call, Tensor, list[str]]:
-    """The call for a method's argument, its input as ``[N, T, H, W, C]``, and any fallbacks."""
-    half = patch.half(operation)
-    assert patch.family is not None
-    try:
-        given, x = list(x.shape), half.enter(x)
-    except Unrecognised as error:
-        raise Declined(str(error)) from None
-    what, channels = "latent" if operation == "decode" else "clip", half.program.input.channels
-    if x.dim() != 5 or x.shape[1] != channels:
-        raise ValueError(
-            f"This {what} has shape {given}, but the {patch.family.name} VAE takes "
-            f"[batch, {half.probe[0]}, {'frames, ' * (len(half.probe) == 4)}height, width]."
-            + (" It was probably made for another model." if operation == "decode" else "")
-        )
-    size = Size(*x.shape[2:])
-    frames, *sides = lowest_size(half.program, size)
-    reflects = any(isinstance(s, Conv) and s.border == "reflect" for s in half.program.stages)
-    if not x.numel() or frames < 1 or min(sides) < 1 + reflects:
-        raise ValueError(f"This {what} is too small to {operation}: its shape is {given}.")
-    if reason := _targets.slower_than_stock(device, dtype, patch.options.budget_bytes):
-        raise Declined(reason)
-    precision = patch.options.precision_of(operation)
-    target, notes = _targets.choose(half.program, device, dtype, precision)
-    return Call(half.program, size, group_size(len(x)), target), x.movedim(1, -1), notes
-
-
-@dataclass
 class Work:
-    patch: Patch
-    operation: str
-    model: torch.nn.Module
-    device: torch.device
-    dtype: torch.dtype
-    argument: Tensor
-    start: float = field(default_factory=time.perf_counter)
+    """Raises Declined, at any stage, if stock must run."""
 
-    def __post_init__(self) -> None:
-        if self.device.type == "cuda" and self.device.index is None:
-            self.device = torch.device("cuda", torch.cuda.current_device())
-        facts = self.patch, self.operation, self.argument, self.device, self.dtype
-        self.call, self.clips, self.notes = describe(*facts)
-        if self.operation == "decode" and not self.clips.isfinite().all():
-            raise ValueError(
-                "The latent holds NaN or infinite values, so there is no picture to decode. They "
-                "come from the sampler or the diffusion model, not from the VAE."
-            )
+    def __init__(
+        self,
+        patch: Patch,
+        operation: str,
+        model: torch.nn.Module,
+        network: Half,
+        device: torch.device,
+        dtype: torch.dtype,
+        argument: Tensor,
+    ) -> None:
+        self._start = time.perf_counter()
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._patch, self._model, self._argument = patch, model, argument
+        self.operation, self.network, self.device = operation, network, device
+        if reason := _targets.slower_than_stock(device, dtype):
+            unkept = ", so vram_budget_gb does not apply" if patch.options.budget_bytes else ""
+            raise Declined(reason + unkept)
+        if torch.is_grad_enabled() and argument.requires_grad:
+            raise Declined("gradients are wanted")
+        #: ``[N, C, T, H, W]``.
+        self._clips = self._checked(self.network.enter(argument))
+        # A timing takes VRAM, so it waits until ComfyUI has made room.
+        self._choice = self._choose(dtype, room=0)
+        size, clips = Size(*self._clips.shape[2:]), group_size(len(self._clips))
+        self.call = Call(self.network.program, size, clips, self._choice.target)
+        self._notes: list[str] = []
 
     @property
     def result_shape(self) -> tuple[int, ...]:
         """``[N, T, H, W, C]``."""
         program = self.call.program
-        return len(self.clips), *output_size(program, self.call.size), program.output.channels
+        return len(self._clips), *output_size(program, self.call.size), program.output.channels
 
-    def run(
-        self,
-        grant: _memory.Grant,
-        destination: Callable[[bool], Destination],
-        input_values: ValueMap = ValueMap(),  # noqa: B008
-    ) -> None:
-        """``destination`` is asked for each attempt, and told whether its result is final."""
-        half, plan = self.patch.half(self.operation), grant.plan
-        if problem := _foreign.in_layers(self.model, self.operation, self.patch.padding_modes):
-            raise Declined(problem)
-        if problem := _guard.disagreement(
-            self.model, self.operation, half, plan.target, self.device
-        ):
-            raise Declined(f"Halo misreads this VAE: {problem}")
-        call, weights = self.call, HostWeights(self.model, self.device, self.dtype, half.derived)
-        clips = half.prepare(self.clips.movedim(-1, 1), self.device, self.dtype).movedim(1, -1)
-        safest, progress = _targets.safest(call.target), _progress()
-        while True:
-            ends = clips, destination(call.target == safest), input_values
+    def run(self, vae: Any, output: Output, input_values: ValueMap = ValueMap()) -> None:  # noqa: B008
+        """``vae`` is the wrapper whose model is to be loaded, or None if the caller has done so."""
+        self._vae, self._output = vae, output
+        is_spoiled = self.operation == "decode" and self._latent_is_spoiled()
+        with interruptible(management.throw_exception_if_processing_interrupted):
+            layout, limit = self._settle(safest=is_spoiled)
+            self._check_reader()
+            clips = self.network.prepare(self._clips, self.device, self.call.target.dtype)
+            layout, finite = self._run_until_done(layout, clips.movedim(1, -1), input_values)
+        if is_spoiled:
+            self._notes.append(f"the latent holds {_NOT_FINITE}; the frames they reach are lost")
+        elif not finite:
+            self._notes.append(f"the result is not finite in {self.call.target.dtype}")
+        self._publish(layout, limit, is_warning=not finite)
+
+    def _checked(self, clips: Tensor) -> Tensor:
+        program, probe, given = self.network.program, self.network.probe, list(self._argument.shape)
+        what = "latent" if self.operation == "decode" else "clip"
+        if clips.dim() != 5 or clips.shape[1] != program.input.channels:
+            raise StrangeInput(
+                f"This {what} has shape {given}, but the {self._patch.family_name} VAE takes "
+                f"[batch, {probe[0]}, {'frames, ' * (len(probe) == 4)}height, width]."
+                + (" It was probably made for another model." if what == "latent" else "")
+            )
+        frames, *sides = lowest_size(program, Size(*clips.shape[2:]))
+        reflects = any(isinstance(s, Conv) and s.border == "reflect" for s in program.stages)
+        if not clips.numel() or frames < 1 or min(sides) < 1 + reflects:
+            raise StrangeInput(f"This {what} is too small to {self.operation}: it is {given}.")
+        return clips
+
+    def _latent_is_spoiled(self) -> bool:
+        finite = self._clips.isfinite()
+        if finite.all():
+            return False
+        if not finite.any():
+            message = f"The latent holds only {_NOT_FINITE}, so there is no picture to decode."
+            raise Final(ValueError(message))
+        return True
+
+    def _choose(self, dtype: torch.dtype, room: int) -> _targets.Choice:
+        precision = self._patch.options.precision_of(self.operation)
+        return _targets.choose(self.network.program, self.device, dtype, precision, room)
+
+    def _settle(self, safest: bool) -> tuple[Layout, int]:
+        """Loads the model, and finds what fits. Also returns the limit that the record names."""
+        if safest:  # Winograd mixes frames, and would carry a NaN back to earlier ones
+            self._fall_back_to_safest()
+        budget, planned_for = self._patch.options.budget_bytes, self.call
+        if self._vae is None:
+            plan, limit = None, budget or self._room().bytes
+        else:
+            plan, limit = _memory.load_and_plan(self.call, self._vae, budget)
+        if not self._choice.is_settled and not safest:
+            self._choice = self._choose(self.call.target.dtype, self._room().bytes)
+            self.call = self.call._replace(target=self._choice.target)
+        is_ram = _memory.shares_ram(self.device)
+        plan = plan if self.call == planned_for else None
+        if plan and not _ladder.missing_ram(plan, self._output.ram, is_ram):
+            return Layout(plan), limit
+        return self._climb(self._room()), limit
+
+    def _room(self) -> _memory.Room:
+        free = (management if self._vae is None else self._vae.patcher).get_free_memory(self.device)
+        return _memory.room(int(free), self.device, self._patch.options.budget_bytes)
+
+    def _climb(self, room: _memory.Room) -> Layout:
+        if self.call.target.left_to_cudnn:
             try:
-                finite = run_in_groups(plan, weights, self.device, *ends, progress)
-            except Exception as error:
-                smaller = _memory.smaller(call, plan) if _memory.is_out_of_memory(error) else None
-                if smaller is None:
-                    raise
-                self.notes.append("memory ran out, so a smaller plan was run")
-            else:
-                if finite or call.target == safest:
-                    break
-                self.notes.append(
-                    "a value overflowed fp16, so the call was redone in the VAE's dtype"
-                )
-                call = call._replace(target=safest)
-                budget = self.patch.options.budget_bytes
-                smaller = _memory.plan_in_free_memory(call, self.device, budget).plan
-            plan = smaller
-            management.soft_empty_cache()
-            _memory.check_ram(plan, 0, self.operation)
-        if not finite:
-            self.notes.append(f"the result is not finite in {self.dtype}")
-        progress(1.0)
-        self._publish(plan, max(grant.limit, plan.bytes))
+                return Layout(_ladder.exact(self.call, room, self._output.ram))
+            except TooLarge:  # cuDNN takes more memory, and is not worth tiles or a refusal
+                self._choice = self._choice.without_cudnn()
+                self.call = self.call._replace(target=self._choice.target)
+        may_blend = self._patch.options.if_too_large == "blend_tiles"
+        try:
+            return _ladder.climb(self.call, room, self._output.ram, may_blend)
+        except TooLarge as refusal:
+            if not may_blend:
+                raise Final(refusal.error) from None
+            self._output.require_whole()
+            raise Declined(f"neither the whole frame nor tiles fit. {refusal}") from None
 
-    def _publish(self, plan: Plan, budget: int) -> None:
-        assert self.patch.family is not None
-        backend = plan.target.backend
+    def _check_reader(self) -> None:
+        model, target = self._model, self.call.target
+        if problem := _guard.disagreement(model, self.operation, self.network, target, self.device):
+            raise Declined(problem)
+
+    def _fall_back_to_safest(self) -> None:
+        self._choice = self._choice.without_cudnn()
+        self.call = self.call._replace(target=_targets.safest(self.call.target))
+
+    def _run_until_done(
+        self, layout: Layout, clips: Tensor, input_values: ValueMap
+    ) -> tuple[Layout, bool]:
+        """The layout that ran to its end, and whether its result is finite."""
+        progress = _progress()
+        while True:
+            is_safest = self.call.target == _targets.safest(self.call.target)
+            try:
+                finite = self._run_once(layout, clips, input_values, is_safest, progress)
+            except Exception as error:
+                if isinstance(error, Final) or not _memory.is_out_of_memory(error):
+                    raise
+                ran_out, note = True, "memory ran out, so a smaller plan was run"
+            else:
+                if finite or is_safest:
+                    progress(1.0)
+                    return layout, finite
+                ran_out = False
+                note = "a value was not finite in fp16, so the call was redone in the VAE's dtype"
+                self._fall_back_to_safest()
+            self._notes.append(note)
+            management.soft_empty_cache()
+            room = self._room()
+            if ran_out:
+                less = _ladder.after_running_out(self.call, layout.plan, room)
+                room = min(room, less, key=lambda each: each.bytes)
+            layout = self._climb(room)
+
+    def _run_once(
+        self,
+        layout: Layout,
+        clips: Tensor,
+        input_values: ValueMap,
+        final: bool,
+        progress: Callable[[float], None],
+    ) -> bool:
+        output, grid, dtype = self._output, layout.grid, self.call.target.dtype
+        weights = HostWeights(self._model, self.device, dtype, self.network.derived)
+        if grid is None:
+            count, parts = 1, iter([(clips, output.destination(final))])
+        else:
+            count, parts = grid.tiles, grid.blend(clips, output.whole(), output.values)
+        finite = True
+        for index, (part, destination) in enumerate(parts):
+            finite &= run_in_groups(
+                layout.plan,
+                weights,
+                self.device,
+                part,
+                destination,
+                input_values,
+                lambda share, done=index: progress((done + share) / count),  # type: ignore[misc]
+                pinning=COMFY_PINNING,
+            )
+            if not finite and not final:
+                break
+        return finite
+
+    def _publish(self, layout: Layout, limit: int, is_warning: bool) -> None:
+        plan, grid, why = layout
+        backend, notes = plan.target.backend, [*self._choice.notes, *dict.fromkeys(self._notes)]
+        if grid:
+            notes.append(f"{grid} were blended, so the result is not quite the untiled one. {why}")
         record = CallRecord(
-            self.operation,
-            self.patch.family.name,
-            backend.name,
-            _loader.route(self.device.index) if backend.is_native else "",
-            "fp16_accumulate" if plan.target.half_accumulate else "full",
-            tuple(self.argument.shape),
-            str(plan),
-            time.perf_counter() - self.start,
-            plan.bytes,
-            budget,
-            tuple(self.notes),
+            operation=self.operation,
+            family=self._patch.family_name or "VAE",
+            backend=backend.name,
+            route=_loader.route(self.device.index) if backend.is_native else "",
+            precision="fp16_accumulate" if plan.target.half_accumulate else "full",
+            shape=tuple(self._argument.shape),
+            plan=f"{grid}, {plan}" if grid else str(plan),
+            seconds=time.perf_counter() - self._start,
+            peak_bytes=plan.bytes,
+            budget_bytes=max(limit, plan.bytes),
+            fallbacks=tuple(notes),
             ran_stock=False,
+            tiles=grid.tiles if grid else 0,
         )
-        publish(record, self.patch.owner)
+        publish(record, self._patch.owner, is_warning)
 
 
 def _progress() -> Callable[[float], None]:

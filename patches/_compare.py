@@ -5,6 +5,7 @@ import copy
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 import comfy.model_management
@@ -13,7 +14,8 @@ import torch
 
 from . import _records
 from ._comparison import Comparison, Row, frame_errors, worst_frame_picture
-from ._vae import PRECISIONS, patch_vae
+from ._options import PRECISIONS
+from ._vae import patch_vae, unpatched
 
 
 def compare(
@@ -28,30 +30,30 @@ def compare(
     """The figures, and an IMAGE of the frame on which Halo and stock differ most."""
     if not hasattr(vae, "halo"):
         vae = patch_vae(vae)
-    halo = vae.halo
+    halo, stock_vae = vae.halo, unpatched(vae)
     if not halo.active:
         raise ValueError(f"There is nothing to compare, as this VAE is not patched. {halo.summary}")
-    latent = _slice(halo.stock, latent, max_frames, max_size)
+    latent = _slice(stock_vae, latent, max_frames, max_size)
 
     rows = []
-    stock_row, stock = _measure("stock", _never_tiled(halo.stock), latent)
+    stock_row, stock = _measure("stock", _never_tiled(stock_vae), latent)
     rows.append(stock_row)
     reference, reference_name = stock, "stock"
     if against_fp32:
         with _without_tf32():
-            row, exact = _measure("stock fp32", _never_tiled(_in_fp32(halo.stock)), latent, runs=1)
+            row, exact = _measure("stock fp32", _never_tiled(_in_fp32(stock_vae)), latent, runs=1)
         rows.append(row)
         if exact is not None:
             reference, reference_name = exact, row.name
             stock_row.score(stock, reference)
 
-    chosen, budget = halo.options.precision, halo.options.vram_budget_gb
+    chosen = halo.options.precision
     others = [name for name in PRECISIONS if every_precision and name != chosen]
     shown = None
     for precision in [chosen, *others]:
         patched = vae
         if precision != chosen:
-            patched = patch_vae(halo.stock, precision=precision, vram_budget_gb=budget)
+            patched = patch_vae(stock_vae, **asdict(replace(halo.options, precision=precision)))
         row, frames = _measure(f"Halo {precision}", patched, latent)
         row.score(frames, reference)
         if stock_row.seconds and row.seconds:
@@ -66,10 +68,10 @@ def compare(
     if stock is not None and shown is not None:
         worst = int(frame_errors(shown, stock).argmax())
     picture, gain = worst_frame_picture(stock, shown, worst or 0)
-    scale = halo.stock.spacial_compression_decode()
+    scale = stock_vae.spacial_compression_decode()
     comparison = Comparison(
         device=torch.cuda.get_device_name(vae.device) if vae.device.type == "cuda" else "CPU",
-        frames=halo.stock.upscale_ratio[0](latent.shape[2]) if latent.ndim == 5 else 1,
+        frames=stock_vae.upscale_ratio[0](latent.shape[2]) if latent.ndim == 5 else 1,
         width=latent.shape[-1] * scale,
         height=latent.shape[-2] * scale,
         reference=None if reference is None else reference_name,

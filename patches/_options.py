@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 PRECISIONS = ("full", "fp16_accumulate")
+IF_TOO_LARGE = ("blend_tiles", "stop")
 GIB = 2**30
 
 
@@ -14,11 +15,16 @@ class Options:
     precision: str = "full"
     encode_precision: str = "full"
     vram_budget_gb: float = 0
+    if_too_large: str = "blend_tiles"
 
     def __post_init__(self) -> None:
-        for name in ("precision", "encode_precision"):
-            if (value := getattr(self, name)) not in PRECISIONS:
-                raise ValueError(f"{name} is {value!r}; choose from {', '.join(PRECISIONS)}")
+        for name, choices in (
+            ("precision", PRECISIONS),
+            ("encode_precision", PRECISIONS),
+            ("if_too_large", IF_TOO_LARGE),
+        ):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}")
         budget = self.vram_budget_gb
         if (
             isinstance(budget, bool)

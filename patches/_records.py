@@ -36,6 +36,7 @@ class CallRecord:
     budget_bytes: int
     fallbacks: tuple[str, ...]  #: each with its reason
     ran_stock: bool
+    tiles: int = 0  #: how many were blended; 0 for an exact result
 
     def __str__(self) -> str:
         call = f"{self.family} {self.operation} {'x'.join(map(str, self.shape))}"
@@ -50,9 +51,10 @@ class CallRecord:
         return "; ".join(" ".join(fact.split()) for fact in (*facts, *self.fallbacks) if fact)
 
 
-def publish(record: CallRecord, owner: str | None) -> None:
+def publish(record: CallRecord, owner: str | None, is_warning: bool = False) -> None:
     """Report a call. `owner` is the id of the patch node that made the VAE, if a node did."""
-    _logger.log(logging.WARNING if record.ran_stock else logging.INFO, "Halo: %s", record)
+    is_warning = is_warning or record.ran_stock or record.tiles > 0
+    _logger.log(logging.WARNING if is_warning else logging.INFO, "Halo: %s", record)
 
     context = get_executing_context()
     prompt_id = context.prompt_id if context else ""

@@ -2,68 +2,88 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from ..engine.program import Conv, Program
 from ..engine.target import Target
-from ..kernels_native import _speed
+from ..kernels_native import _speed, settings
 from ..kernels_native._backend import TENSOR_CORE
 from ..kernels_native._select import select
+from ._memory import is_out_of_memory
 
 
-def slower_than_stock(device: torch.device, dtype: torch.dtype, budget: int) -> str | None:
-    """Why the host's own code is the better choice, if it is.
+class Choice(NamedTuple):
+    target: Target
+    #: What falls short of what was asked for, each with its reason.
+    shortcomings: tuple[str, ...]
+    #: False while a timing that bears on it has not been taken.
+    is_settled: bool
 
-    Without kernels the engine is slower than stock, so it runs only to keep a budget, or when
+    @property
+    def notes(self) -> tuple[str, ...]:
+        widths = sorted({shape.out_channels for shape in self.target.left_to_cudnn})
+        cudnn = f"cuDNN runs layers of width {', '.join(map(str, widths))}, because it timed faster"
+        return (*self.shortcomings, f"{cudnn} on this card") if widths else self.shortcomings
+
+    def without_cudnn(self) -> Choice:
+        return self._replace(target=replace(self.target, left_to_cudnn=frozenset()))
+
+
+def slower_than_stock(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why stock is the better choice, if it is.
+
+    Without kernels the engine is slower even than stock's tiles, so it runs only when
     ``HALO_BACKEND=torch`` asks for it.
     """
     if device.type not in ("cuda", "cpu"):
         return f"the kernels need an NVIDIA GPU, and the device is {device.type}"
     backend = select(device, dtype)
-    if backend.is_native or budget or os.environ.get("HALO_BACKEND") == "torch":
+    if backend.is_native or settings.backend() == "torch":
         return None
     return backend.reason
 
 
 def choose(
-    program: Program, device: torch.device, dtype: torch.dtype, precision: str
-) -> tuple[Target, list[str]]:
-    """The target, and what falls short of what was asked for, each with its reason."""
+    program: Program, device: torch.device, dtype: torch.dtype, precision: str, room: int
+) -> Choice:
+    """Timings that are not yet known are taken if they fit in ``room`` bytes of VRAM."""
     backend = select(device, dtype)
-    notes = (
-        [f"the {backend.name} back end runs, because {backend.reason}"] if backend.reason else []
-    )
-    target = Target(backend, dtype, dtype)
+    notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
+    target, is_settled = Target(backend, dtype, dtype), True
     if backend.name in TENSOR_CORE:
         target = replace(target, narrow=torch.float16, winograd=4)
 
     if precision == "fp16_accumulate":
-        if backend.name == "mma" and _speed.half_accumulate_pays(device):
-            target = replace(target, half_accumulate=True)
-        else:
-            notes.append("full precision is used, because fp16 accumulation is no faster here")
+        pays = backend.name == "mma" and _timed(_speed.half_accumulate_pays, device, room=room)
+        target, is_settled = replace(target, half_accumulate=bool(pays)), pays is not None
+        if not pays:
+            why = "is no faster here" if is_settled else "could not be timed in so little VRAM"
+            notes.append(f"full precision is used, because fp16 accumulation {why}")
 
     if backend.name in TENSOR_CORE:
         convs = [s for index in program.live if isinstance(s := program.stages[index], Conv)]
         # The rest are thin or small, and not worth the seconds that timing them would take.
-        shapes = {
-            target.filter_shape(program, conv)
-            for conv in convs
-            if conv.norm and conv.kernel[2] == 3
-        }
-        slower = frozenset(shape for shape in shapes if _speed.cudnn_is_faster(shape, device))
-        if slower:
-            widths = ", ".join(map(str, sorted({shape.out_channels for shape in slower})))
-            notes.append(
-                f"cuDNN runs layers of width {widths}, because it timed faster on this card"
-            )
-            target = replace(target, left_to_cudnn=slower)
-    return target, notes
+        shapes = {target.filter_shape(program, c) for c in convs if c.norm and c.kernel[2] == 3}
+        verdicts = {s: _timed(_speed.cudnn_is_faster, s, device, room=room) for s in shapes}
+        target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
+        is_settled &= None not in verdicts.values()
+    return Choice(target, tuple(notes), is_settled)
+
+
+def _timed(verdict: Callable[..., bool | None], *arguments: object, room: int) -> bool | None:
+    """None if there was no room for the timing. A later call may have more."""
+    try:
+        return verdict(*arguments, room=room)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 def safest(target: Target) -> Target:
-    """The same back end with the host's own ranges: no narrowed operands, and no transforms."""
+    """The same back end with stock's own ranges: no narrowed operands, and no transforms."""
     return Target(target.backend, target.dtype, target.dtype)

@@ -3,13 +3,15 @@
 import copy
 import gc
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
 
 from comfy_halo.engine import executor
-from comfy_halo.patches import _memory, _records, patch_vae
+from comfy_halo.patches import _records, _vae, patch_vae
+from comfy_halo.patches._reading import network_of
 from comfy_halo.patches._vae import decode_stream
 
 LATENT = seeded_latent(3, 2, 3)
@@ -98,12 +100,14 @@ def test_comfyui_is_told_the_plans_need(wan):
     )
 
 
-def test_without_kernels_stock_runs_and_says_why(wan, monkeypatch):
+@pytest.mark.parametrize("budget", [0, 0.07])
+def test_without_kernels_stock_runs_and_says_why(wan, monkeypatch, budget):
     monkeypatch.delenv("HALO_BACKEND")
-    patched = patch_vae(wan)
+    patched = patch_vae(wan, vram_budget_gb=budget)
     assert "NVIDIA GPU" in patched.halo.summary
     assert torch.equal(patched.decode(LATENT), wan.decode(LATENT))
     assert _records.latest()["ran_stock"] and "NVIDIA GPU" in _records.latest()["fallbacks"][0]
+    assert ("vram_budget_gb does not apply" in _records.latest()["fallbacks"][0]) == bool(budget)
 
 
 def test_a_host_that_computes_something_else_is_noticed():
@@ -113,25 +117,13 @@ def test_a_host_that_computes_something_else_is_noticed():
     assert "differs from ComfyUI's" in _records.latest()["fallbacks"][0]
 
 
-def test_a_host_that_cannot_run_the_test_clip_keeps_the_call(monkeypatch):
-    stock = _narrow()
-    model = type(stock.first_stage_model)
-    decode = model.decode
-
-    def fussy(self, z):
-        return decode(self, z) if z.shape == LATENT.shape else self.current_patcher
-
-    monkeypatch.setattr(model, "decode", fussy)
-    assert torch.equal(patch_vae(stock).decode(LATENT), stock.decode(LATENT))
-    assert "current_patcher" in _records.latest()["fallbacks"][0]
-
-
 @pytest.mark.parametrize(
     ("options", "latent", "message"),
     [
         ({"precision": "int8"}, LATENT, "precision is 'int8'"),
         ({"vram_budget_gb": float("nan")}, LATENT, "vram_budget_gb is nan"),
-        ({"vram_budget_gb": 0.01}, LATENT, r"at least 0\.\d\d GiB"),
+        ({"if_too_large": "tile"}, LATENT, "if_too_large is 'tile'"),
+        ({"vram_budget_gb": 0.01, "if_too_large": "stop"}, LATENT, r"at least 0\.\d\d GiB"),
         ({}, LATENT * torch.nan, "come from the sampler"),
         ({}, torch.zeros(1, 48, 2, 4, 4), "another model"),
         ({}, LATENT[:, :, :0], "too small"),
@@ -142,16 +134,55 @@ def test_bad_input_names_its_cause(wan, options, latent, message):
         patch_vae(wan, **options).decode(latent)
 
 
-def test_a_result_that_ram_cannot_hold_is_refused(wan, monkeypatch):
-    for name in ("virtual_memory", "swap_memory"):
-        real = getattr(_memory.psutil, name)()
-        scarce = real._replace(**{"available" if name == "virtual_memory" else "free": 1 << 20})
-        monkeypatch.setattr(_memory.psutil, name, lambda scarce=scarce: scarce)
-    monkeypatch.setattr(
-        _memory, "load_and_plan", lambda call, *_: _memory.Grant(_memory.fit(call, None), 0)
-    )
-    with pytest.raises(MemoryError, match="Decode to Video"):
-        patch_vae(wan).decode(torch.zeros(1, 16, 21, 80, 80))
+@pytest.mark.parametrize("spoil", [torch.nan, torch.inf])
+@pytest.mark.parametrize("family", ["wan", "seedvr2"])
+def test_a_spoiled_latent_gives_every_frame_that_stock_gives(request, family, spoil, caplog):
+    stock, latent, frames = request.getfixturevalue(family), seeded_latent(4, 2, 3, batch=2), []
+    latent[0, 0, 2, 0, 0] = spoil
+    expected = stock.decode(latent)
+    kept = expected.isfinite()
+    assert kept[0, :5].all() and kept[1].all() and not kept.all()
+    decode_stream(patch_vae(stock), latent, lambda block: frames.append(block.clone()))
+    for result in (patch_vae(stock).decode(latent), torch.cat(frames).view_as(expected)):
+        _same(result[kept], expected[kept])
+    assert "sampler" in _records.latest()["fallbacks"][-1]
+    assert any(r.levelname == "WARNING" and "sampler" in r.message for r in caplog.records)
+
+
+def test_an_input_that_only_stock_knows_goes_to_stock(wan):
+    clip = (synthetic_clip(1, 16, 16) > 0.5).int()
+    assert torch.equal(patch_vae(wan).encode(clip), wan.encode(clip))
+    assert "floating-point" in _records.latest()["fallbacks"][0]
+
+
+def test_a_shape_that_only_stock_knows_goes_to_stock(wan, monkeypatch):
+    """Later ComfyUI takes more shapes than a reader was written for."""
+    network = network_of(wan.first_stage_model, "decode")
+    stricter = replace(network, enter=lambda z: z.flatten(1, 2))
+    monkeypatch.setattr(_vae, "network_of", lambda model, operation: stricter)
+    assert torch.equal(patch_vae(wan).decode(LATENT), wan.decode(LATENT))
+    assert "has shape" in _records.latest()["fallbacks"][0]
+
+
+def test_a_fault_in_the_engine_costs_speed_and_no_frame(wan, monkeypatch, caplog):
+    patched, frames = patch_vae(wan), []
+    patched.decode(LATENT)
+    _fail_once(monkeypatch, IndexError("a planted fault"), after=1)
+    decode_stream(patched, LATENT, lambda block: frames.append(block.clone()))
+    torch.testing.assert_close(torch.cat(frames), wan.decode(LATENT)[0], rtol=0, atol=1e-4)
+    assert _records.latest()["ran_stock"] and "planted fault" in _records.latest()["fallbacks"][0]
+    assert "Traceback" in caplog.text
+
+
+def test_a_consumers_error_is_not_taken_for_halos(wan):
+    def full_disk(block):
+        calls.append(len(block))
+        raise OSError("no space")
+
+    calls = []
+    with pytest.raises(OSError, match="no space"):
+        decode_stream(patch_vae(wan), LATENT, full_disk)
+    assert len(calls) == 1
 
 
 def _fail_once(monkeypatch, error, after):

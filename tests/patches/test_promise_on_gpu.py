@@ -169,6 +169,6 @@ def test_layers_left_to_cudnn_keep_the_promise(monkeypatch):
     stock, x, exact, stock_psnr = _case("wan21", False, "decode", FRAMES)
     monkeypatch.setattr(_speed, "TESTED_CAPABILITIES", ())
     assert result_psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
-    monkeypatch.setattr(_speed, "cudnn_is_faster", lambda shape, _: shape.out_channels == 384)
+    monkeypatch.setattr(_speed, "cudnn_is_faster", lambda shape, _, room: shape.out_channels == 384)
     assert result_psnr("decode", patch_vae(stock).decode(x), exact) >= stock_psnr - 1
     assert "cuDNN runs layers of width 384" in str(_records.latest()["fallbacks"])
