@@ -1,4 +1,9 @@
-"""Finds the fastest plan that fits a VRAM budget."""
+"""Finds the fastest plan that fits a VRAM budget.
+
+Candidate tilings are listed by rising cost: the unbudgeted plan, ever thinner bands, and at last
+shorter steps. The first that fits is the minimum, so only one is scheduled in full and placed.
+A *sample*, the untiled schedule of the clip's beginning, tells where in the list to start.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +12,18 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..kernels_native._frames import round_up
-from . import steps
-from .arena import Uses
 from .collector import collector_paused
-from .interrupts import interruptible, polled
+from .cost import cost
+from .interrupts import interruptible
+from .liveness import Liveness
 from .overhead import overhead_of
-from .plan import Call, Draft, Plan, draft
-from .program import Attention, lowest_size, sizes
-from .schedule import Cuts, outline
+from .plan import Call, Plan, Schedule, draft
+from .program import Attention, Program, lowest_size, sizes
+from .schedule import outline
 from .target import stored_channels
+from .tiling import Cuts
 
 __all__ = ["BudgetTooSmall", "cost", "fit", "interruptible", "least_budget"]
-
-# A rough machine, in multiply-adds: only the ranking of plans depends on it. It is fitted to an
-# H100, a fast card on an ordinary bus, where moving memory hurts most.
-_COST_OF_A_BYTE_FETCHED = 10_000
-_COST_OF_A_STEP = 1e9
-# Of compute and transfers, the share of the shorter that the longer does not hide.
-_UNHIDDEN_SHARE = 0.25
-_TILE_ROWS = 8
 
 # At the lowest resolution. Multiples of 4 become whole tiles one level up.
 _BAND_ROWS = (96, 64, 48, 40, 32, 24, 20, 16, 12, 8, 6, 4, 2)
@@ -46,6 +44,8 @@ _OUTLINE_FRAMES = 4
 _LARGE_FRAME_BYTES = 128 << 20
 # Two bands never need less than this share of one band's memory.
 _HALVED_SHARE = 0.7
+# Above the untiled schedule's least budget divided by this, the first candidate nearly always fits.
+_SURE_DIVISOR = 4
 
 
 class BudgetTooSmall(ValueError):
@@ -54,130 +54,126 @@ class BudgetTooSmall(ValueError):
         self.budget, self.floor = budget, floor
 
 
-def cost(plan: Plan) -> float:
-    """A plan's time, in arbitrary units."""
-    total = _COST_OF_A_STEP * len(plan.steps)
-    for step in polled(plan.steps):
-        for job in step.jobs if isinstance(step, steps.Convolve) else ():
-            rows, width, channels = next(view for view in job.outputs if view).shape
-            depth = job.shape.slices * job.shape.kernel[1] * job.shape.kernel[2]
-            total += (rows + _TILE_ROWS / 2) * width * channels * job.shape.in_channels * depth
-    shorter, longer = sorted((total, _COST_OF_A_BYTE_FETCHED * plan.placement.fetched_bytes))
-    return longer + _UNHIDDEN_SHARE * shorter
+@lru_cache(maxsize=8)
+@collector_paused()
+def fit(problem: Call, budget: int | None) -> Plan:
+    """Raises BudgetTooSmall, naming a budget that fits, as does any larger one."""
+    sample = _sample(_shortened(problem, _SAMPLE_FRAMES))
+    if budget is None:
+        tiling = _unbudgeted_tiling(sample)
+        is_sample = (problem, tiling) == (sample.problem, sample.tiling)
+        return (sample if is_sample else draft(problem, tiling)).finish(None)
+    # A long clip takes a while to schedule, so where it may not fit, an outline is tried first.
+    in_doubt = budget < sample.least_budget // _SURE_DIVISOR + _context_bytes(problem)
+    if in_doubt:
+        _refuse_if_hopeless(problem, budget)
+    if sample.liveness.peak * _HALVED_SHARE <= budget:
+        plan = fit(problem, None)
+        if plan.bytes + plan.overhead.slack(budget) <= budget:
+            return plan
+
+    least = 0
+    for tiling in _candidates(problem, sample, budget):
+        if in_doubt and (least := _outlined_budget(problem, tiling)) > budget:
+            continue
+        schedule = draft(_for_step(problem, tiling), tiling)
+        if (least := schedule.least_budget) <= budget:
+            return schedule.finish(budget)
+        _refuse_if_hopeless(problem, budget)
+        in_doubt = True
+    raise BudgetTooSmall(budget, least)
+
+
+@collector_paused()
+def least_budget(problem: Call) -> int:
+    """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
+    thinnest = _BAND_ROWS[-1]
+    rows = thinnest if thinnest < lowest_size(problem.program, problem.size).height else 0
+    return _outlined_budget(problem, Cuts(1, rows, _SEGMENT))
+
+
+def _refuse_if_hopeless(problem: Call, budget: int) -> None:
+    if budget < (least := least_budget(problem)):
+        raise BudgetTooSmall(budget, least)
+
+
+def _unbudgeted_tiling(sample: Schedule) -> Cuts:
+    """Large frames go in two bands even with room to spare: launches that large lose nothing by
+    it, and a step's working frames take half the memory."""
+    program = sample.problem.program
+    lowest = lowest_size(program, sample.problem.size)
+    largest = max(buffer.bytes for buffer in sample.liveness.uses)
+    if lowest.frames > 1 and largest >= _LARGE_FRAME_BYTES and _is_band_major(program):
+        return Cuts(band_rows=round_up(2 * lowest.height // 3, 8))
+    return Cuts()
+
+
+def _candidates(problem: Call, sample: Schedule, budget: int) -> list[Cuts]:
+    """The tallest bands that should run smoothly, then thinner ones; at last, shorter steps,
+    which fall back on F(2,3) and then on direct convolution."""
+    height = lowest_size(problem.program, problem.size).height
+    thin, tall = _shares_that_fit(sample, budget - sample.overhead.bytes)
+    tallest = max(min(thin * height, _THIN_ROWS), tall * height, _BAND_ROWS[-1])
+    rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
+    rows = [0, *rows] if thin >= 1 or not rows else rows
+    last_resorts = (Cuts(step, rows[-1], _SEGMENT) for step in (2, 1))
+    return [*(Cuts(4, count, _SEGMENT) for count in rows), *last_resorts]
+
+
+def _shares_that_fit(sample: Schedule, arena: int) -> tuple[float, float]:
+    """The share of a frame's height that a thin band may have, and that a tall one may. A band's
+    buffers are that share of the sample's, so it is (room for frames) / (the sample's frames)."""
+    liveness = sample.liveness
+    if not _is_band_major(sample.problem.program):
+        share = arena / (_STEPS_IN_ARENA * liveness.max_step_bytes)
+        return share, share
+    filters = sum(buffer.bytes for buffer in liveness.uses if len(buffer.shape) == 1)
+    frames = max(liveness.peak - filters, 1)
+    # Half the filters belong to the lowest resolution, which is done before the bands start.
+    return (_FILL * arena - filters / 2) / frames, (_TALL_FILL * arena - filters / 2) / frames
+
+
+def _is_band_major(program: Program) -> bool:
+    """Whether no norm holds every band back for its statistics."""
+    return all(norm.shape.kind != "group" for _, _, norm in program.norms)
 
 
 @lru_cache(maxsize=8)
-@collector_paused()
-def fit(call: Call, budget: int | None) -> Plan:
-    """Raises BudgetTooSmall, naming a budget that fits, as does any larger one."""
-    sample = _sample(call)
-    if budget is None:
-        cuts = _roomy_cuts(sample)
-        return (sample if (call, cuts) == sample[:2] else draft(call, cuts)).finish(None)
-    # A long clip takes a while to draft, so where it may not fit, an outline is tried first.
-    in_doubt = budget < _floor(sample) // 4 + _context_bytes(call)
-    if in_doubt and budget < least_budget(call):
-        raise BudgetTooSmall(budget, least_budget(call))
-    if sample.uses.peak * _HALVED_SHARE <= budget:
-        plan = fit(call, None)
-        if plan.bytes + plan.outside.slack(budget) <= budget:
-            return plan
-
-    floor = 0
-    for cuts in _candidates(call, sample, budget):
-        if in_doubt and (floor := _outlined_floor(call, cuts)) > budget:
-            continue
-        drafted = draft(_for_step(call, cuts), cuts)
-        if (floor := _floor(drafted)) <= budget:
-            return drafted.finish(budget)
-        if budget < least_budget(call):
-            raise BudgetTooSmall(budget, least_budget(call))
-        in_doubt = True
-    raise BudgetTooSmall(budget, floor)
+def _sample(shortened: Call) -> Schedule:
+    return draft(shortened, Cuts())
 
 
-@collector_paused()
-def least_budget(call: Call) -> int:
-    """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
-    thinnest = _BAND_ROWS[-1]
-    rows = thinnest if thinnest < lowest_size(call.program, call.size).height else 0
-    return _outlined_floor(call, Cuts(1, rows, _SEGMENT))
-
-
-def _for_step(call: Call, cuts: Cuts) -> Call:
+def _for_step(problem: Call, tiling: Cuts) -> Call:
     """A Winograd tile cannot be longer than a step."""
-    return call._replace(target=replace(call.target, winograd=min(call.target.winograd, cuts.step)))
+    return problem._replace(
+        target=replace(problem.target, winograd=min(problem.target.winograd, tiling.step))
+    )
 
 
 @lru_cache(maxsize=256)
-def _outlined_floor(call: Call, cuts: Cuts) -> int:
-    program, size, _, target = _for_step(call, cuts)
-    largest = outline(program, size, _shortened(call, _OUTLINE_FRAMES).size.frames, target, cuts)
-    return Uses(largest).floor + overhead_of(program, size, target, largest).bytes
+def _outlined_budget(problem: Call, tiling: Cuts) -> int:
+    program, size, _, target = _for_step(problem, tiling)
+    largest = outline(
+        program, size, _shortened(problem, _OUTLINE_FRAMES).size.frames, target, tiling
+    )
+    return Liveness(largest).max_step_bytes + overhead_of(program, size, target, largest).bytes
 
 
-def _context_bytes(call: Call) -> int:
+def _context_bytes(problem: Call) -> int:
     """What an attention over the whole clip reads at once, which no tiling makes smaller."""
-    program, found = call.program, sizes(call.program, call.size)
+    program, found = problem.program, sizes(problem.program, problem.size)
     values = (
         math.prod(found[stage.source]) * stored_channels(program, stage.source)
         for stage in (program.stages[index] for index in program.live)
         if isinstance(stage, Attention) and stage.whole_clip
     )
-    return max(values, default=0) * call.target.dtype.itemsize
+    return max(values, default=0) * problem.target.dtype.itemsize
 
 
-def _sample(call: Call) -> Draft:
-    return _whole_draft(_shortened(call, _SAMPLE_FRAMES))
-
-
-@lru_cache(maxsize=8)
-def _whole_draft(call: Call) -> Draft:
-    return draft(call, Cuts())
-
-
-def _is_band_major(sample: Draft) -> bool:
-    """Whether no norm holds every band back for its statistics."""
-    return not any(isinstance(step, steps.Finish) for step in sample.uses.steps)
-
-
-def _roomy_cuts(sample: Draft) -> Cuts:
-    """Large frames go in two bands even with room to spare: launches that large lose nothing by
-    it, and a step's working frames take half the memory."""
-    lowest = lowest_size(sample.call.program, sample.call.size)
-    largest = max(buffer.bytes for buffer in sample.uses.times)
-    if lowest.frames > 1 and largest >= _LARGE_FRAME_BYTES and _is_band_major(sample):
-        return Cuts(band_rows=round_up(2 * lowest.height // 3, 8))
-    return Cuts()
-
-
-def _floor(trial: Draft) -> int:
-    return trial.uses.floor + trial.outside.bytes
-
-
-def _candidates(call: Call, sample: Draft, budget: int) -> list[Cuts]:
-    """The tallest bands that should run smoothly, then thinner ones; at last, shorter steps,
-    which fall back on F(2,3) and then on direct convolution."""
-    height = lowest_size(call.program, call.size).height
-    room = budget - sample.outside.bytes
-    if not _is_band_major(sample):
-        share = tall_share = room / (_STEPS_IN_ARENA * sample.uses.floor)
-    else:
-        filters = sum(buffer.bytes for buffer in sample.uses.times if len(buffer.shape) == 1)
-        # Half the filters belong to the lowest resolution, which is done before the bands start.
-        frames = max(sample.uses.peak - filters, 1)
-        share, tall_share = ((fill * room - filters / 2) / frames for fill in (_FILL, _TALL_FILL))
-    tallest = max(min(share * height, _THIN_ROWS), tall_share * height, _BAND_ROWS[-1])
-    rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
-    rows = [0, *rows] if share >= 1 or not rows else rows
-    last_resorts = (Cuts(step, rows[-1], _SEGMENT) for step in (2, 1))
-    return [*(Cuts(4, count, _SEGMENT) for count in rows), *last_resorts]
-
-
-def _shortened(call: Call, frames: int) -> Call:
+def _shortened(problem: Call, frames: int) -> Call:
     """One clip, of at most ``frames`` at the lowest rate."""
-    lowest = lowest_size(call.program, call.size).frames
+    lowest = lowest_size(problem.program, problem.size).frames
     if lowest <= frames:
-        return call._replace(clips=1)
-    rate = (call.size.frames - 1) // (lowest - 1)
-    return call._replace(size=call.size._replace(frames=1 + rate * (frames - 1)), clips=1)
+        return problem._replace(clips=1)
+    rate = (problem.size.frames - 1) // (lowest - 1)
+    return problem._replace(size=problem.size._replace(frames=1 + rate * (frames - 1)), clips=1)

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import cache, lru_cache
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..kernels_native import _backend
-from ..kernels_native._frames import (
-    ConvJob,
-    EmitJob,
-    Filter,
-    IngestJob,
-    NormJob,
-    ValueMap,
-    round_up,
-)
+from ..kernels_native._frames import ConvJob, EmitJob, Filter, IngestJob, NormJob, ValueMap
 from . import steps, torch_steps
+from .arena import Arena
 from .filters import Weights, borrow, derive
 from .pinned import Pinning
 from .plan import Plan
 from .replay import Replay
 from .spill import Spill
-from .steps import Buffer, View, Views
-from .transfer import Sink, Source
-from .vectors import VECTOR_BYTES, Vectors
+from .staging import Sink, Source
+from .vectors import Vectors
 
 
 def execute(
@@ -36,20 +26,24 @@ def execute(
     weights: Weights,
     source: Source,
     sink: Sink,
-    values: tuple[ValueMap, ValueMap],
+    *,
+    input_values: ValueMap,
+    output_values: ValueMap,
     on_progress: Callable[[float], None],
     pinning: Pinning,
 ) -> bool:
     """Returns whether every result was finite. ``on_progress`` may raise to stop the work.
 
-    ``values`` are applied to the input before the program, and to its output after it.
+    ``input_values`` are applied before the program, and ``output_values`` after it.
     """
-    executor = _Executor(plan, weights, source, sink, values)
-    try:
-        return executor.run(on_progress, pinning)
-    finally:
-        # A traceback keeps its frames' objects alive, and must not keep the arena.
-        executor.close()
+    with ExitStack() as opened:
+        arena = opened.enter_context(closing(Arena(plan.placement.arena_bytes, source.device)))
+        spill = None
+        if plan.placement.host_bytes:
+            spill = Spill(plan.placement, arena, pinning, plan.target.backend.is_native)
+            opened.callback(spill.close)
+        executor = _Executor(plan, weights, arena, source, sink, input_values, output_values)
+        return executor.run(spill, on_progress)
 
 
 class _Executor:
@@ -57,65 +51,37 @@ class _Executor:
         self,
         plan: Plan,
         weights: Weights,
+        arena: Arena,
         source: Source,
         sink: Sink,
-        values: tuple[ValueMap, ValueMap],
+        input_values: ValueMap,
+        output_values: ValueMap,
     ) -> None:
         self.plan, self.weights, self.source, self.sink = plan, weights, source, sink
-        self.backend = plan.target.backend
-        (scale, offset, *_), own = values[0], plan.program.input.values
-        self.input_values = ValueMap(scale * own.scale, offset * own.scale + own.offset)
-        self.output_values = values[1]
-        # The norms' vectors follow the buffers, so that a recorded launch points nowhere else.
-        size = round_up(plan.placement.arena_bytes, steps.ALIGNMENT) + VECTOR_BYTES
-        self.arena = torch.empty(size, dtype=torch.uint8, device=source.device)
-        self.typed = cache(self.arena.view)
-        self.not_finite = self.arena.new_zeros(1, dtype=torch.int32)
-        self.spill: Spill | None = None
-        self.replay = Replay(plan, self.arena)
-        self.offsets: dict[Buffer, int] = {}
-        self.tensors: dict[tuple[object, ...], Tensor] = {}
+        self.arena, self.backend = arena, plan.target.backend
+        given, own = input_values, plan.program.input.values
+        self.input_values = ValueMap(given.scale * own.scale, given.offset * own.scale + own.offset)
+        self.output_values = output_values
+        self.not_finite = arena.bytes.new_zeros(1, dtype=torch.int32)
+        self.replay = Replay(plan, arena.bytes.data_ptr(), arena.bytes.device)
+        self.vectors = Vectors(plan.program, weights, arena)
 
-    def run(self, on_progress: Callable[[float], None], pinning: Pinning) -> bool:
-        if (placement := self.plan.placement).host_bytes:
-            self.spill = Spill(placement, self.arena, self.offsets, pinning, self.backend.is_native)
-        room = self.arena[-VECTOR_BYTES:].view(torch.float32)
-        self.vectors = Vectors(self.plan.program, self.weights, room)
-        count, replay = len(self.plan.steps), self.replay
+    def run(self, spill: Spill | None, on_progress: Callable[[float], None]) -> bool:
+        count, replay, offsets = len(self.plan.steps), self.replay, self.arena.offsets
         for index, step in enumerate(self.plan.steps):
             moves = self.plan.placement.moves[index]
-            self.offsets.update(moves.places)
-            if self.spill:
-                self.spill.before(index, moves)
+            offsets.update(moves.places)
+            if spill:
+                spill.before(index, moves)
             if not replay.play(index):
                 with replay.record(index, step):
                     _HANDLERS[type(step)](self, step)
-            if self.spill:
-                self.spill.after(index, moves)
+            if spill:
+                spill.after(index, moves)
             if isinstance(step, steps.Convolve):
                 on_progress(index / count)
         replay.keep()
         return not self.not_finite.item()
-
-    def close(self) -> None:
-        if self.spill:
-            self.spill.close()
-        vars(self).clear()
-
-    def tensor(self, view: View) -> Tensor:
-        buffer, offset = view.buffer, self.offsets[view.buffer]
-        key = (offset, buffer.shape, buffer.dtype, view.slices)
-        if (found := self.tensors.get(key)) is None:
-            sizes, strides, start = _geometry(buffer.shape, view.slices)
-            start += offset // buffer.dtype.itemsize
-            found = self.tensors[key] = self.typed(buffer.dtype).as_strided(sizes, strides, start)
-        return found
-
-    def all(self, views: Sequence[View]) -> list[Tensor]:
-        return [self.tensor(view) for view in views]
-
-    def frames(self, views: Views) -> list[Tensor | None]:
-        return [view and self.tensor(view) for view in views]
 
     def pack(self, step: steps.Pack) -> None:
         with ExitStack() as held:
@@ -125,7 +91,7 @@ class _Executor:
             filters = derive(step.conv, step.recipe, step.shape, layers)
             for values, view in zip(filters, step.outputs, strict=True):
                 with self.replay.record_packing(step, layers, values):
-                    _backend.pack(step.shape, values, self.tensor(view))
+                    _backend.pack(step.shape, values, self.arena.tensor(view))
 
     def load(self, step: steps.Load) -> None:
         taps, height = self.plan.program.input.taps, self.plan.size.height
@@ -134,41 +100,54 @@ class _Executor:
         if (patch := self.plan.program.input.patch) > 1:
             clip = torch_steps.patches(clip, patch).flatten(3)
         top = step.rows.start - rows.start
-        self.backend.ingest(IngestJob(clip, self.all(step.outputs), taps, self.input_values, top))
+        self.backend.ingest(
+            IngestJob(clip, self.arena.tensors(step.outputs), taps, self.input_values, top)
+        )
 
     def copy(self, step: steps.Copy) -> None:
-        self.backend.copy(self.all(step.inputs), self.all(step.outputs))
+        self.backend.copy(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
 
     def accumulate(self, step: steps.Accumulate) -> None:
-        self.backend.accumulate(self.all(step.inputs), self.all(step.outputs))
+        self.backend.accumulate(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
 
     def finish(self, step: steps.Finish) -> None:
-        partials, stats = self.all(step.inputs), self.all(step.outputs)
+        partials, stats = self.arena.tensors(step.inputs), self.arena.tensors(step.outputs)
         self.backend.finish(step.norm.shape, partials, stats, step.frame_values)
 
     def merge(self, step: steps.Merge) -> None:
-        torch_steps.merge(self.all(step.inputs), self.tensor(step.outputs[0]))
+        torch_steps.merge(self.arena.tensors(step.inputs), self.arena.tensor(step.outputs[0]))
 
     def rescale(self, step: steps.Rescale) -> None:
-        self.backend.modulate(self.all(step.outputs), self.all(step.inputs), step.top)
+        self.backend.modulate(
+            self.arena.tensors(step.outputs), self.arena.tensors(step.inputs), step.top
+        )
 
     def average(self, step: steps.Average) -> None:
-        residuals = self.frames(step.residuals or [None] * len(step.outputs))
+        residuals = self.arena.frames(step.residuals or [None] * len(step.outputs))
         for cell, residual, out in zip(step.inputs, residuals, step.outputs, strict=True):
-            torch_steps.pool(step.pool, self.frames(cell), residual, self.tensor(out))
+            torch_steps.pool(step.pool, self.arena.frames(cell), residual, self.arena.tensor(out))
 
     def normalise(self, step: steps.Normalise) -> None:
         gain, shift = self.vectors.affine(step.norm.layer)
-        inputs, outputs = self.frames(step.inputs), self.frames(step.outputs)
-        form = self.frames(step.stats), step.frames, step.padding, step.border
-        self.backend.normalise(NormJob(step.norm.shape, inputs, outputs, gain, shift, *form))
+        job = NormJob(
+            step.norm.shape,
+            self.arena.frames(step.inputs),
+            self.arena.frames(step.outputs),
+            gain,
+            shift,
+            self.arena.frames(step.stats),
+            step.frames,
+            step.padding,
+            step.border,
+        )
+        self.backend.normalise(job)
 
     def convolve(self, step: steps.Convolve) -> None:
-        frames = self.frames
+        frames = self.arena.frames
         _backend.convolve(
             [
                 ConvJob(
-                    Filter(job.shape, self.tensor(job.filter)),
+                    Filter(job.shape, self.arena.tensor(job.filter)),
                     frames(job.inputs),
                     frames(job.outputs),
                     job.padding,
@@ -182,11 +161,15 @@ class _Executor:
         )
 
     def attend(self, step: steps.Attend) -> None:
-        self.backend.attend(self.all(step.inputs), self.all(step.contexts), self.all(step.outputs))
+        self.backend.attend(
+            self.arena.tensors(step.inputs),
+            self.arena.tensors(step.contexts),
+            self.arena.tensors(step.outputs),
+        )
 
     def emit(self, step: steps.Emit) -> None:
         output, bias = self.plan.program.output, self.vectors.output_bias
-        inputs = [self.frames(taps) for taps in step.inputs]
+        inputs = [self.arena.frames(taps) for taps in step.inputs]
         with self.sink.receive(step.clip, step.frames, step.rows) as out:
             cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None
             deep = out if cells is None else out.new_empty(cells.shape).flatten(3)
@@ -197,20 +180,7 @@ class _Executor:
                 cells.copy_(deep.view(cells.shape))
 
 
-@lru_cache(maxsize=4096)
-def _geometry(
-    shape: tuple[int, ...], index: tuple[tuple[int, int, int], ...]
-) -> tuple[list[int], list[int], int]:
-    """A view's sizes, strides and first element."""
-    sizes, strides, start = list(shape), [1] * len(shape), 0
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * shape[axis + 1]
-    for axis, cut in enumerate(index):
-        start += cut[0] * strides[axis]
-        sizes[axis], strides[axis] = len(range(*cut)), strides[axis] * cut[2]
-    return sizes, strides, start
-
-
+# A table, since a match would try the kinds one by one at every step.
 _HANDLERS: dict[type, Callable[[_Executor, Any], None]] = {
     steps.Pack: _Executor.pack,
     steps.Load: _Executor.load,

@@ -1,29 +1,20 @@
-"""Turns one band of a convolution stage's frames into pack, norm and convolution steps."""
+"""Turns one tile of a stage into steps. Whatever the tile reads has been scheduled already."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-import torch
-
-from ..kernels_native import _backend
-from ..kernels_native._frames import FilterShape, NormShape
 from . import steps
-from .bands import coarser, source_rows
-from .filters import Recipe, origin, recipe_for, whole_recipe, window
-from .program import Conv, Norm, Program, Size
-from .statistics import Statistics
-from .steps import Buffer, Job, Step, View, Views
+from .axes import causal_window, coarser, finer, origin
+from .buffers import Buffer, View
+from .exhaustive import assert_never
+from .lower_conv import ConvLowering, Filters
+from .norm_stats import Statistics
+from .pieces import Piece, Pieces, Tile
+from .program import Attention, Conv, Input, Modulate, Pool, Program, Size, Upsample
+from .steps import Step
 from .target import Target
-
-#: The filters packed so far, by stage, recipe and Winograd frames: one, or one for each phase.
-Filters = dict[tuple[int, Recipe, int], tuple[FilterShape, list[View]]]
-#: Schedules and returns a stage's frames: (stage, frames, band, rows).
-Read = Callable[[int, Sequence["int | None"], int, range], Views]
-#: A convolution's operands: (source frames, Winograd's output frames, how many are wanted).
-_Source = Callable[[Sequence["int | None"], int, int], Views]
-_ONLY_PAD = Norm(NormShape("none"))
+from .tiling import Bands
 
 
 class Lowering:
@@ -31,127 +22,102 @@ class Lowering:
         self,
         program: Program,
         sizes: Sequence[Size],
+        bands: dict[int, Bands],
         target: Target,
+        clip: int,
         filters: Filters,
-        statistics: Statistics,
-        done: list[Step],
     ) -> None:
-        self._sizes, self._filters, self._statistics, self._steps = sizes, filters, statistics, done
-        self._layers = {
-            index: (conv, target.filter_shape(program, conv))
-            for index in program.live
-            if isinstance(conv := program.stages[index], Conv)
-        }
+        self._program, self._sizes, self._bands, self._clip = program, sizes, bands, clip
+        self.pieces = Pieces(program, sizes, bands, target)
+        self.statistics = Statistics(program, sizes, bands, target)
+        self._convs = ConvLowering(program, sizes, target, filters, self.pieces, self.statistics)
+        #: By source stage: all its frames, one under another, for attention over the whole clip.
+        self.contexts: dict[int, Buffer] = {}
 
-    def convolve(
-        self, index: int, frames: range, band: int, rows: range, outputs: list[View], read: Read
-    ) -> None:
-        conv, steady = self._layers[index]
-        under = source_rows(conv, rows)
-        real = range(max(under.start, 0), min(under.stop, self._sizes[conv.source].height))
-        # The convolution kernels pad with zeros; any other border is written by the norm pass.
-        margins = (real.start - under.start, under.stop - real.stop)
-        padding = (margins[0], conv.padding[1][0]) if conv.border == "zero" else (0, 0)
-        residuals = () if conv.residual is None else read(conv.residual, frames, band, rows)
-        skips: Views = ()
-        if conv.skip:
-            times = [origin(frame, conv.skip.frames)[0] for frame in frames]
-            skips = read(conv.skip.source, times, band, coarser(rows, conv.scale))
+    def lower(self, tile: Tile) -> list[Step]:
+        stage = self._program.stages[tile.stage]
+        self.pieces.add(tile)
+        if isinstance(stage, Input):
+            return self._load(stage, tile)
+        if not tile.rows:
+            return self.pieces.carry(tile)
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, tile.rows)
+        match stage:
+            case Conv():
+                work = self._convs.lower(tile, outputs)
+            case Attention():
+                work = self._attend(stage, tile, outputs)
+            case Pool():
+                work = self._pool(stage, tile, outputs)
+            case Modulate():
+                work = self._modulate(stage, tile, outputs)
+            case Upsample():
+                raise ValueError("an upsample runs only as part of the 3x3 convolution after it")
+            case _:
+                assert_never(stage)
+        return work + self.statistics.measure(tile, outputs) + self.pieces.carry(tile)
 
-        def source(tapped: Sequence[int | None], mixed: int, wanted: int) -> Views:
-            views = read(conv.source, tapped, band, real)
-            if conv.norm is None and conv.border == "zero":
-                return views
-            return self._normalise(index, tapped, views, mixed, wanted, margins)
+    def pass_through(self, conv: Conv, tile: Tile) -> list[Step]:
+        """Frame 0 is its source's piece: an alias where both are kept whole, else a copy."""
+        if self._bands[tile.stage].whole:
+            assert self._bands[conv.source].whole
+            self.pieces.alias_first_frame(tile.stage, conv.source)
+            return []
+        self.pieces.add(tile)
+        if not tile.rows:
+            return self.pieces.carry(tile)
+        inputs = self.pieces.views(conv.source, tile.frames, tile.band, tile.rows)
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, tile.rows)
+        return [steps.Copy(inputs, outputs), *self.pieces.carry(tile)]
 
-        count = steady.frames if len(frames) > 1 else 1
-        work = (self._winograd if count > 1 else self._direct)(index, frames, source)
-        jobs = []
-        for first, (recipe, inputs) in zip(range(0, len(frames), count), work, strict=True):
-            shape, filters = self._packed(index, recipe, count, len(inputs))
-            own = slice(first, first + count)
-            for phase, packed in enumerate(filters):
-                sums = [self._statistics.fused(index, t, band, shape, phase) for t in frames[own]]
-                made = [*outputs[own], *[None] * (count - len(sums))]
-                job = Job(shape, packed, inputs, made, padding, residuals[own], skips[own], ())
-                job = job._replace(partials=sums) if sums[0] else job
-                jobs.append(self._in_phase(job, index, rows, phase) if conv.scale > 1 else job)
-        self._steps.append(steps.Convolve(jobs))
+    def gather(self, source: int, frames: range) -> Step:
+        """Copies a block of frames into their context."""
+        inputs = self.pieces.views(source, frames, 0, range(self._sizes[source].height))
+        return steps.Copy(inputs, self._in_context(source, frames))
 
-    def _direct(self, index: int, frames: range, source: _Source) -> list[tuple[Recipe, Views]]:
-        conv = self._layers[index][0]
-        recipes = [recipe_for(conv, frame, self._sizes[conv.source].frames) for frame in frames]
-        read = sorted({frame for _, tapped in recipes for frame in tapped})
-        by_frame = dict(zip(read, source(read, 1, len(read)), strict=True))
-        return [(recipe, [by_frame[frame] for frame in tapped]) for recipe, tapped in recipes]
+    def emit(self, tile: Tile) -> Step:
+        output = self._program.output
+        windows = [causal_window(t, output.time_taps, output.history) for t in tile.frames]
+        inputs = [self.pieces.taps(tile.stage, window, tile.band, tile.rows) for window in windows]
+        return steps.Emit(self._clip, tile.frames, finer(tile.rows, output.patch), inputs)
 
-    def _winograd(self, index: int, frames: range, source: _Source) -> list[tuple[Recipe, Views]]:
-        """A ragged last group is filled with zeros, and has no use for its last pass."""
-        conv, shape = self._layers[index]
-        work = []
-        for first in frames[:: shape.frames]:
-            made = min(shape.frames, frames.stop - first)
-            missing = shape.frames - made
-            total = self._sizes[conv.source].frames
-            tapped = window(conv, first + made - 1, shape.slices - missing, total)
-            views = source([*tapped, *[None] * missing], shape.frames, shape.slices - bool(missing))
-            work.append((whole_recipe(conv), views))
-        return work
+    def _load(self, stage: Input, tile: Tile) -> list[Step]:
+        """The halo is loaded again, rather than carried."""
+        if not (held := self._bands[tile.stage].held(tile.band)):
+            return []
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, held)
+        return [steps.Load(self._clip, tile.frames, finer(held, stage.patch), outputs)]
 
-    def _normalise(
-        self,
-        index: int,
-        tapped: Sequence[int | None],
-        views: Views,
-        frames: int,
-        wanted: int,
-        margins: tuple[int, int],
-    ) -> Views:
-        conv, shape = self._layers[index]
-        norm = conv.norm or _ONLY_PAD
-        height, width, channels = next(view for view in views if view).shape
-        padding = (0, 0)
-        if conv.border != "zero":
-            height, width = height + sum(margins), width + sum(conv.padding[1])
-            padding = (margins[0], conv.padding[1][0])
-        outputs = [
-            View(Buffer((height, width, channels), shape.dtype)) if n < wanted else None
-            for n in range(len(views))
-        ]
-        stats: Views = ()
-        if norm.shape.kind == "group":
-            finished = self._statistics.finished
-            stats = [None if frame is None else finished[conv.source, frame] for frame in tapped]
-        together = shape.backend not in _backend.TENSOR_CORE
-        self._steps.append(
-            steps.Normalise(norm, frames, views, stats, outputs, together, padding, conv.border)
+    def _attend(self, stage: Attention, tile: Tile, outputs: list[View]) -> list[Step]:
+        if stage.whole_clip:
+            contexts = [View(self.contexts[stage.source])] * len(tile.frames)
+            return [steps.Attend(self._in_context(stage.source, tile.frames), outputs, contexts)]
+        own = self.pieces.views(stage.source, tile.frames, 0, tile.rows)
+        return [steps.Attend(own, outputs, own)]
+
+    def _in_context(self, source: int, frames: range) -> list[View]:
+        clip, height = Piece(self.contexts[source], 0), self._sizes[source].height
+        return [clip.view(finer(range(frame, frame + 1), height)) for frame in frames]
+
+    def _pool(self, stage: Pool, tile: Tile, outputs: list[View]) -> list[Step]:
+        _, frames, band, rows = tile
+        residuals = (
+            [] if stage.residual is None else self.pieces.views(stage.residual, frames, band, rows)
         )
-        return outputs
+        inputs = []
+        for frame in frames:
+            length = stage.frames if frame or stage.history else 1
+            cell = causal_window(frame * stage.frames, length, stage.history or "zero")
+            inputs.append(self.pieces.taps(stage.source, cell, band, finer(rows, stage.side)))
+        return [steps.Average(stage, inputs, residuals, outputs)]
 
-    def _packed(
-        self, index: int, recipe: Recipe, frames: int, slices: int
-    ) -> tuple[FilterShape, list[View]]:
-        key = (index, recipe, frames)
-        if key not in self._filters:
-            conv, steady = self._layers[index]
-            shape = replace(steady, frames=frames, kernel=(slices - frames + 1, *steady.kernel[1:]))
-            size = (_backend.packed_bytes(shape),)
-            outputs = [View(Buffer(size, torch.uint8)) for _ in range(conv.scale**2)]
-            self._filters[key] = shape, outputs
-            self._steps.append(steps.Pack(conv, recipe, shape, outputs))
-        return self._filters[key]
-
-    def _in_phase(self, job: Job, index: int, rows: range, phase: int) -> Job:
-        """Aims a job at every other row and column of its frame."""
-        (y, x), size, out = divmod(phase, 2), self._sizes[index], job.outputs[0]
-        upsample = self._layers[index][0].upsample
-        assert out is not None
-        start = out.slices[0][0] if out.slices else 0
-        view = View(out.buffer, ((start + y, start + len(rows), 2), (x, size.width, 2)))
-        if upsample is None:
-            return job._replace(outputs=[view])
-        job = job._replace(outputs=[view], padding=(job.padding[0] - y, job.padding[1] - x))
-        if upsample.expansion is None:
-            return job
-        row = y * (size.height // 2 - 1) - rows.start // 2
-        return job._replace(edge=(max(row, -1), x * (size.width // 2 - 1)))
+    def _modulate(self, stage: Modulate, tile: Tile, outputs: list[View]) -> list[Step]:
+        _, frames, band, rows = tile
+        times = [origin(frame, stage.frames)[0] for frame in frames]
+        by = self.pieces.views(stage.by, times, band, coarser(rows, stage.side))
+        inputs = self.pieces.views(stage.source, frames, band, rows)
+        stats = [self.statistics.finished[stage.source, frame] for frame in frames]
+        return [
+            steps.Normalise(stage.norm, 1, inputs, stats, outputs, together=False),
+            steps.Rescale(by, outputs, rows.start % stage.side),
+        ]

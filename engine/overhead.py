@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels_native import _backend
 from ..kernels_native._frames import round_up
 from . import steps
-from .filters import derive_bytes
 from .interrupts import polled
 from .program import Program, Size, output_size
 from .steps import Step
@@ -68,7 +65,7 @@ def overhead_of(program: Program, size: Size, target: Target, schedule: Sequence
             rows_in.append(len(step.frames) * min(len(step.rows) + 2, size.height))
         elif isinstance(step, steps.Emit):
             rows_out.append(len(step.frames) * len(step.rows))
-        workspace = max(workspace, _transient_bytes(step, target))
+        workspace = max(workspace, step.workspace(target))
     row_out = output_size(program, size).width * program.output.channels
     loads = Staging(max(rows_in) * size.width * program.input.channels, len(rows_in))
     emits = Staging(max(rows_out) * row_out, len(rows_out))
@@ -77,24 +74,3 @@ def overhead_of(program: Program, size: Size, target: Target, schedule: Sequence
         workspace = max(workspace, loads.block_bytes, emits.block_bytes)
     total = DEVICE_SLOTS * (loads.block_bytes + emits.block_bytes) + workspace + _SUNDRY_BYTES
     return Overhead(loads, emits, round_up(total, 2 * _MIB), workspace)
-
-
-def _transient_bytes(step: Step, target: Target) -> int:
-    """What a step takes from torch's allocator while it runs."""
-    if isinstance(step, steps.Pack):
-        return derive_bytes(step.conv, step.shape)
-    if isinstance(step, steps.Attend) and not target.backend.attends(step.outputs[0].shape[2]):
-        # The result, and the fp32 sums behind it.
-        return 3 * step.outputs[0].buffer.bytes
-    if isinstance(step, steps.Average):
-        cell = next(view for view in step.inputs[0] if view).buffer.bytes * step.pool.frames
-        return cell + step.outputs[0].buffer.bytes
-    if isinstance(step, steps.Rescale) and not target.backend.is_native:
-        return step.outputs[0].buffer.bytes + 9 * step.inputs[0].buffer.bytes
-    if isinstance(step, steps.Convolve):
-        job = step.jobs[0]
-        ends = [next(view for view in views if view).shape for views in (job.inputs, job.outputs)]
-        return _backend.transient_bytes(job.shape, len(step.jobs), *ends)
-    if isinstance(step, steps.Normalise) and not target.backend.is_native:
-        return 16 * math.prod(next(view for view in step.outputs if view).shape)
-    return 0

@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .arena import Placement, Uses, place
-from .eviction import place_within
+from .allocate import Placement, place
+from .evict import place_within
+from .listing import listing
+from .liveness import Liveness
 from .overhead import Overhead, overhead_of
 from .program import Program, Size, lowest_size, output_size, sizes
-from .schedule import Cuts, schedule
+from .schedule import schedule
 from .steps import Emit, Step
 from .target import Target
+from .tiling import Cuts
 
 
 class Call(NamedTuple):
@@ -33,20 +36,20 @@ class Plan:
     program: Program
     size: Size
     target: Target
-    cuts: Cuts
+    tiling: Cuts
     steps: list[Step]
     placement: Placement
-    outside: Overhead
+    overhead: Overhead
 
     @property
     def bytes(self) -> int:
-        """All the VRAM that the call takes, beyond the host's own weights."""
-        return self.placement.arena_bytes + self.outside.bytes
+        """All the VRAM that the call takes, beyond the layers' own weights."""
+        return self.placement.arena_bytes + self.overhead.bytes
 
     @property
     def ram_bytes(self) -> int:
         """All the RAM that running it takes, beyond the input and the result."""
-        return self.placement.host_bytes + self.outside.ram_bytes
+        return self.placement.host_bytes + self.overhead.ram_bytes
 
     @cached_property
     def held_frames(self) -> int:
@@ -59,44 +62,67 @@ class Plan:
                 most = max(most, held)
         return most
 
+    def describe(self) -> str:
+        """The summary, the memory, and every buffer, step and transfer, a line each."""
+        placement, (frames, height, width) = self.placement, self.size
+        header = (
+            f"{frames} frames of {width}x{height} on {self.target.backend.name}: {self}",
+            f"VRAM: {placement.arena_bytes:,} bytes of arena, {self.overhead.bytes:,} of overhead",
+            f"RAM: {placement.host_bytes:,} bytes spilled, {self.overhead.ram_bytes:,} of staging",
+        )
+        return "\n".join((*header, *listing(self.steps, placement)))
+
     def __str__(self) -> str:
-        parts = [f"{self.cuts.step} frames a step"]
+        parts = [f"{self.tiling.step} frames a step"]
         if self.target.winograd > 1:
             parts.append(f"Winograd F({self.target.winograd},3)")
-        if self.cuts.band_rows:
+        if self.tiling.band_rows:
             scale = (
                 max(size.height for size in sizes(self.program, self.size))
                 // lowest_size(self.program, self.size).height
             )
-            parts.append(f"bands of {self.cuts.band_rows * scale} rows")
+            parts.append(f"bands of {self.tiling.band_rows * scale} rows")
         if self.placement.host_bytes:
             parts.append(f"{self.placement.host_bytes / 2**30:.2f} GiB waiting in RAM")
         return ", ".join(parts)
 
 
-class Draft(NamedTuple):
-    """A schedule that has no places yet."""
+class Schedule(NamedTuple):
+    """Steps whose buffers have no places yet."""
 
-    call: Call
-    cuts: Cuts
-    uses: Uses
-    outside: Overhead
+    problem: Call
+    tiling: Cuts
+    liveness: Liveness
+    overhead: Overhead
+
+    @property
+    def uses(self) -> Liveness:
+        return self.liveness
+
+    @property
+    def outside(self) -> Overhead:
+        return self.overhead
+
+    @property
+    def least_budget(self) -> int:
+        """With everything spilled but one step's buffers."""
+        return self.liveness.max_step_bytes + self.overhead.bytes
 
     def finish(self, budget: int | None) -> Plan:
-        """Raises DoesNotFit."""
-        outside, room = self.outside, math.inf
+        """Places the buffers. Raises DoesNotFit for less than ``least_budget``."""
+        liveness, overhead, room = self.liveness, self.overhead, math.inf
         if budget is not None:
-            slack = max(min(outside.slack(budget), budget - outside.bytes - self.uses.floor), 0)
-            outside = outside._replace(bytes=outside.bytes + slack)
-            room = budget - outside.bytes
-        placement = place(self.uses) if self.uses.peak <= room else None
+            slack = max(min(overhead.slack(budget), budget - self.least_budget), 0)
+            overhead = overhead._replace(bytes=overhead.bytes + slack)
+            room = budget - overhead.bytes
+        placement = place(liveness) if liveness.peak <= room else None
         if placement is None or placement.arena_bytes > room:
-            placement = place_within(self.uses, int(room))
-        program, size, _, target = self.call
-        return Plan(program, size, target, self.cuts, list(self.uses.steps), placement, outside)
+            placement = place_within(liveness, int(room))
+        program, size, _, target = self.problem
+        return Plan(program, size, target, self.tiling, list(liveness.steps), placement, overhead)
 
 
-def draft(call: Call, cuts: Cuts) -> Draft:
-    program, size, clips, target = call
-    steps = schedule(program, size, clips, target, cuts)
-    return Draft(call, cuts, Uses(steps), overhead_of(program, size, target, steps))
+def draft(problem: Call, tiling: Cuts) -> Schedule:
+    program, size, clips, target = problem
+    steps = schedule(program, size, clips, target, tiling)
+    return Schedule(problem, tiling, Liveness(steps), overhead_of(program, size, target, steps))

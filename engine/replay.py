@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -14,35 +15,42 @@ from ..kernels_native._backend import TENSOR_CORE
 from ..kernels_native._frames import FilterValues
 from ..kernels_native._tape import Tape
 from . import steps
+from .buffers import Buffer
 from .filters import Layers
 from .plan import Plan
 
+# On each device.
 _KEPT_PLANS = 4
 # A tape takes some 2 KB a step.
 _LONGEST_PLAN = 30_000
-_ALWAYS_OURS = (steps.Normalise, steps.Rescale, steps.Copy, steps.Accumulate, steps.Finish)
 
 
 class _Recordings(NamedTuple):
     tape: Tape
     #: For each packed filter: where its layers lay, and its launch, which reads them there.
-    packings: dict[steps.Buffer, tuple[object, Tape]]
+    packings: dict[Buffer, tuple[object, Tape]]
 
 
 _kept: dict[tuple[Plan, torch.device, str], _Recordings] = {}
+_kept_lock = threading.Lock()
 
 
 class Replay:
-    """Recordings are taken off the shelf while in use, and only a finished run puts them back."""
+    """Recordings are taken off the shelf while in use, and only a finished run puts them back.
+    So no two threads share one: the second to run a plan records its own.
 
-    def __init__(self, plan: Plan, arena: Tensor) -> None:
+    ``base`` is the arena's address.
+    """
+
+    def __init__(self, plan: Plan, base: int, device: torch.device) -> None:
         self._own: _Recordings | None = None
         if plan.target.backend.is_native and len(plan.steps) <= _LONGEST_PLAN:
-            self._key = plan, arena.device, _loader.route(arena.device.index)
-            self._base = arena.data_ptr()
-            self._own = _kept.pop(self._key, None) or _Recordings(Tape(self._base), {})
+            self._key = plan, device, _loader.route(device.index)
+            self._base = base
+            with _kept_lock:
+                self._own = _kept.pop(self._key, None) or _Recordings(Tape(base), {})
             self._own.tape.move_to(self._base)
-            self._stream = torch.cuda.current_stream(arena.device)
+            self._stream = torch.cuda.current_stream(device)
 
     def play(self, index: int) -> bool:
         """Launches a step again, if it was recorded."""
@@ -52,11 +60,7 @@ class Replay:
         return True
 
     def record(self, index: int, step: steps.Step) -> AbstractContextManager[None]:
-        """Records a step that is nothing but our own launches within the arena."""
-        ours = isinstance(step, _ALWAYS_OURS) or (
-            isinstance(step, steps.Convolve) and step.jobs[0].shape.backend in TENSOR_CORE
-        )
-        return self._own.tape.record(index) if ours and self._own else nullcontext()
+        return self._own.tape.record(index) if self._own and step.recordable() else nullcontext()
 
     def play_packing(self, step: steps.Pack, layers: Layers) -> bool:
         """Packs a filter again, from its layers' present values, if they lie where they did."""
@@ -83,9 +87,10 @@ class Replay:
 
     def keep(self) -> None:
         if self._own is not None:
-            _kept[self._key] = self._own
-            for key in list(_kept)[:-_KEPT_PLANS]:
-                del _kept[key]
+            with _kept_lock:
+                _kept[self._key] = self._own
+                for key in [key for key in _kept if key[1] == self._key[1]][:-_KEPT_PLANS]:
+                    del _kept[key]
 
 
 def _tensors(layers: Layers) -> list[Tensor]:

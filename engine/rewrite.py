@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .program import Conv, Input, Program, Skip, Upsample
 
-# The most channels that a thin end may grow to.
+# The most channels that a thin input or output may grow to.
 _THIN_LIMIT = 64
 _SAME = ((1, 1), (1, 1))
 
@@ -34,7 +34,8 @@ def _is_3x3(conv: Conv) -> bool:
 
 
 def _fold_upsamples(program: Program) -> Program:
-    """An upsample and the 3x3 convolution after it are four 2x2 ones at the low resolution."""
+    """An upsample and the 3x3 convolution after it are a sub-pixel convolution: four 2x2 ones at
+    the low resolution, one for each output phase. ``subpixel.py`` derives their filters."""
     for index, conv in _convs(program):
         source = program.stages[conv.source]
         if isinstance(source, Upsample):
@@ -62,8 +63,8 @@ def _absorb_skips(program: Program) -> Program:
 
 
 def _unfold_thin_input(program: Program) -> Program:
-    """Three channels would leave most of every 32-channel chunk empty; 27 fill it."""
-    readers = [index for index in program.live if 0 in program.sources(index)]
+    """im2col in space: three channels would leave most of a 32-channel chunk empty; 27 fill it."""
+    readers = [index for index in program.live if 0 in program.stages[index].sources()]
     index, conv = readers[0], program.stages[readers[0]]
     if (
         len(readers) > 1

@@ -1,4 +1,4 @@
-"""Runs a plan from a tensor to a consumer, and leaves nothing behind however it ends."""
+"""Runs a plan from a tensor to a consumer, and leaves nothing behind however it stops."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .filters import Weights
 from .pinned import UNLIMITED, Pinning
 from .plan import Plan
 from .program import output_size
-from .transfer import Consumer, Sink, Source
+from .staging import Consumer, Sink, Source
 
 # A new thread's first large copy starts a team of OpenMP threads, which only large results repay.
 _THREADED_BYTES = 32 << 20
@@ -61,10 +61,19 @@ def run(
         cleanup.enter_context(
             torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
         )
-        source = Source(clips, device, plan.outside.input, pinning)
+        source = Source(clips, device, plan.overhead.input, pinning)
         cleanup.callback(source.close)
-        sink = Sink(consume, row, dtype, device, plan.outside.output, pinning, on_host, threaded)
+        sink = Sink(consume, row, dtype, device, plan.overhead.output, pinning, on_host, threaded)
         cleanup.callback(sink.close)
-        finite = execute(plan, weights, source, sink, (input_values, values), on_progress, pinning)
+        finite = execute(
+            plan,
+            weights,
+            source,
+            sink,
+            input_values=input_values,
+            output_values=values,
+            on_progress=on_progress,
+            pinning=pinning,
+        )
         sink.drain()
         return finite

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..kernels_native._lanes import Copies, DriverCopyStream
-from .arena import Moves, Placement
+from .allocate import Moves, Placement
+from .arena import Arena
+from .buffers import Buffer
 from .pinned import HostMemory, Pinning
-from .steps import Buffer
 
 # Each takes a millisecond or more to give back.
 _SLABS = 8
@@ -80,26 +81,19 @@ def _copy_stream(target: Tensor, source: Tensor, device: torch.device, native: b
 
 
 class Spill:
-    """``offsets`` is the executor's table of where each buffer lies now. Only a ``native`` back end
-    is known to have NVIDIA's driver under it."""
+    """Only a ``native`` back end is known to have NVIDIA's driver under it."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        arena: Tensor,
-        offsets: dict[Buffer, int],
-        pinning: Pinning,
-        native: bool,
-    ) -> None:
-        self._offsets, self._host_offsets = offsets, placement.host_offsets
+    def __init__(self, placement: Placement, arena: Arena, pinning: Pinning, native: bool) -> None:
+        self._offsets, self._host_offsets = arena.offsets, placement.host_offsets
         self._awaited_spills = {moves.after_spill for moves in placement.moves}
         self._awaited_fetches = {moves.after_fetch for moves in placement.moves}
+        near, device = arena.bytes, arena.bytes.device
         with ExitStack() as opened:
-            self._host = HostMemory(placement.host_bytes, arena.device, _SLABS, pinning)
+            self._host = HostMemory(placement.host_bytes, device, _SLABS, pinning)
             opened.callback(self._host.close)
-            host, device = self._host.bytes, arena.device
-            self._out = opened.enter_context(closing(_copy_stream(host, arena, device, native)))
-            self._in = opened.enter_context(closing(_copy_stream(arena, host, device, native)))
+            far = self._host.bytes
+            self._out = opened.enter_context(closing(_copy_stream(far, near, device, native)))
+            self._in = opened.enter_context(closing(_copy_stream(near, far, device, native)))
             self._opened = opened.pop_all()
 
     def before(self, index: int, moves: Moves) -> None:

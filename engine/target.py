@@ -14,7 +14,7 @@ from .program import Conv, Input, Modulate, Program, depth
 @dataclass(frozen=True)
 class Target:
     backend: Backend
-    #: Of the residual stream, which is unbounded and so keeps the host's dtype.
+    #: Of the residual stream, which is unbounded and so keeps the VAE's dtype.
     dtype: torch.dtype
     #: Of bounded values: the input, normalised activations and the output.
     narrow: torch.dtype

@@ -7,21 +7,18 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from .arena import Arena
 from .filters import Weights
-from .program import Conv, Modulate, Program, depth
-
-#: The room that they are given.
-VECTOR_BYTES = 2 << 20
+from .program import Program, depth
 
 
 class Vectors:
     """One copy moves them all, since a copy each would outlast a small image's arithmetic."""
 
-    def __init__(self, program: Program, weights: Weights, room: Tensor) -> None:
-        self._room, self._bias_layer = room, program.output.bias_layer
+    def __init__(self, program: Program, weights: Weights, arena: Arena) -> None:
+        self._arena, self._bias_layer = arena, program.output.bias_layer
         self._places: dict[tuple[str | None, int], slice] = {}
-        stages = (program.stages[index] for index in program.live)
-        norms = (s.norm.layer for s in stages if isinstance(s, Conv | Modulate) and s.norm)
+        norms = (norm.layer for _, _, norm in program.norms)
         flat, end = [], 0
         with ExitStack() as held:
             # Norms have whole vectors of channels, so with the bias last, each starts aligned.
@@ -34,11 +31,11 @@ class Vectors:
                         flat.append(values.flatten())
                         self._places[layer, which] = slice(end, end := end + values.numel())
             if flat:
-                room[:end] = torch.cat(flat)
+                arena.vectors[:end] = torch.cat(flat)
 
     def _get(self, layer: str | None, which: int) -> Tensor | None:
         place = self._places.get((layer, which))
-        return None if place is None else self._room[place]
+        return None if place is None else self._arena.vectors[place]
 
     def affine(self, layer: str | None) -> tuple[Tensor | None, Tensor | None]:
         return self._get(layer, 0), self._get(layer, 1)

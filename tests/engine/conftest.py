@@ -7,8 +7,8 @@ from halo_support import FAMILIES, seeded_vae
 from comfy_halo.engine.plan import Call, draft
 from comfy_halo.engine.program import Size, lowest_size, output_size
 from comfy_halo.engine.run import into, run
-from comfy_halo.engine.schedule import Cuts
 from comfy_halo.engine.target import Target
+from comfy_halo.engine.tiling import Cuts
 from comfy_halo.kernels_native._backend import Backend
 
 NARROW = {"wan21": 16, "seedvr2": 32}
@@ -68,7 +68,7 @@ def spilling():
         model = _model_on(device, dtype)
         program, size = recognise(model).decode.program, Size(2, 5, 2)
         drafted = draft(Call(program, size, 1, Target(Backend(backend), dtype, dtype)), Cuts(4, 2))
-        plan = drafted.finish(drafted.outside.bytes + drafted.uses.floor if spills else None)
+        plan = drafted.finish(drafted.least_budget if spills else None)
         assert bool(plan.placement.host_bytes) == spills
         latent = torch.randn(1, *size, 16, generator=torch.Generator().manual_seed(0))
         result = torch.full((1, *output_size(program, size), 3), torch.nan)

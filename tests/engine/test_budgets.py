@@ -14,8 +14,8 @@ from comfy_halo.engine.budget import BudgetTooSmall, fit, interruptible, least_b
 from comfy_halo.engine.collector import collector_paused
 from comfy_halo.engine.plan import draft
 from comfy_halo.engine.program import output_size
-from comfy_halo.engine.schedule import Cuts
 from comfy_halo.engine.steps import Emit
+from comfy_halo.engine.tiling import Cuts
 
 GIB = 2**30
 IMAGE_FAMILIES = ("sd", "flux", "flux2")
@@ -57,7 +57,7 @@ def test_bands_that_repeat_do_not_change_the_least_budget(call_of, family, opera
     call = call_of(family, operation, 2, 31, 300)
     cuts = Cuts(1, 2, 32)
     drafted = draft(budget._for_step(call, cuts), cuts)
-    assert least_budget(call) == drafted.uses.floor + drafted.outside.bytes
+    assert least_budget(call) == drafted.least_budget
 
 
 def test_a_refusal_does_not_draft_the_clip(call_of, monkeypatch):
@@ -87,7 +87,7 @@ def test_ram_is_the_spill_area_and_the_staging_slots(call_of):
     # Three slots each way, of four fp32 frames.
     staging = 3 * 4 * 4 * (6 * 8 * 16 + 48 * 64 * 3)
     assert drafted.finish(None).ram_bytes == staging
-    tight = drafted.finish(drafted.outside.bytes + drafted.uses.floor)
+    tight = drafted.finish(drafted.least_budget)
     assert tight.ram_bytes - staging == tight.placement.host_bytes > 0
 
 
@@ -117,7 +117,9 @@ def test_a_cancelled_plan_leaves_nothing_behind_and_other_threads_alone(call_of)
         thread.start()
         thread.join()
     assert (
-        len(fit(call, GIB).steps) == len(elsewhere[0].steps) == len(draft(call, Cuts()).uses.steps)
+        len(fit(call, GIB).steps)
+        == len(elsewhere[0].steps)
+        == len(draft(call, Cuts()).liveness.steps)
     )
 
 

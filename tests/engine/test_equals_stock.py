@@ -10,8 +10,8 @@ from halo_support import worst_frame_psnr
 from comfy_halo.engine.plan import Call, draft, output_size
 from comfy_halo.engine.program import Size
 from comfy_halo.engine.run import into, run
-from comfy_halo.engine.schedule import Cuts
 from comfy_halo.engine.target import Target
+from comfy_halo.engine.tiling import Cuts
 from comfy_halo.kernels_native._backend import Backend
 from comfy_halo.patches._weights import HostWeights
 from comfy_halo.patches.families import recognise
@@ -41,8 +41,8 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
     drafted = draft(Call(program, size, clips, target), cuts)
     budget = None
     if squeeze is not None:
-        floor, peak = drafted.uses.floor, drafted.uses.peak
-        budget = drafted.outside.bytes + floor + int(squeeze * (peak - floor))
+        floor, peak = drafted.liveness.max_step_bytes, drafted.liveness.peak
+        budget = drafted.overhead.bytes + floor + int(squeeze * (peak - floor))
     plan = drafted.finish(budget)
     assert budget is None or plan.bytes <= budget
 

@@ -11,9 +11,8 @@ from halo_support.weights import FAMILIES
 from comfy_halo.engine.budget import BudgetTooSmall, fit
 from comfy_halo.engine.plan import Call, draft
 from comfy_halo.engine.program import Size
-from comfy_halo.engine.schedule import Cuts
-from comfy_halo.engine.steps import reads, writes
 from comfy_halo.engine.target import Target
+from comfy_halo.engine.tiling import Cuts
 from comfy_halo.kernels_native._backend import Backend
 from comfy_halo.patches.families import recognise
 
@@ -35,19 +34,19 @@ def _assert_sound(drafted, plan):
     """Follows the moves: whatever a step names is there, up to date, and under nothing else."""
     placement, offsets, version, on_host, intact = plan.placement, {}, {}, {}, {}
     for index, (step, moves) in enumerate(zip(plan.steps, placement.moves, strict=True)):
-        heirs = drafted.uses.heirs[index]
+        in_place = drafted.liveness.in_place[index]
         for buffer, offset in moves.places:
             assert 0 <= offset <= placement.arena_bytes - buffer.bytes
             offsets[buffer] = offset
-            for other in [b for b in intact if b is not heirs.get(buffer)]:
+            for other in [b for b in intact if b is not in_place.get(buffer)]:
                 if offsets[other] < offset + buffer.bytes and offset < offsets[other] + other.bytes:
                     del intact[other]
             intact[buffer] = on_host[buffer] if buffer in moves.fetches else 0
-        for buffer in reads(step) + writes(step):
+        for buffer in step.reads() + step.writes():
             assert intact[buffer] == version.get(buffer, 0)
-        for buffer in set(writes(step)):
+        for buffer in set(step.writes()):
             intact[buffer] = version[buffer] = version.get(buffer, 0) + 1
-        for old in heirs.values():
+        for old in in_place.values():
             del intact[old]
         on_host.update({buffer: intact[buffer] for buffer in moves.spills})
 
@@ -57,8 +56,8 @@ def test_no_buffer_is_overwritten_or_stale(seed):
     pick = random.Random(seed).choice
     call = _call(("wan21", "seedvr2")[seed % 2], pick(["decode", "encode"]), 13, 96, 64)
     drafted = draft(call, Cuts(4, pick([0, 4, 6]), pick([1, 4])))
-    floor, peak = drafted.uses.floor, drafted.uses.peak
-    budget = drafted.outside.bytes + floor + int((0, 0.2, 0.6, 2)[seed // 2] * (peak - floor))
+    floor, peak = drafted.liveness.max_step_bytes, drafted.liveness.peak
+    budget = drafted.overhead.bytes + floor + int((0, 0.2, 0.6, 2)[seed // 2] * (peak - floor))
     _assert_sound(drafted, drafted.finish(budget))
 
 
@@ -98,8 +97,8 @@ def test_a_budget_leaves_slack_for_the_allocator(share):
     call = _call("seedvr2", "decode", 9, 480, 832)
     budget = int(share * fit(call, None).bytes)
     plan = fit(call, budget)
-    allocated = plan.placement.arena_bytes + draft(call, plan.cuts).outside.bytes
-    assert allocated + min(plan.outside.workspace, budget // 20) == plan.bytes <= budget
+    allocated = plan.placement.arena_bytes + draft(call, plan.tiling).overhead.bytes
+    assert allocated + min(plan.overhead.workspace, budget // 20) == plan.bytes <= budget
 
 
 @pytest.mark.parametrize(

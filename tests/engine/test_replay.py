@@ -1,6 +1,8 @@
 """The tensor-core back ends' host side, with the driver replaced by a list of what it is asked."""
 
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +13,8 @@ from comfy_halo.engine import replay
 from comfy_halo.engine.plan import Call, draft, output_size
 from comfy_halo.engine.program import Size
 from comfy_halo.engine.run import into, run
-from comfy_halo.engine.schedule import Cuts
 from comfy_halo.engine.target import Target
+from comfy_halo.engine.tiling import Cuts
 from comfy_halo.kernels_native import _conv_launch, _driver, _launch, _loader, _tape
 from comfy_halo.kernels_native._backend import Backend
 from comfy_halo.patches._weights import HostWeights
@@ -91,3 +93,33 @@ def test_filters_are_packed_from_where_the_weights_lie_now(launches):
     assert any(kept.packings for kept in replay._kept.values())
     layer.weight = torch.nn.Parameter(old.clone())
     assert packed_from(old) == [] and packed_from(layer.weight) == first
+
+
+def test_two_threads_running_one_plan_never_share_a_tape(launches, monkeypatch):
+    model = seeded_vae("wan21", dim=16, dtype=HALF, device="cpu").first_stage_model
+    program, size = recognise(model).decode.program, Size(2, 2, 2)
+    plan = draft(Call(program, size, 1, Target(Backend("mma"), HALF, HALF, 4)), Cuts()).finish(None)
+    own, allocate = threading.local(), torch.empty
+    arenas = [allocate(plan.bytes, dtype=torch.uint8) for _ in range(2)]
+
+    def empty(*shape, **options):
+        is_arena = options.get("dtype") == torch.uint8
+        return own.arena[: shape[0]] if is_arena else allocate(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(_driver, "launch", lambda *arguments: own.launches.append(arguments))
+
+    @torch.inference_mode()
+    def launched_in(arena, wait=lambda: None):
+        own.arena, own.launches = arena, []
+        result, weights = allocate(1, *output_size(program, size), 3), HostWeights(model, CPU, HALF)
+        latent = torch.zeros(1, *size, 16)
+        run(plan, weights, CPU, latent, into(result), on_progress=lambda done: wait())
+        return [each for each in own.launches if not each[0].endswith(("pack", "ingest", "emit"))]
+
+    alone = [launched_in(arena) for arena in arenas]
+    both = threading.Barrier(2, timeout=30)
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(launched_in, arenas, [both.wait] * 2))
+    assert together == alone and alone[0] != alone[1]
+    assert len(replay._kept) == 1

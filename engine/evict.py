@@ -1,8 +1,9 @@
 """Places a schedule in an arena that is too small for it, letting buffers wait in host memory.
 
-The whole schedule is known, so the ones to go are those needed latest. Each leaves as soon as it
-is written, and comes back a few steps early. Nothing is rounded on the way: the result does not
-depend on what was moved.
+The whole schedule is known, so eviction follows Belady's rule: the buffer whose next use is latest
+goes. Where there are enough free bytes but no gap, the neighbours with the least bytes / (steps to
+next use) go instead. A buffer's spill starts as soon as it is written, and its fetch a few steps
+early. Nothing is rounded on the way: the result does not depend on what was moved.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left, insort
 
-from .arena import Moves, Placement, Uses
+from .allocate import Moves, Placement
+from .buffers import ALIGNMENT, Buffer
 from .interrupts import polled
-from .steps import ALIGNMENT, Buffer, Normalise
+from .liveness import Liveness
 
-# Small buffers would splinter the space of large ones, so they fill the arena from its far end.
+# Small buffers would splinter the space of large ones, so they fill the arena from the top.
 _SMALL_SHARE = 3
 _PREFETCH_STEPS = 8
 
@@ -23,10 +25,10 @@ class DoesNotFit(Exception):
     """One step alone needs more than the capacity."""
 
 
-def place_within(uses: Uses, capacity: int) -> Placement:
-    if capacity < uses.floor:
+def place_within(liveness: Liveness, capacity: int) -> Placement:
+    if capacity < liveness.max_step_bytes:
         raise DoesNotFit
-    return _Placer(uses, capacity // ALIGNMENT * ALIGNMENT).run()
+    return _Placer(liveness, capacity // ALIGNMENT * ALIGNMENT).run()
 
 
 class _Space:
@@ -58,11 +60,11 @@ class _Space:
 
 
 class _Placer:
-    def __init__(self, uses: Uses, size: int) -> None:
-        self.uses, self.size = uses, size
-        self.small = max(buffer.bytes for buffer in uses.times) // _SMALL_SHARE
+    def __init__(self, liveness: Liveness, size: int) -> None:
+        self.liveness, self.size = liveness, size
+        self.small = max(buffer.bytes for buffer in liveness.uses) // _SMALL_SHARE
         self.space = _Space(size)
-        self.moves = [Moves() for _ in polled(uses.steps)]
+        self.moves = [Moves() for _ in polled(liveness.steps)]
         self.now = 0
         self.offsets: dict[Buffer, int] = {}
         self.last_write: dict[Buffer, int] = {}
@@ -74,21 +76,21 @@ class _Placer:
         self.pushed = 0
 
     def run(self) -> Placement:
-        for now, buffers in enumerate(polled(self.uses.named)):
+        for now, buffers in enumerate(polled(self.liveness.operands)):
             self.now = now
-            moves, heirs = self.moves[self.now], self.uses.heirs[self.now]
+            moves, in_place = self.moves[self.now], self.liveness.in_place[self.now]
             if not self._place_step():
                 self._start_afresh()
             started = [self.fetched_at.pop(buffer, -1) for buffer in buffers]
             moves.after_fetch = max(moves.after_fetch, *started)
             if self.away:
                 self._prefetch()
-            self.last_write.update(dict.fromkeys(self.uses.written[self.now], self.now))
-            succeeded = set(heirs.values())
+            self.last_write.update(dict.fromkeys(self.liveness.written[self.now], self.now))
+            overwritten = set(in_place.values())
             for buffer in buffers:
-                if self.uses.times[buffer][-1] > self.now:
+                if self.liveness.uses[buffer][-1] > self.now:
                     self._queue(buffer, self.now + 1)
-                elif buffer in succeeded:
+                elif buffer in overwritten:
                     del self.offsets[buffer]
                 else:
                     self.space.give(self.offsets.pop(buffer), buffer.bytes)
@@ -96,15 +98,19 @@ class _Placer:
         return Placement(self.moves, self.size, *self._place_on_host(), fetched)
 
     def _place_step(self) -> bool:
-        step, heirs = self.uses.steps[self.now], self.uses.heirs[self.now]
-        missing = [b for b in self.uses.named[self.now] if b not in self.offsets and b not in heirs]
+        in_place = self.liveness.in_place[self.now]
+        missing = [
+            b
+            for b in self.liveness.operands[self.now]
+            if b not in self.offsets and b not in in_place
+        ]
         groups = [[buffer] for buffer in missing]
-        if isinstance(step, Normalise) and step.together:
-            together = self.uses.written[self.now]
+        if self.liveness.side_by_side(self.now):
+            together = self.liveness.written[self.now]
             groups = [together, *(group for group in groups if group[0] not in together)]
         if not all(self._admit(group, self.now) for group in groups):
             return False
-        for new, old in heirs.items():
+        for new, old in in_place.items():
             self._put(new, self.offsets[old])
         return True
 
@@ -124,7 +130,7 @@ class _Placer:
     def _prefetch(self) -> None:
         horizon = min(self.now + _PREFETCH_STEPS, len(self.moves) - 1)
         for index in range(self.now + 1, horizon + 1):
-            for buffer in self.uses.named[index]:
+            for buffer in self.liveness.operands[index]:
                 if buffer in self.away:
                     if not self._admit([buffer], horizon + _PREFETCH_STEPS):
                         return
@@ -154,8 +160,8 @@ class _Placer:
             self.fetched_at[buffer] = self.now
 
     def _next_use(self, buffer: Buffer, step: int) -> int:
-        times = self.uses.times[buffer]
-        return times[bisect_left(times, step)]
+        uses = self.liveness.uses[buffer]
+        return uses[bisect_left(uses, step)]
 
     def _queue(self, buffer: Buffer, step: int) -> None:
         self.pushed += 1
@@ -181,14 +187,14 @@ class _Placer:
             for buffer in resident
         ]
         starts = [self.offsets[buffer] for buffer in resident] + [self.size]
-        ends = [0] + [self.offsets[buffer] + buffer.bytes for buffer in resident]
+        stops = [0] + [self.offsets[buffer] + buffer.bytes for buffer in resident]
         best, chosen, first, total = float("inf"), slice(0), 0, 0.0
         for last, cost in enumerate(costs):
             if cost is None:
                 first, total = last + 1, 0.0
                 continue
             total += cost
-            while first <= last and starts[last + 1] - ends[first] >= size:
+            while first <= last and starts[last + 1] - stops[first] >= size:
                 if total < best:
                     best, chosen = total, slice(first, last + 1)
                 total -= costs[first] or 0.0
@@ -207,8 +213,8 @@ class _Placer:
     def _place_on_host(self) -> tuple[dict[Buffer, int], int]:
         space, offsets, size = _Space(1 << 60), dict[Buffer, int](), 0
         for index, moves in enumerate(polled(self.moves) if self.spilled_at else ()):
-            for buffer in self.uses.named[index]:
-                if buffer in offsets and self.uses.times[buffer][-1] == index:
+            for buffer in self.liveness.operands[index]:
+                if buffer in offsets and self.liveness.uses[buffer][-1] == index:
                     space.give(offsets[buffer], buffer.bytes)
             for buffer in moves.spills:
                 if buffer not in offsets:

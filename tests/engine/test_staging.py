@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from comfy_halo.engine import transfer
+from comfy_halo.engine import staging
 from comfy_halo.engine.overhead import HOST_SLOTS, Staging
 from comfy_halo.engine.pinned import UNLIMITED
 
@@ -20,16 +20,14 @@ def threaded(request, monkeypatch):
     for name in ("current_stream", "Stream", "Event"):
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    ring = transfer._Ring
-    monkeypatch.setattr(
-        transfer, "_Ring", lambda size, dtype, _, pins: ring(size, dtype, CPU, pins)
-    )
+    ring = staging._Ring
+    monkeypatch.setattr(staging, "_Ring", lambda size, dtype, _, pins: ring(size, dtype, CPU, pins))
     return request.param
 
 
 def _send(consume, threaded):
-    staging = Staging(30, BLOCKS)
-    sink = transfer.Sink(consume, (5, 3), torch.float32, CUDA, staging, UNLIMITED, True, threaded)
+    blocks = Staging(30, BLOCKS)
+    sink = staging.Sink(consume, (5, 3), torch.float32, CUDA, blocks, UNLIMITED, True, threaded)
     with contextlib.closing(sink):
         for frame in range(BLOCKS):
             with sink.receive(0, range(frame, frame + 1), range(2)) as block:

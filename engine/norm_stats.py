@@ -9,29 +9,23 @@ import torch
 from ..kernels_native import _backend
 from ..kernels_native._frames import FilterShape
 from . import steps
-from .bands import Bands
-from .program import Conv, Modulate, Program, Size
-from .steps import Buffer, Step, View
+from .buffers import Buffer, View
+from .pieces import Tile
+from .program import Conv, Program, Size
+from .steps import Step
 from .target import Target, stored_channels
+from .tiling import Bands
 
 
 class Statistics:
     def __init__(
-        self,
-        program: Program,
-        sizes: Sequence[Size],
-        bands: dict[int, Bands],
-        target: Target,
-        done: list[Step],
+        self, program: Program, sizes: Sequence[Size], bands: dict[int, Bands], target: Target
     ) -> None:
         self._program, self._sizes, self._bands = program, sizes, bands
-        self._backend, self._steps = target.backend, done
+        self._backend = target.backend
         #: The group norm that reads each stage that has one.
         self.norms = {
-            stage.source: stage.norm
-            for index in bands
-            if isinstance(stage := program.stages[index], Conv | Modulate)
-            if stage.norm and stage.norm.shape.kind == "group"
+            source: norm for _, source, norm in program.norms if norm.shape.kind == "group"
         }
         #: By (stage, frame), as are the rest.
         self.finished: dict[tuple[int, int], View] = {}
@@ -54,41 +48,44 @@ class Statistics:
         shares = [count for count in slots for _ in range(scale**2)]
         return self._share(index, frame, shares, band * scale**2 + phase)
 
-    def measure(self, index: int, frames: range, band: int, outputs: list[View]) -> None:
-        """Called after each band of a stage's frames has been made."""
-        norm, edges = self.norms.get(index), self._bands[index].edges
-        if norm is None:
-            return
+    def measure(self, tile: Tile, outputs: list[View]) -> list[Step]:
+        """The steps that follow a tile, if a group norm reads its stage."""
+        index, frames, band, rows = tile
+        work: list[Step] = []
+        if (norm := self.norms.get(index)) is None:
+            return work
         row = self._sizes[index].width, stored_channels(self._program, index)
         if (index, frames[0]) not in self._fused:
             slots = [self._backend.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
             shares = [self._share(index, frame, slots, band) for frame in frames]
-            self._steps.append(steps.Accumulate(outputs, shares))
-        if edges[band + 1] == edges[-1]:
+            work.append(steps.Accumulate(outputs, shares))
+        if rows.stop == self._sizes[index].height:
             partials = [View(self._partials.pop((index, frame))) for frame in frames]
             for frame in frames:
                 self.finished[index, frame] = View(Buffer((norm.shape.groups, 2), torch.float32))
             stats = [self.finished[index, frame] for frame in frames]
-            self._steps.append(steps.Finish(norm, edges[-1] * row[0] * row[1], partials, stats))
+            work.append(steps.Finish(norm, rows.stop * row[0] * row[1], partials, stats))
             for frame in frames:
-                self._merge(index, frame)
+                work += self._merge(index, frame)
+        return work
 
     def sharing(self, index: int, frame: int) -> range:
         """The frames whose values make a frame's statistics."""
         span = self.norms[index].span
         return span.around(frame, self._sizes[index].frames) if span else range(frame, frame + 1)
 
-    def _merge(self, index: int, frame: int) -> None:
+    def _merge(self, index: int, frame: int) -> list[Step]:
         frames = self.sharing(index, frame)
-        if len(frames) > 1 and frame == frames[-1]:
-            inputs = [self.finished[index, each] for each in frames]
-            merged = View(Buffer(inputs[0].shape, torch.float32))
-            self._steps.append(steps.Merge(inputs, [merged]))
-            self.finished.update({(index, each): merged for each in frames})
+        if len(frames) == 1 or frame != frames[-1]:
+            return []
+        inputs = [self.finished[index, each] for each in frames]
+        merged = View(Buffer(inputs[0].shape, torch.float32))
+        self.finished.update({(index, each): merged for each in frames})
+        return [steps.Merge(inputs, [merged])]
 
     def _heights(self, index: int) -> list[int]:
         bands = self._bands[index]
-        return [len(bands.rows(band)) for band in range(len(bands.edges) - 1)]
+        return [len(bands.rows(band)) for band in range(bands.last + 1)]
 
     def _share(self, index: int, frame: int, shares: list[int], which: int) -> View:
         units = self.norms[index].shape.units(stored_channels(self._program, index))
