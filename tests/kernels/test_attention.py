@@ -8,6 +8,9 @@ from comfy_halo.kernels_native._backend import Backend
 HALF, BFLOAT = torch.float16, torch.bfloat16
 WIDTHS = (384, 512)
 
+# The only attention kernel is Hopper's.
+pytestmark = pytest.mark.no_emulation
+
 
 def attend(backend, frames, contexts):
     """Into every other row of a poisoned tensor, whose other rows must stay so."""

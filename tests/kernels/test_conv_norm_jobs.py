@@ -38,7 +38,9 @@ def _convolved(frames, weight):
 def test_norm_and_convolution(backend, device, frames, wanted, kind, channels, half_accumulate):
     if half_accumulate and backend != "mma":
         pytest.skip("only the mma.sync kernels accumulate in fp16")
-    ops, size = Backend(backend), (29, 37) if device.type == "cuda" else (4, 5)
+    # Emulated, only the narrowest layer is worth more than one tile.
+    on_cpu = (25, 18) if (backend, channels, wanted) == ("mma", 96, frames) else (4, 5)
+    ops, size = Backend(backend), (29, 37) if device.type == "cuda" else on_cpu
 
     def random(*shape):
         return torch.randn(shape, device=device)

@@ -1,0 +1,126 @@
+"""Puts an emulated card under the product. No other part of the emulator names its modules."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from comfy_halo.engine import replay
+from comfy_halo.kernels_native import (
+    _driver,
+    _launch,
+    _linear_backend,
+    _loader,
+    _select,
+    _selftest,
+    _sources,
+    _speed,
+)
+from comfy_halo.kernels_native._variants import VARIANTS
+
+from .card import EmulatedCard, expose
+
+
+@contextlib.contextmanager
+def plug_in(capability: int = 89) -> Iterator[EmulatedCard]:
+    """Inside, the CPU is device 0, an NVIDIA card that the product has not met before."""
+    card = EmulatedCard(_sources.DIRECTORY, capability)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HALO_COMPILE_ROUTE", "nvrtc")
+        _replace_driver(patch, card)
+        _replace_torch_cuda(patch, card)
+        _take_cpu_for_card(patch)
+        _forget_cards(patch)
+        try:
+            yield card
+        finally:
+            _forget_cards(patch)
+
+
+def skip_first_use(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
+    """Leaves out NVRTC, the self-test and the timings, which test_first_use.py covers."""
+    compiler = SimpleNamespace(
+        version="left out",
+        architecture=lambda variant, capability: f"sm_{capability}",
+        image=lambda variant, architecture: (b"", False),
+    )
+    patch.setattr(_loader, "compiler", lambda: compiler)
+    for module in (_selftest, _speed):
+        patch.setattr(module, "TESTED_CAPABILITIES", (card.capability,))
+
+
+def _replace_driver(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
+    def load_function(image, name):
+        card.images[name] = image
+        return VARIANTS[name]
+
+    def launch(function, grid, threads, shared_bytes, stream, params, cluster=1):
+        assert cluster == 1, "clusters need sm_90"
+        card.launch(function, grid, threads, shared_bytes, params)
+
+    described = _driver.Card(card.name, card.capability, card.shared_bytes, card.multiprocessors)
+    patch.setattr(_driver, "card", lambda index: described)
+    patch.setattr(_driver, "version", lambda: 13000)
+    patch.setattr(_driver, "release", lambda: "580.0")
+    patch.setattr(_driver, "context", contextlib.nullcontext)
+    patch.setattr(_driver, "load_function", load_function)
+    patch.setattr(_driver, "allow_shared_memory", lambda function, total_bytes: None)
+    patch.setattr(_driver, "launch", launch)
+
+
+def _replace_torch_cuda(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
+    properties = SimpleNamespace(
+        name=card.name,
+        major=card.capability // 10,
+        minor=card.capability % 10,
+        multi_processor_count=card.multiprocessors,
+    )
+    patch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+    patch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    patch.setattr(torch.cuda, "current_device", lambda: 0)
+    patch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    patch.setattr(torch.cuda, "memory_stats", lambda device: {})
+    patch.setattr(torch.cuda, "Event", card.event)
+    patch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))
+    patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+
+    # A launcher has no other way to an address, so this sees every tensor that a kernel may use.
+    def data_ptr(tensor):
+        expose(tensor.untyped_storage())
+        return torch._C.TensorBase.data_ptr(tensor)
+
+    patch.setattr(torch.Tensor, "data_ptr", data_ptr)
+
+
+class _TorchOnCpu:
+    """torch, for modules that make tensors of their own on a card."""
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    @staticmethod
+    def device(kind, index=0):
+        return torch.device("cpu", index)
+
+
+def _take_cpu_for_card(patch: pytest.MonkeyPatch) -> None:
+    fastest, device = _select.fastest, _loader._device
+    for module in (_select, _linear_backend):
+        patch.setattr(module, "fastest", lambda _, *rest: fastest(torch.device("cuda", 0), *rest))
+    # A CPU tensor's device has no index.
+    patch.setattr(_loader, "_device", lambda index: device(0))
+    for module in (_selftest, _speed):
+        patch.setattr(module, "torch", _TorchOnCpu())
+
+
+def _forget_cards(patch: pytest.MonkeyPatch) -> None:
+    """Empties the private dicts and cached functions in which a process keeps what it has found."""
+    for module in (_launch, _loader, _selftest, _speed, _linear_backend, replay):
+        for name, value in list(vars(module).items()):
+            if re.match("_[a-z]", name) and isinstance(value, dict | set):
+                patch.setattr(module, name, type(value)())
+            elif hasattr(value, "cache_clear"):
+                value.cache_clear()
