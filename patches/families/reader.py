@@ -79,12 +79,6 @@ class Reader(Protocol):
     def encode(self, tree: Tree) -> Half: ...
 
 
-def padding_modes(model: torch.nn.Module) -> dict[str, str]:
-    modules = model.named_modules(remove_duplicate=False)
-    modes = {name: vars(module).get("padding_mode") for name, module in modules}
-    return {name: mode for name, mode in modes.items() if mode}
-
-
 class Tree:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = getattr(model, "_orig_mod", model)

@@ -18,7 +18,8 @@ def _assert_stock(vae, operation, x, reason):
 
 
 def _pass_for_comfyuis_own(monkeypatch):
-    monkeypatch.setattr(_overrides, "_STOCK_PACKAGES", (*_overrides._STOCK_PACKAGES, __name__))
+    packages = *_overrides._STOCK_PACKAGES, __name__.partition(".")[0]
+    monkeypatch.setattr(_overrides, "_STOCK_PACKAGES", packages)
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,20 @@ def test_a_change_is_never_lost(change, before):
     torch.testing.assert_close(ours.decode(latent), expected, rtol=0, atol=2e-4)
     record = _records.latest()
     assert record["ran_stock"]
-    assert any(word in record["fallbacks"][0] for word in ("another node", "circular", "_Halved"))
+    assert any(word in record["fallbacks"][0] for word in ("another node", "circular"))
+
+
+def test_settings_made_after_the_first_call_run_on_halo():
+    """As Lightricks' decoder-noise node makes them."""
+    stock = _vae("ltx", dim=16)
+    latent, ours, pictures = latent_for(stock, 1, 2, 2), patch_vae(stock), []
+    unchanged = ours.decode(latent)
+    ours.first_stage_model.decode_timestep, ours.first_stage_model.decode_noise_scale = 0.1, 0.1
+    for vae in (stock, ours):
+        torch.manual_seed(2)
+        pictures.append(vae.decode(latent))
+    assert not _records.latest()["ran_stock"] and (pictures[0] - unchanged).abs().max() > 0.01
+    torch.testing.assert_close(*pictures, rtol=0, atol=2e-4)
 
 
 def test_a_change_to_the_decoder_leaves_the_encode_on_halo():
