@@ -7,10 +7,12 @@ import torch
 from halo_support import latent_for, seeded_vae
 
 from comfy_halo.engine.budget import fit
-from comfy_halo.engine.plan import output_size
+from comfy_halo.engine.plan import Call, output_size
+from comfy_halo.engine.program import Size
 from comfy_halo.engine.run import into, run
 from comfy_halo.patches import _records, patch_vae
-from comfy_halo.patches._call import describe
+from comfy_halo.patches._reading import network_of
+from comfy_halo.patches._targets import choose
 from comfy_halo.patches._weights import HostWeights
 
 
@@ -41,11 +43,13 @@ def test_weights_left_in_ram_give_the_same_bits(monkeypatch, streams):
     monkeypatch.setattr(comfy.model_management, "stream_counters", {})
     monkeypatch.setattr(comfy.ops.args, "cuda_malloc", False)
     vae, device = seeded_vae("sd", dim=64), torch.device("cuda", 0)
-    patch = patch_vae(vae).halo
-    call, clips, _ = describe(patch, "decode", latent_for(vae, 1, 9, 13), device, vae.vae_dtype)
+    half = network_of(vae.first_stage_model, "decode")
+    clips = half.enter(latent_for(vae, 1, 9, 13)).movedim(1, -1)
+    target = choose(half.program, device, vae.vae_dtype, "full", room=0).target
+    call = Call(half.program, Size(*clips.shape[1:4]), 1, target)
 
     def decode(weights_on):
-        model, half = vae.first_stage_model.to(weights_on), patch.half("decode")
+        model = vae.first_stage_model.to(weights_on)
         result = torch.full((1, *output_size(call.program, call.size), 3), torch.nan)
         weights = HostWeights(model, device, vae.vae_dtype, half.derived)
         run(fit(call, None), weights, device, clips, into(result))
