@@ -67,8 +67,8 @@ message(STATUS "Halo: ${CMAKE_CUDA_COMPILER} builds for ${architectures} "
 # Each unit holds the digest of its source, so an edit has to run the generator again.
 file(GLOB_RECURSE generator_inputs "${HALO_CSRC}/*.cuh" cmake/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs}
-             kernels_native/_abi.py kernels_native/_params.py kernels_native/_sources.py
-             kernels_native/_variants.py _version.py)
+             kernels_native/catalog/abi.py kernels_native/catalog/params.py kernels_native/catalog/sources.py
+             kernels_native/catalog/variants.py _version.py)
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # each unit has its own list
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so the module imports with no toolkit and no driver

@@ -11,9 +11,9 @@ import timing
 import torch
 from calls import Case, vae_of
 
-from comfy_halo.engine.pinned import HostMemory
-from comfy_halo.patches import _records, patch_vae
-from comfy_halo.patches._vae import decode_stream
+from comfy_halo.engine.execute.pinned import PinnedMemory
+from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.vae.wrapper import decode_stream
 
 #: Each with its budget in GiB, and what its decode is timed against.
 CASES = (
@@ -44,7 +44,7 @@ def capped(vae: Any, budget: float) -> Iterator[int]:
 
 def pcie_gb_per_second() -> float:
     near = torch.empty(timing.GIB, dtype=torch.uint8, device="cuda")
-    host = HostMemory(timing.GIB, near.device)
+    host = PinnedMemory(timing.GIB, near.device)
     seconds = timing.kernel_seconds(functools.partial(near.copy_, host.whole(), True), 3)
     host.close()
     return round(timing.GIB / seconds / 1e9, 1)
@@ -61,7 +61,7 @@ def measure(case: Case, budget: float, baseline: str | None, operation: str) -> 
         figures, result = timing.whole_call(work, 1)
         reserved = torch.cuda.max_memory_reserved() - held
     figures["peak_reserved_gib"] = round(reserved / timing.GIB, 3)
-    record = _records.latest() or {}
+    record = records.latest() or {}
     row = {"case": str(case), "operation": operation, "budget_gib": budget} | figures
     row["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)
     row["plan"], row["fallbacks"] = record["plan"], record["fallbacks"]

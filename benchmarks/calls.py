@@ -10,7 +10,7 @@ import timing
 import torch
 from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip
 
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches import patch_vae, records
 
 
 class Case(NamedTuple):
@@ -71,7 +71,7 @@ def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[s
             if name == "stock":
                 stock_seconds = row["seconds"]
             else:
-                record = _records.latest() or {}
+                record = records.latest() or {}
                 if record["backend"] != name:
                     raise RuntimeError(f"{name} did not run: {record['fallbacks']}")
                 row["speedup"] = round(stock_seconds / row["seconds"], 2)

@@ -9,15 +9,9 @@ import timing
 import torch
 import torch.nn.functional as F
 
-from comfy_halo.kernels_native import _backend
-from comfy_halo.kernels_native._frames import (
-    ConvJob,
-    Filter,
-    FilterShape,
-    FilterValues,
-    NormJob,
-    NormShape,
-)
+from comfy_halo.kernels_native.conv.spec import ConvJob, Filter, FilterShape, FilterValues
+from comfy_halo.kernels_native.dispatch import backend as backend_module
+from comfy_halo.kernels_native.norm.spec import NormJob, NormShape
 
 SHAPES = (
     (96, 720, 1280),
@@ -28,7 +22,7 @@ SHAPES = (
     (512, 180, 320),
 )
 FRAMES = 4
-NATIVE = _backend.Backend("mma")
+NATIVE = backend_module.Backend("mma")
 
 
 class Layer:
@@ -50,13 +44,15 @@ class Layer:
         """With GroupNorm, the time includes making the statistics that the next layer needs."""
         size = (self.channels, self.channels, (3, 3, 3), torch.float16)
         shape = FilterShape(backend, *size, frames=FRAMES, half_accumulate=half_accumulate)
-        packed = Filter(shape, self.x.new_empty(_backend.packed_bytes(shape), dtype=torch.uint8))
-        _backend.pack(shape, FilterValues(self.weight, self.bias), packed.data)
+        packed = Filter(
+            shape, self.x.new_empty(backend_module.packed_bytes(shape), dtype=torch.uint8)
+        )
+        backend_module.pack(shape, FilterValues(self.weight, self.bias), packed.data)
         frames, scratch, stats = self.x.unbind(), self.scratch.unbind(), self.stats.unbind()
         norm = NormJob(self.norm, frames, scratch, self.gain.float(), None, stats, FRAMES)
         job = ConvJob(packed, scratch, self.out.unbind(), (1, 1), frames[2:])
         if self.norm.kind == "group":
-            slots = _backend.stats_slots(shape, *self.x.shape[1:3])
+            slots = backend_module.stats_slots(shape, *self.x.shape[1:3])
             job = job._replace(
                 partials=self.stats.new_empty(FRAMES, self.channels // 4, slots, 2).unbind()
             )
@@ -64,7 +60,7 @@ class Layer:
 
         def step() -> None:
             NATIVE.normalise(norm)
-            _backend.convolve([job])
+            backend_module.convolve([job])
             if job.partials:
                 NATIVE.finish(self.norm, job.partials, next_stats, frames[0].numel())  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ from budgets import capped
 from calls import psnr
 from halo_support import latent_for, seeded_vae, synthetic_clip
 
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches import patch_vae, records
 
 
 class Case(NamedTuple):
@@ -73,7 +73,7 @@ def _work(vae: Any, case: Case, x: torch.Tensor) -> Any:
 
 def _on_halo(work: Any, repeats: int) -> dict[str, Any]:
     figures = timing.whole_call(work, repeats)[0]
-    record = _records.latest() or {}
+    record = records.latest() or {}
     if record["ran_stock"]:
         raise RuntimeError(f"Halo did not run: {record['fallbacks']}")
     figures["declared_gib"] = round(record["peak_bytes"] / timing.GIB, 3)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from calls import Case, psnr, vae_of
 
-from comfy_halo.kernels_native import _conv_reference
+from comfy_halo.kernels_native.conv import reference as conv_reference
 from comfy_halo.patches import patch_vae
 
 CASE = Case("seedvr2", 512, 512, 17)
@@ -38,7 +38,7 @@ def run() -> dict[str, Any]:
     version = importlib.metadata.version("comfy-kitchen")
     if hasattr(comfy_kitchen, "fp16_conv3d"):
         functional = SimpleNamespace(conv3d=_kitchen_conv3d, linear=F.linear)
-        with timing.backend("cudnn"), mock.patch.object(_conv_reference, "F", functional):
+        with timing.backend("cudnn"), mock.patch.object(conv_reference, "F", functional):
             pictures[f"comfy-kitchen {version}"] = patch_vae(stock).decode(latent)
     figures = {name: psnr("decode", picture, exact) for name, picture in pictures.items()}
     print(figures, flush=True)

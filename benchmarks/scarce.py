@@ -13,7 +13,7 @@ import torch
 from calls import Case, psnr
 from halo_support import latent_for, seeded_vae
 
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches import patch_vae, records
 
 #: Each with the GiB of VRAM that are free before the VAE is loaded, and of RAM that are available.
 CASES = (
@@ -64,7 +64,7 @@ def measure(case: Case, vram_gib: float, ram_gib: float) -> dict[str, Any]:
                     continue
             row[name] = figures | {"psnr_db": psnr("decode", result, untiled)}
             del result
-    record = _records.latest() or {}
+    record = records.latest() or {}
     row |= {name: record[name] for name in ("backend", "tiles", "plan", "fallbacks")}
     if row["stock"]:
         row["speedup"] = round(row["stock"]["seconds"] / row["halo"]["seconds"], 2)

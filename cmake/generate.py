@@ -27,8 +27,8 @@ def _load(folder: str, name: str) -> ModuleType:
 
 
 _architectures = _load("cmake", "architectures")
-_sources = _load("kernels_native", "_sources")
-_variants = _load("kernels_native", "_variants")
+_sources = _load("kernels_native", "catalog.sources")
+_variants = _load("kernels_native", "catalog.variants")
 
 
 def _write(path: Path, text: str) -> None:

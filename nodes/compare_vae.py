@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..patches._compare import compare
+from ..patches.compare import compare
 from ._latent import picture_latent
 
 

@@ -7,9 +7,7 @@ from typing import Any
 from comfy.cli_args import args
 from comfy_api.latest import io, ui
 
-from ..patches._video import decode_to_video
-from ..patches._video_names import expand
-from ..patches._video_writer import CODECS, VideoSettings
+from ..patches.video import CODECS, VideoSettings, decode_to_video, expand
 from ._latent import picture_latent
 
 _logger = logging.getLogger("halo")

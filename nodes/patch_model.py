@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..patches import patch_model
-from ..patches._model import KEY
+from ..patches.model import KEY
 
 
 class HaloPatchModel(io.ComfyNode):

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..patches import patch_vae
-from ..patches._options import IF_TOO_LARGE, PRECISIONS
+from ..patches.vae import IF_TOO_LARGE, PRECISIONS
 
 
 class HaloPatchVAE(io.ComfyNode):

@@ -123,7 +123,7 @@ def report(name: str, stock: Measurement, halo: Measurement, psnr: float) -> Non
 
 
 def write_side_by_side(folder: Path, clips: list[torch.Tensor], fps: float) -> Path:
-    from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
+    from comfy_halo.patches.video.writer import VideoSettings, VideoWriter
 
     paths = (folder / f"source_stock_halo_{number}.mp4" for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())

@@ -39,27 +39,28 @@ def _cuda_release(number: int) -> str:
 
 def _describe_machine() -> None:
     from comfy_halo._version import __version__
-    from comfy_halo.kernels_native import _built, _driver, _loader, _nvrtc, settings
+    from comfy_halo.kernels_native import settings
+    from comfy_halo.kernels_native.runtime import driver, loader, nvrtc, prebuilt
 
     _show("Halo", f"{__version__} in {_ROOT}")
     _show("Python", f"{platform.python_version()} on {platform.platform()}")
     _show("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     try:
-        newest = _cuda_release(_driver.version())
-        _show("Driver", f"{_driver.release() or 'of an unknown release'}, runs up to {newest}")
-    except _driver.DriverError as error:
+        newest = _cuda_release(driver.version())
+        _show("Driver", f"{driver.release() or 'of an unknown release'}, runs up to {newest}")
+    except driver.DriverError as error:
         _show("Driver", error)
     try:
-        built = _built.library()
-    except _built.BuiltModuleError as error:
+        built = prebuilt.library()
+    except prebuilt.BuiltModuleError as error:
         _show("Built module", error)
     else:
         architectures = " ".join(f"sm_{capability}" for capability in built.architectures)
         _show("Built module", f"{built.version}, {_cuda_release(built.cuda_version)}")
         _show("", f"for {architectures}, with {', '.join(sorted(built.families))}")
     try:
-        _show("NVRTC", f"{_loader.compiler().version} from {_loader.compiler().path}")
-    except _nvrtc.NvrtcError as error:
+        _show("NVRTC", f"{loader.compiler().version} from {loader.compiler().path}")
+    except nvrtc.NvrtcError as error:
         _show("NVRTC", error)
     _show("Kernel cache", settings.kernel_cache())
     switches = [f"{name}={value}" for name, value in settings.given().items()]
@@ -67,20 +68,20 @@ def _describe_machine() -> None:
 
 
 def _describe_card(index: int) -> None:
-    from comfy_halo.kernels_native import _driver, _loader
-    from comfy_halo.kernels_native._variants import VARIANTS
+    from comfy_halo.kernels_native.catalog.variants import VARIANTS
+    from comfy_halo.kernels_native.runtime import driver, loader
 
     print()
     try:
-        card = _driver.card(index)
-    except _driver.DriverError:
+        card = driver.card(index)
+    except driver.DriverError:
         _show(f"Card {index}", "none that the NVIDIA driver reports")
     else:
         shared = f"{card.shared_bytes // 1024} KB of shared memory a block"
         _show(f"Card {index}", f"{card.name}, sm_{card.capability}, {shared}")
-    _show("Route", _loader.route(index))
-    families: dict[_loader.Choice, list[str]] = defaultdict(list)
-    for name, choice in _loader.choices(index).items():
+    _show("Route", loader.route(index))
+    families: dict[loader.Choice, list[str]] = defaultdict(list)
+    for name, choice in loader.choices(index).items():
         if VARIANTS[name].family not in families[choice]:
             families[choice].append(VARIANTS[name].family)
     for choice, names in families.items():
@@ -91,22 +92,23 @@ def _describe_card(index: int) -> None:
 
 
 def _self_test(index: int) -> bool:
-    from comfy_halo.kernels_native import _loader, _selftest
+    from comfy_halo.kernels_native.dispatch import selftest
+    from comfy_halo.kernels_native.runtime import loader
 
-    if _loader.route(index) == "none":
+    if loader.route(index) == "none":
         _show("Self-test", "there is no kernel to test")
         return True
-    usable = [name for name, choice in _loader.choices(index).items() if choice.route]
-    with contextlib.suppress(_loader.KernelUnavailable):  # reported below
-        _loader.prepare(usable, index)
+    usable = [name for name, choice in loader.choices(index).items() if choice.route]
+    with contextlib.suppress(loader.KernelUnavailable):  # reported below
+        loader.prepare(usable, index)
     try:
-        results = _selftest.run(index)
+        results = selftest.run(index)
     except RuntimeError as error:
         _show("Self-test", f"did not finish: {error}")
         return False
     # A kernel that did not compile or load has just lost its route.
     results |= {
-        n: c.reason for n, c in _loader.choices(index).items() if n in usable and not c.route
+        n: c.reason for n, c in loader.choices(index).items() if n in usable and not c.route
     }
     passed = sum(failure is None for failure in results.values())
     _show("Self-test", f"{passed} of {len(results)} kernels match their reference")

@@ -1,4 +1,4 @@
-// The compile-time checks that hold the headers to _abi.py. Each kernel's translation unit uses
+// The compile-time checks that hold the headers to catalog/abi.py. Each kernel's translation unit uses
 // them, in a function that nothing calls.
 #pragma once
 #include "common.cuh"
@@ -16,11 +16,11 @@
 #define HALO_CHECK_FIELD(Struct, field, offset, Type)                    \
   static_assert(HALO_OFFSET(Struct, field) == offset &&                  \
                     PacksAs<decltype(Struct::field), Type>::value,       \
-                #Struct "::" #field " is " #Type " at " #offset " in _abi.py")
+                #Struct "::" #field " is " #Type " at " #offset " in catalog/abi.py")
 
 // The binding counts the fields, so that a new one cannot hide in what was padding.
 #define HALO_CHECK_STRUCT(Struct, size, ...)                                       \
-  static_assert(sizeof(Struct) == size, #Struct " has " #size " bytes in _abi.py"); \
+  static_assert(sizeof(Struct) == size, #Struct " has " #size " bytes in catalog/abi.py"); \
   { [[maybe_unused]] const auto [__VA_ARGS__] = Struct{}; }
 
 namespace halo {

@@ -1,5 +1,5 @@
 // The built module: says which kernels it holds, and hands out their driver handles.
-// It launches nothing. _built.py decides whether a kernel fits, and _driver.py launches it.
+// It launches nothing. runtime/prebuilt.py decides whether a kernel fits, and runtime/driver.py launches it.
 #include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 

@@ -5,7 +5,20 @@ from __future__ import annotations
 import torch
 
 from . import cogvideox, hunyuan, hunyuan15, kl, ltx, minimax, mochi, seedvr2, wan21, wan22
-from .reader import Family, Half, Reader, Stock, Tree, Unrecognised
+from .reader import Derivation, Family, Layer, Network, Reader, Tree, Unrecognised, Unsupported
+
+__all__ = [
+    "Derivation",
+    "Layer",
+    "Network",
+    "Tree",
+    "Unrecognised",
+    "Unsupported",
+    "read",
+    "reader_for",
+    "recognise",
+    "unknown",
+]
 
 _READERS: tuple[Reader, ...]
 _READERS = (seedvr2, wan21, wan22, ltx, hunyuan15, kl, hunyuan, cogvideox, mochi, minimax)
@@ -24,16 +37,18 @@ def unknown(model: object) -> str:
     return f"{kind} is not one of the VAEs that Halo knows ({known})"
 
 
-def read(reader: Reader, tree: Tree, operation: str) -> Half | Stock:
+def read(reader: Reader, tree: Tree, operation: str) -> Network | Unsupported:
     if not tree.has(f"{operation}r"):
-        return Stock(f"this VAE has no {operation}r")
+        return Unsupported(f"this VAE has no {operation}r")
     try:
         return reader.decode(tree) if operation == "decode" else reader.encode(tree)
     except Unrecognised as error:
-        return Stock(str(error))
+        return Unsupported(str(error))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         # Other nodes can set an attribute to anything at all.
-        return Stock(f"its {operation}r has a layer or setting that Halo cannot read ({error})")
+        return Unsupported(
+            f"its {operation}r has a layer or setting that Halo cannot read ({error})"
+        )
 
 
 def recognise(model: torch.nn.Module) -> Family:
@@ -42,6 +57,6 @@ def recognise(model: torch.nn.Module) -> Family:
     if (reader := reader_for(tree)) is None:
         raise Unrecognised(unknown(model))
     decode, encode = read(reader, tree, "decode"), read(reader, tree, "encode")
-    if isinstance(decode, Stock) and isinstance(encode, Stock):
+    if isinstance(decode, Unsupported) and isinstance(encode, Unsupported):
         raise Unrecognised(decode.reason)
     return Family(reader.name(tree), decode, encode)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ...engine.program import Conv
+from ...engine.ir import Conv
 from .reader import Tree, Unrecognised
 
 _NOTHING = ("Identity", "Dropout")

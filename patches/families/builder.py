@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...engine.program import (
+from ...engine.ir import (
     Attention,
     Conv,
     History,
@@ -22,9 +22,9 @@ from ...engine.program import (
     Stage,
     Upsample,
     depth,
+    rewrite,
 )
-from ...engine.rewrite import rewrite
-from ...kernels_native._frames import Border, NormShape
+from ...kernels_native.norm import Border, NormShape
 from .assumptions import check_conv, check_network
 from .reader import Derivation, Tree, Unrecognised
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ...engine.program import WHOLE_CLIP, Input, Norm, Span
-from ...kernels_native._frames import NormShape
+from ...engine.ir import WHOLE_CLIP, Input, Norm, Span
+from ...kernels_native.norm import NormShape
 from .builder import TRAILING, Builder
-from .reader import Half, Tree, Unrecognised
+from .reader import Network, Tree, Unrecognised
 
 NAME = "CogVideoX"
 
@@ -59,7 +59,7 @@ def _blocks(net: Builder, level: str, x: int, normed: _Normed) -> int:
     return x
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     tree.expect("", "temporal_compression_ratio", 2**_LEVELS_IN_TIME)
     net = Builder(tree, Input(tree.inputs("decoder.conv_in")), "replicate")
     frames = side = 1
@@ -82,10 +82,10 @@ def decode(tree: Tree) -> Half:
             frames, side = frames * (1 + in_time), side * 2
     x = _conv(net, "decoder.conv_out", normed("decoder.norm_out", x))
     probe = (net.channels(0), 3, 2, 2)
-    return Half(net.finish(x, ("decoder.",)), probe, _with_single_first_frame(2))
+    return Network(net.finish(x, ("decoder.",)), probe, _with_single_first_frame(2))
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     tree.expect("", "num_sample_frames_batch_size", _ENCODE_CHUNK)
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "replicate")
 
@@ -106,4 +106,6 @@ def encode(tree: Tree) -> Half:
     norm = net.group_norm("encoder.norm_out", x)
     x = net.mean(x, "encoder.conv_out", norm=norm, restart=net.span)
     probe = (net.channels(0), 1 + 2 * _ENCODE_CHUNK, 16, 16)
-    return Half(net.finish(x, ("encoder.",)), probe, _with_single_first_frame(2**_LEVELS_IN_TIME))
+    return Network(
+        net.finish(x, ("encoder.",)), probe, _with_single_first_frame(2**_LEVELS_IN_TIME)
+    )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...engine.program import WHOLE_CLIP, Input, Span
-from . import ends, kl
+from ...engine.ir import WHOLE_CLIP, Input, Span
+from . import adapters, kl
 from .builder import Builder
-from .reader import Half, Tree
+from .reader import Network, Tree
 
 NAME = "HunyuanVideo"
 
@@ -30,7 +30,7 @@ def _builder(tree: Tree, first: Input) -> Builder:
     return Builder(tree, first, "replicate", "replicate")
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     tree.expect("decoder", "carried", True)
     net, x = kl.start_decoder(tree, lambda first: _builder(tree, first))
     net.span = WHOLE_CLIP
@@ -44,10 +44,10 @@ def decode(tree: Tree) -> Half:
             x = net.conv(net.upsample(x, frames), f"{level}.upsample.conv")
             net.span = Span(frames * net.span.length, frames * (net.span.first - 1) + 1)
     program = kl.finish_decoder(net, x)
-    return Half(program, (program.input.channels, _CHUNK + 1, 4, 4))
+    return Network(program, (program.input.channels, _CHUNK + 1, 4, 4))
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     tree.expect("encoder", "carried", True)
     tree.expect("encoder", "time_compress", _RATE)
     net = _builder(tree, Input(tree.inputs("encoder.conv_in")))
@@ -64,4 +64,4 @@ def encode(tree: Tree) -> Half:
     net.span = WHOLE_CLIP
     program = kl.finish_encoder(net, kl.middle(net, "encoder.mid", x, whole_clip=True))
     probe = (program.input.channels, 1 + (_CHUNK + 1) * _RATE, 16, 16)
-    return Half(program, probe, ends.whole_latents(_RATE))
+    return Network(program, probe, adapters.whole_latents(_RATE))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...engine.program import Input, Pick, Skip
-from . import ends, kl
+from ...engine.ir import Input, Pick, Skip
+from . import adapters, kl
 from .builder import Builder, phase_major
-from .reader import Half, Tree
+from .reader import Network, Tree
 from .wan21 import rms_norm
 
 NAME = "HunyuanVideo 1.5"
@@ -42,7 +42,7 @@ def _upsample(net: Builder, layer: str, x: int, channels: int) -> int:
     return net.conv(x, layer, split=frames, side=2, picks=picks, skip=added)
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     tree.expect("decoder", "refiner_vae", True)
     channels = tree.inputs("decoder.conv_in")
     net = Builder(tree, Input(channels), "replicate", "replicate")
@@ -55,10 +55,10 @@ def decode(tree: Tree) -> Half:
         if tree.has(f"{level}.upsample"):
             x = _upsample(net, f"{level}.upsample.conv", x, width)
     x = net.conv(x, "decoder.conv_out", norm=rms_norm(net, "decoder.norm_out", x))
-    return Half(net.finish(x, ("decoder.",)), (channels, 2, 2, 2))
+    return Network(net.finish(x, ("decoder.",)), (channels, 2, 2, 2))
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     tree.expect("encoder", "refiner_vae", True)
     tree.expect("encoder", "ffactor_temporal", 4)
     tree.expect("regularization", "sample", False)
@@ -74,4 +74,6 @@ def encode(tree: Tree) -> Half:
     x = kl.middle(net, "encoder.mid", x, rms_norm, whole_clip=True)
     mean = net.mean(x, "encoder.conv_out", norm=rms_norm(net, "encoder.norm_out", x))
     x = net.pool(x, 1, 1, onto=mean, groups=tree.outputs("encoder.conv_out"))
-    return Half(net.finish(x, ("encoder.",)), (net.channels(0), 5, 32, 32), ends.whole_latents(4))
+    return Network(
+        net.finish(x, ("encoder.",)), (net.channels(0), 5, 32, 32), adapters.whole_latents(4)
+    )

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.program import Input, Norm, Program
-from . import ends
+from ...engine.ir import Input, Norm, Program
+from . import adapters
 from .builder import TRAILING, Builder
-from .reader import Half, Tree, Unrecognised
+from .reader import Network, Tree, Unrecognised
 
 NAME = "SD/SDXL/Flux"
 
@@ -48,16 +48,16 @@ def _is_packed(tree: Tree) -> bool:
     return getattr(tree.model, "bn", None) is not None
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     program = _decoder(tree)
-    half = ends.for_images(Half(program, (program.input.channels, 1, 4, 4)))
-    return _unpacking(tree, half) if _is_packed(tree) else half
+    network = adapters.for_images(Network(program, (program.input.channels, 1, 4, 4)))
+    return _unpacking(tree, network) if _is_packed(tree) else network
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     program = _encoder(tree)
-    half = ends.for_images(Half(program, (program.input.channels, 1, 32, 32)))
-    return _packing(tree, half) if _is_packed(tree) else half
+    network = adapters.for_images(Network(program, (program.input.channels, 1, 32, 32)))
+    return _packing(tree, network) if _is_packed(tree) else network
 
 
 def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
@@ -68,13 +68,13 @@ def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     if tree.has("bn"):
         raise Unrecognised("its latent's BatchNorm has parameters")
     return lambda like: (
-        ends.per_channel(mean(), like),
-        (ends.per_channel(variance(), like) + eps).sqrt(),
+        adapters.per_channel(mean(), like),
+        (adapters.per_channel(variance(), like) + eps).sqrt(),
     )
 
 
-def _unpacking(tree: Tree, half: Half) -> Half:
-    statistics, channels = _latent_statistics(tree), 4 * half.program.input.channels
+def _unpacking(tree: Tree, network: Network) -> Network:
+    statistics, channels = _latent_statistics(tree), 4 * network.program.input.channels
 
     def enter(latent: Tensor) -> Tensor:
         latent = latent[:, :, 0] if latent.dim() == 5 else latent
@@ -83,10 +83,10 @@ def _unpacking(tree: Tree, half: Half) -> Half:
         mean, deviation = statistics(latent)
         return F.pixel_shuffle(latent * deviation + mean, 2).unsqueeze(2)
 
-    return replace(half, probe=(channels, 2, 2), enter=enter)
+    return replace(network, probe=(channels, 2, 2), enter=enter)
 
 
-def _packing(tree: Tree, half: Half) -> Half:
+def _packing(tree: Tree, network: Network) -> Network:
     statistics = _latent_statistics(tree)
 
     def leave(result: Tensor, given: Sequence[int]) -> Tensor:
@@ -94,7 +94,7 @@ def _packing(tree: Tree, half: Half) -> Half:
         mean, deviation = statistics(latent)
         return ((latent - mean) / deviation).to(result.dtype)
 
-    return replace(half, leave=leave)
+    return replace(network, leave=leave)
 
 
 def block(net: Builder, name: str, x: int, norm: MakeNorm = Builder.group_norm) -> int:

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.program import Input, Norm, Skip
-from ...kernels_native._frames import Border, NormShape
-from . import ends
+from ...engine.ir import Input, Norm, Skip
+from ...kernels_native.norm import Border, NormShape
+from . import adapters
 from .builder import Builder, channel_major
-from .reader import Half, Layer, Parameters, Tree, Unrecognised
+from .reader import Layer, Network, Parameters, Tree, Unrecognised
 
 NAME = "LTX"
 
@@ -38,8 +38,8 @@ def has_encoder(tree: Tree) -> bool:
     return tree.has("encoder.down_blocks.0.res_blocks.0.conv1.conv.weight")
 
 
-def _builder(tree: Tree, half: str, first: Input, ahead: int = 0) -> Builder:
-    mode = tree.setting(f"{half}.conv_in.conv", "padding_mode")
+def _builder(tree: Tree, network: str, first: Input, ahead: int = 0) -> Builder:
+    mode = tree.setting(f"{network}.conv_in.conv", "padding_mode")
     return Builder(tree, first, "replicate", _BORDERS.get(mode, "zero"), ahead)
 
 
@@ -115,7 +115,7 @@ def _stride(tree: Tree, module: str) -> tuple[int, int]:
     return frames, rows
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     if tree.has("decoder.conv_in_x_t"):
         raise Unrecognised("its decoder is a transformer")
     channels, ahead = tree.inputs("decoder.conv_in"), int(not tree.setting("decoder", "causal"))
@@ -142,13 +142,13 @@ def decode(tree: Tree) -> Half:
             # Drawn where and as the host draws it, so that one seed gives one picture.
             noise = torch.randn_like(latent.to(device, dtype)).to(latent.device).float()
             latent = latent.float().lerp(noise, noise_share)
-        mean, deviation = (ends.per_channel(values(), latent) for values in statistics)
+        mean, deviation = (adapters.per_channel(values(), latent) for values in statistics)
         return latent * deviation + mean
 
-    return Half(program, (channels, 2, 2, 2), prepare=prepare, derived=net.derived)
+    return Network(program, (channels, 2, 2, 2), prepare=prepare, derived=net.derived)
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     patch = tree.setting("encoder", "patch_size")
     net = _builder(tree, "encoder", Input(tree.inputs("encoder.conv_in") // patch**2, patch=patch))
     x = net.conv(0, "encoder.conv_in")
@@ -166,8 +166,8 @@ def encode(tree: Tree) -> Half:
     program, statistics = net.finish(x, ("encoder.",)), _latent_statistics(tree)
 
     def leave(latent: Tensor, given: Sequence[int]) -> Tensor:
-        mean, deviation = (ends.per_channel(values(), latent) for values in statistics)
+        mean, deviation = (adapters.per_channel(values(), latent) for values in statistics)
         return ((latent - mean) / deviation).to(latent.dtype)
 
     probe = (program.input.channels, 9, 64, 64)
-    return Half(program, probe, ends.whole_latents(8), leave, derived=net.derived)
+    return Network(program, probe, adapters.whole_latents(8), leave, derived=net.derived)

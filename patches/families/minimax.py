@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...engine.program import Input
-from ...kernels_native._frames import ceil_div
-from . import ends, kl
+from ...engine.ir import Input
+from ...kernels_native.util import ceil_div
+from . import adapters, kl
 from .builder import TRAILING, Builder
-from .reader import Half, Layer, Parameters, Tree, Unrecognised
+from .reader import Layer, Network, Parameters, Tree, Unrecognised
 
 NAME = "MiniMax H3"
 
@@ -34,7 +34,7 @@ def has_encoder(tree: Tree) -> bool:
     )
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     raise Unrecognised("its decoder is a transformer")
 
 
@@ -44,7 +44,7 @@ def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters)
     return torch.diag(0.5 / deviation), (0.5 - mean) / deviation
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     if getattr(tree.modules.get("decoder"), "patch_size_t", None) == 1:
         raise Unrecognised("it is H3's image VAE, whose encoder does not return the mean")
     channels = tree.inputs("encoder.conv_in")
@@ -65,7 +65,7 @@ def encode(tree: Tree) -> Half:
     program = net.finish(net.mean(x, "quant_conv"), ("encoder.", "quant_conv."))
     tiles = _Tiles(tree)
     probe = (channels, 2, 2 * tiles.ratio, tiles.size + tiles.ratio)
-    return Half(program, probe, tiles.cut, tiles.join, derived=net.derived)
+    return Network(program, probe, tiles.cut, tiles.join, derived=net.derived)
 
 
 class _Tiles:
@@ -128,7 +128,7 @@ class _Tiles:
             latent[..., top : top + tile.shape[-2], left : left + tile.shape[-1]] = tile
         if batch.shape[2] > 1:
             latent = latent[:, :, : latent.shape[2] - self.dropped]
-        mean, deviation = (ends.per_channel(values(), latent) for values in self.statistics)
+        mean, deviation = (adapters.per_channel(values(), latent) for values in self.statistics)
         return ((latent - mean) / deviation).to(batch.dtype)
 
     def _fade(self, before: Tensor, tile: Tensor, pixels: int, axis: int) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...engine.program import Input
-from ...kernels_native._frames import NormShape
+from ...engine.ir import Input
+from ...kernels_native.norm import NormShape
 from .builder import Builder, channel_major
-from .reader import Half, Tree, Unrecognised
+from .reader import Network, Tree, Unrecognised
 
 NAME = "Mochi"
 
@@ -22,7 +22,7 @@ def has_encoder(tree: Tree) -> bool:
     return tree.has("encoder.layers.1.stack.5.weight")
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     raise Unrecognised("its encoder attends across time in most blocks")
 
 
@@ -32,7 +32,7 @@ def _block(net: Builder, name: str, x: int) -> int:
     return net.conv(inner, f"{name}.stack.5", norm=norm, residual=x)
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     net = Builder(tree, Input(tree.inputs("decoder.blocks.0.0")), "replicate", "replicate")
     tree.expect("decoder", "output_nonlinearity", "silu")
     x = 0
@@ -47,4 +47,4 @@ def decode(tree: Tree) -> Half:
             picks = channel_major(frames, side)
             x = net.conv(x, f"{level}.proj", split=frames, side=side, picks=picks)
     x = net.conv(x, "decoder.output_proj", norm=net.norm(None, x, NormShape("none", silu=True)))
-    return Half(net.finish(x, ("decoder.",)), (net.channels(0), 2, 2, 2))
+    return Network(net.finish(x, ("decoder.",)), (net.channels(0), 2, 2, 2))

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ...engine.filters import Weights
-from ...engine.program import Program
+from ...engine.execute import Weights
+from ...engine.ir import Program
 
 #: A weight and a bias.
 Layer = tuple[Tensor, "Tensor | None"]
@@ -36,7 +36,7 @@ def _unchanged(tensor: Tensor, *facts: object) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Half:
+class Network:
     """A decoder or an encoder, and what the host's own method does around the network."""
 
     program: Program
@@ -54,7 +54,7 @@ class Half:
 
 
 @dataclass(frozen=True)
-class Stock:
+class Unsupported:
     """A half that is left to the host."""
 
     reason: str
@@ -63,8 +63,8 @@ class Stock:
 @dataclass(frozen=True)
 class Family:
     name: str
-    decode: Half | Stock
-    encode: Half | Stock
+    decode: Network | Unsupported
+    encode: Network | Unsupported
 
 
 class Reader(Protocol):
@@ -75,8 +75,8 @@ class Reader(Protocol):
     def name(self, tree: Tree) -> str: ...
     def has_decoder(self, tree: Tree) -> bool: ...
     def has_encoder(self, tree: Tree) -> bool: ...
-    def decode(self, tree: Tree) -> Half: ...
-    def encode(self, tree: Tree) -> Half: ...
+    def decode(self, tree: Tree) -> Network: ...
+    def encode(self, tree: Tree) -> Network: ...
 
 
 class Tree:

@@ -6,11 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
-from ...engine.program import Input, Program
-from ...kernels_native._frames import ValueMap
-from . import ends
+from ...engine.ir import Input, Program
+from ...kernels_native.frame_io import ValueMap
+from . import adapters
 from .builder import TRAILING, Builder
-from .reader import Half, Tree
+from .reader import Network, Tree
 
 NAME = "SeedVR2"
 
@@ -30,15 +30,17 @@ def has_encoder(tree: Tree) -> bool:
     return tree.has("encoder.mid_block.attentions.0") and tree.rank("encoder.conv_in") == 5
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     program = _decoder(tree)
     channels = program.input.channels
-    return Half(program, (channels, 2, 4, 4), partial(_uncollapsed, channels))
+    return Network(program, (channels, 2, 4, 4), partial(_uncollapsed, channels))
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     program = _encoder(tree)
-    return Half(program, (program.input.channels, 5, 32, 32), _with_time, ends.without_single_time)
+    return Network(
+        program, (program.input.channels, 5, 32, 32), _with_time, adapters.without_single_time
+    )
 
 
 def _uncollapsed(channels: int, latent: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...engine.program import Input, Norm, Program
-from ...kernels_native._frames import NormShape
-from . import ends
+from ...engine.ir import Input, Norm, Program
+from ...kernels_native.norm import NormShape
+from . import adapters
 from .builder import TRAILING, Builder
-from .reader import Half, Tree
+from .reader import Network, Tree
 
 NAME = "Wan 2.1"
 
@@ -23,14 +23,14 @@ def has_encoder(tree: Tree) -> bool:
     return tree.has("encoder.downsamples.0.residual.0.gamma")
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     program = _decoder(tree)
-    return Half(program, (program.input.channels, 2, 4, 4))
+    return Network(program, (program.input.channels, 2, 4, 4))
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     program = _encoder(tree)
-    return Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
+    return Network(program, (program.input.channels, 5, 32, 32), adapters.whole_latents(4))
 
 
 def rms_norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:

@@ -5,10 +5,10 @@ Qwen-Image 2.1 is the same network for single images, with one time tap and no p
 
 from __future__ import annotations
 
-from ...engine.program import Input, Program, Skip
-from . import ends
+from ...engine.ir import Input, Program, Skip
+from . import adapters
 from .builder import TRAILING, Builder, channel_major
-from .reader import Half, Tree
+from .reader import Network, Tree
 from .wan21 import block, middle, rms_norm
 
 NAME = "Wan 2.2"
@@ -37,18 +37,18 @@ def _patch(tree: Tree, images: bool) -> int:
     return patch
 
 
-def decode(tree: Tree) -> Half:
+def decode(tree: Tree) -> Network:
     images = _for_images(tree, "decoder")
     program = _decoder(tree, _patch(tree, images))
-    half = Half(program, (program.input.channels, 2, 4, 4))
-    return ends.for_images(half) if images else ends.without_stills(half)
+    network = Network(program, (program.input.channels, 2, 4, 4))
+    return adapters.for_images(network) if images else adapters.without_stills(network)
 
 
-def encode(tree: Tree) -> Half:
+def encode(tree: Tree) -> Network:
     images = _for_images(tree, "encoder")
     program = _encoder(tree, _patch(tree, images))
-    half = Half(program, (program.input.channels, 5, 32, 32), ends.whole_latents(4))
-    return ends.for_images(half) if images else ends.without_stills(half)
+    network = Network(program, (program.input.channels, 5, 32, 32), adapters.whole_latents(4))
+    return adapters.for_images(network) if images else adapters.without_stills(network)
 
 
 def _decoder(tree: Tree, patch: int) -> Program:

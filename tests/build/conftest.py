@@ -14,7 +14,8 @@ sys.path.append(str(Path(__file__).parents[2] / "cmake"))
 
 from build_support import FakeDriver
 
-from comfy_halo.kernels_native import _driver, _loader
+from comfy_halo.kernels_native.runtime import driver as driver_module
+from comfy_halo.kernels_native.runtime import loader
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +48,11 @@ def driver(
 ) -> Iterator[FakeDriver]:
     """Puts the pack on a fake driver, whose device 0 is sm_90 and whose device 1 is sm_86."""
     fake = FakeDriver(Path(shutil.copy(fake_driver_library, tmp_path)))
-    monkeypatch.setattr(_driver, "_LIBRARY_NAME", str(fake.path))
-    monkeypatch.setattr(_loader, "_devices", {})
+    monkeypatch.setattr(driver_module, "_LIBRARY_NAME", str(fake.path))
+    monkeypatch.setattr(loader, "_devices", {})
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    _driver._library.cache_clear()
-    _driver._primary_context.cache_clear()
+    driver_module._library.cache_clear()
+    driver_module._primary_context.cache_clear()
     yield fake
-    _driver._library.cache_clear()
-    _driver._primary_context.cache_clear()
+    driver_module._library.cache_clear()
+    driver_module._primary_context.cache_clear()

@@ -14,9 +14,10 @@ import halo_support
 def main() -> None:
     halo_support.use_comfyui()
     import comfy_halo
-    from comfy_halo.kernels_native import _built, _sources
-    from comfy_halo.kernels_native._variants import VARIANTS
-    from comfy_halo.patches import _records, patch_vae
+    from comfy_halo.kernels_native.catalog import sources
+    from comfy_halo.kernels_native.catalog.variants import VARIANTS
+    from comfy_halo.kernels_native.runtime import prebuilt
+    from comfy_halo.patches import patch_vae, records
 
     with torch.inference_mode():
         vae = halo_support.seeded_vae("wan21", dim=32, dtype=torch.float32, device="cpu")
@@ -24,17 +25,17 @@ def main() -> None:
         error = (patch_vae(vae).decode(latent) - vae.decode(latent)).abs().max().item()
 
     # Taking a digest reads every header that NVRTC would need.
-    digests = {name: _sources.digest(variant.source()) for name, variant in VARIANTS.items()}
+    digests = {name: sources.digest(variant.source()) for name, variant in VARIANTS.items()}
     try:
-        built = _built.library()
+        built = prebuilt.library()
         fresh = {name: digest == digests[name] for name, (digest, _) in built.kernels.items()}
         module = {"architectures": built.architectures, "fresh": fresh}
-    except _built.BuiltModuleError:
+    except prebuilt.BuiltModuleError:
         module = None
     report = {
         "file": comfy_halo.__file__,
         "error": error,
-        "ran_stock": _records.latest()["ran_stock"],
+        "ran_stock": records.latest()["ran_stock"],
         "module": module,
     }
     print(json.dumps(report))

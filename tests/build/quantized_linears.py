@@ -12,8 +12,10 @@ def main(root: Path, device: torch.device) -> None:
     spec = importlib.util.spec_from_file_location("comfy_halo", root / "__init__.py")
     sys.modules["comfy_halo"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["comfy_halo"])
-    from comfy_halo.kernels_native import _linear_backend, _loader, fp8_linear, int8_linear
-    from comfy_halo.kernels_native._variants import QUANTIZE_KERNELS
+    from comfy_halo.kernels_native import fp8_linear, int8_linear
+    from comfy_halo.kernels_native.catalog.variants import QUANTIZE_KERNELS
+    from comfy_halo.kernels_native.dispatch import linear_backend
+    from comfy_halo.kernels_native.runtime import loader
 
     torch.manual_seed(0)
     # Small integers, which are exact in fp8.
@@ -26,8 +28,8 @@ def main(root: Path, device: torch.device) -> None:
         ("fp8", fp8_linear, torch.float8_e4m3fn),
     ):
         out = linear(x, weight.to(dtype), scale)
-        backend = _linear_backend.select(device, kind == "fp8")
-        quantizer = _loader.choices(0)[QUANTIZE_KERNELS[kind == "fp8", True]]
+        backend = linear_backend.select_linear(device, kind == "fp8")
+        quantizer = loader.choices(0)[QUANTIZE_KERNELS[kind == "fp8", True]]
         report[kind] = {
             "error": float((out - exact).abs().max() / exact.abs().max()),
             "backend": backend.name,

@@ -9,8 +9,8 @@ import pytest
 import torch
 from build_support import NVCC, needs_nvcc, run
 
-from comfy_halo.kernels_native import _abi, _loader, _nvrtc, _sources
-from comfy_halo.kernels_native._params import (
+from comfy_halo.kernels_native.catalog import abi, sources
+from comfy_halo.kernels_native.catalog.params import (
     EXTERNAL_POINTER,
     F32,
     I8,
@@ -20,7 +20,8 @@ from comfy_halo.kernels_native._params import (
     Array,
     Struct,
 )
-from comfy_halo.kernels_native._variants import MODULATE, VARIANTS
+from comfy_halo.kernels_native.catalog.variants import MODULATE, VARIANTS
+from comfy_halo.kernels_native.runtime import loader, nvrtc
 
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -69,7 +70,7 @@ def test_a_wrong_name_or_too_many_entries_are_refused():
 def test_every_struct_is_checked_by_some_kernel():
     assert all(variant.params for variant in VARIANTS.values())
     checked = {each for variant in VARIANTS.values() for each in variant.params.with_nested()}
-    assert checked == {each for each in vars(_abi).values() if isinstance(each, Struct)}
+    assert checked == {each for each in vars(abi).values() if isinstance(each, Struct)}
 
 
 #: A header, a change to it, and what the compiler then says.
@@ -88,7 +89,7 @@ MISTAKES = {
 
 def edited(mistake):
     header, right, wrong, _ = MISTAKES[mistake]
-    texts = _sources.headers(MODULATE.source())
+    texts = sources.headers(MODULATE.source())
     assert texts[header].count(right) == 1
     return texts | {header: texts[header].replace(right, wrong)}
 
@@ -96,23 +97,23 @@ def edited(mistake):
 @needs_nvrtc
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_nvrtc_refuses_a_header_that_disagrees(monkeypatch, mistake):
-    monkeypatch.setattr(_sources, "_read", edited(mistake).__getitem__)
-    with pytest.raises(_nvrtc.NvrtcError, match=re.escape(MISTAKES[mistake][3])):
-        _loader.compiler().compile(MODULATE, "sm_86")
+    monkeypatch.setattr(sources, "_read", edited(mistake).__getitem__)
+    with pytest.raises(nvrtc.NvrtcError, match=re.escape(MISTAKES[mistake][3])):
+        loader.compiler().compile(MODULATE, "sm_86")
 
 
 @needs_nvrtc
 def test_nvrtc_refuses_a_kernel_declared_with_anothers_parameters():
-    assert _loader.compiler().compile(MODULATE, "sm_86").image
-    with pytest.raises(_nvrtc.NvrtcError, match="Kernel::Params, FrameLayout"):
-        _loader.compiler().compile(dataclasses.replace(MODULATE, params=_abi.FRAME_LAYOUT), "sm_86")
+    assert loader.compiler().compile(MODULATE, "sm_86").image
+    with pytest.raises(nvrtc.NvrtcError, match="Kernel::Params, FrameLayout"):
+        loader.compiler().compile(dataclasses.replace(MODULATE, params=abi.FRAME_LAYOUT), "sm_86")
 
 
 @needs_nvcc
 def test_nvcc_refuses_swapped_fields(tmp_path):
-    folder = shutil.copytree(_sources.DIRECTORY, tmp_path / "csrc")
+    folder = shutil.copytree(sources.DIRECTORY, tmp_path / "csrc")
     (tmp_path / "unit.cu").write_text(MODULATE.source())
-    command = NVCC, *_sources.OPTIONS, "-arch=sm_86", "--ptx", f"-I{folder}", "unit.cu"
+    command = NVCC, *sources.OPTIONS, "-arch=sm_86", "--ptx", f"-I{folder}", "unit.cu"
     assert run(*command, cwd=tmp_path) == ""
     (folder / "norm/modulate.cuh").write_text(edited("swapped")["norm/modulate.cuh"])
     assert "ModulateParams::height is i32 at 32" in run(*command, cwd=tmp_path, status=1)

@@ -6,8 +6,10 @@ import re
 import architectures
 import pytest
 
-from comfy_halo.kernels_native import _built, _driver, _sources
-from comfy_halo.kernels_native._variants import QUANTIZE_KERNELS, VARIANTS
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import QUANTIZE_KERNELS, VARIANTS
+from comfy_halo.kernels_native.runtime import driver as driver_module
+from comfy_halo.kernels_native.runtime import prebuilt
 
 CUDA_13 = [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
 CUDA_12_4 = [75, 80, 86, 87, 89, 90]
@@ -64,7 +66,7 @@ def test_a_tegra_target_is_built_only_for_that_chip():
     cuda_12_8 = [*CUDA_12_4, 100, 101, 120]
     assert resolve(cards=[103], known=cuda_12_8).capabilities == [100]
     assert resolve(cards=[101, 87], known=cuda_12_8).capabilities == [87, 101]
-    assert architectures.TEGRA == _driver.TEGRA_CAPABILITIES
+    assert architectures.TEGRA == driver_module.TEGRA_CAPABILITIES
 
 
 @pytest.mark.parametrize(("cards", "why"), [([], "no driver"), ([61], "no card here is sm_75")])
@@ -111,7 +113,7 @@ def test_no_module_offers_a_card_an_image_from_before_the_kernels_instructions()
     lists = [c for n in (1, 2) for c in itertools.combinations(architectures.ALL, n)]
     for built, variant, card in itertools.product(lists, kinds.values(), CUDA_13):
         images = architectures.images(built, variant.min_capability, variant.architecture_specific)
-        if image := _built._best_image(images, card):
+        if image := prebuilt._best_image(images, card):
             assert variant.runs_on(int(re.sub(r"\D", "", image))) and variant.runs_on(card)
 
 
@@ -120,12 +122,12 @@ def test_fp8_quantizing_on_hopper_comes_only_from_an_image_with_fp8(built, expec
     for vectorised in (False, True):
         variant = VARIANTS[QUANTIZE_KERNELS[True, vectorised]]
         images = architectures.images(built, variant.min_capability, False)
-        assert _built._best_image(images, 90) == (expected and f"compute_{expected}")
+        assert prebuilt._best_image(images, 90) == (expected and f"compute_{expected}")
 
 
 def test_no_path_is_left_out_of_an_image():
     """A branch on the architecture has to offer another way to the same result, not a trap."""
-    for path in _sources.DIRECTORY.rglob("*.cuh"):
+    for path in sources.DIRECTORY.rglob("*.cuh"):
         text = path.read_text(encoding="utf-8")
         assert not re.search(r"__trap|\btrap;|__brkpt|\bassert\(", text), path.name
         for branches in re.findall(r"^#if [^\n]*__CUDA_ARCH__.*?^#endif", text, re.M | re.S):

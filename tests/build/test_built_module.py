@@ -6,21 +6,22 @@ import architectures
 import pytest
 from build_support import images_in
 
-from comfy_halo.kernels_native import _built, _sources
-from comfy_halo.kernels_native._variants import VARIANTS
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import VARIANTS
+from comfy_halo.kernels_native.runtime import prebuilt
 
 
 @pytest.fixture
 def module():
     try:
-        return _built.library()
-    except _built.BuiltModuleError as error:
+        return prebuilt.library()
+    except prebuilt.BuiltModuleError as error:
         pytest.skip(f"{error}; scripts/build_module.py makes one")
 
 
 def test_its_digests_are_those_of_the_source(module):
     digests = {name: digest for name, (digest, _) in module.kernels.items()}
-    assert digests == {name: _sources.digest(VARIANTS[name].source()) for name in digests}
+    assert digests == {name: sources.digest(VARIANTS[name].source()) for name in digests}
 
 
 def test_it_holds_each_kernel_for_each_architecture(module):

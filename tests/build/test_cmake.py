@@ -31,7 +31,7 @@ print(json.dumps([_C.version, _C.architectures, sorted(_C.families), _C.kernels]
 
 def toy_checkout(folder):
     copy_checkout(folder)
-    with (folder / "kernels_native/_variants.py").open("a") as table:
+    with (folder / "kernels_native/catalog/variants.py").open("a") as table:
         table.write(TOY_TABLE)
     (folder / "kernels_native/csrc/toy").mkdir()
     for name in ("turing", "toy/ampere", "hopper"):

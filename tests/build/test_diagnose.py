@@ -8,7 +8,8 @@ import torch
 from build_support import run
 from halo_support import ROOT
 
-from comfy_halo.kernels_native import _loader, _selftest
+from comfy_halo.kernels_native.dispatch import selftest
+from comfy_halo.kernels_native.runtime import loader
 
 SCRIPT = ROOT / "scripts/diagnose.py"
 
@@ -25,8 +26,8 @@ def test_it_names_the_route_and_a_failing_kernel(driver, monkeypatch, capsys):
     driver.set(capabilities=89)
     monkeypatch.setenv("HALO_COMPILE_ROUTE", "nvrtc")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(_loader, "prepare", lambda names, index: None)
-    monkeypatch.setattr(_selftest, "run", lambda index: {"good": None, "bad": "off by 0.5"})
+    monkeypatch.setattr(loader, "prepare", lambda names, index: None)
+    monkeypatch.setattr(selftest, "run", lambda index: {"good": None, "bad": "off by 0.5"})
     monkeypatch.setattr(sys, "argv", [str(SCRIPT)])
     with pytest.raises(SystemExit, match="1"):
         runpy.run_path(str(SCRIPT), run_name="__main__")

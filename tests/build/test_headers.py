@@ -5,12 +5,13 @@ import re
 import pytest
 import torch
 
-from comfy_halo.kernels_native import _loader, _sources
-from comfy_halo.kernels_native._variants import VARIANTS, Variant
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import VARIANTS, Variant
+from comfy_halo.kernels_native.runtime import loader
 
 HEADERS = {
-    path.relative_to(_sources.DIRECTORY).as_posix(): path.read_text(encoding="utf-8")
-    for path in sorted(_sources.DIRECTORY.rglob("*.cuh"))
+    path.relative_to(sources.DIRECTORY).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted(sources.DIRECTORY.rglob("*.cuh"))
 }
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -21,13 +22,13 @@ def test_inline_ptx_stands_only_in_the_ptx_folder():
 
 
 def test_the_kernels_reach_every_header_by_its_whole_path():
-    reached = {name for variant in VARIANTS.values() for name in _sources.headers(variant.source())}
+    reached = {name for variant in VARIANTS.values() for name in sources.headers(variant.source())}
     assert reached == set(HEADERS)
 
 
 def test_portable_kernels_reach_nothing_of_hoppers():
     for variant in VARIANTS.values():
-        reached = _sources.headers(variant.source())
+        reached = sources.headers(variant.source())
         assert ("ptx/sm90.cuh" in reached) == variant.architecture_specific, variant.name
 
 
@@ -35,7 +36,7 @@ def test_portable_kernels_reach_nothing_of_hoppers():
 def test_all_headers_compile_in_one_unit(monkeypatch):
     """So any two kernels can be fused without a clash of names."""
     texts = HEADERS | {"all.cuh": "".join(f'#include "{name}"\n' for name in HEADERS)}
-    monkeypatch.setattr(_sources, "_read", texts.__getitem__)
+    monkeypatch.setattr(sources, "_read", texts.__getitem__)
     variant = Variant("together", "test", "all.cuh", "halo::Copy", 90, True)
-    compiled = _loader.compiler().compile(variant, "sm_90a")
+    compiled = loader.compiler().compile(variant, "sm_90a")
     assert compiled.image and not compiled.log

@@ -10,7 +10,7 @@ from build_support import copy_checkout, make_venv, needs_nvcc, run, without_nvc
 from halo_support import comfyui_path
 
 from comfy_halo._version import __version__
-from comfy_halo.kernels_native._variants import VARIANTS
+from comfy_halo.kernels_native.catalog.variants import VARIANTS
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from build_support import TOY_HEADER
 
-from comfy_halo.kernels_native import _built, _driver, _loader, _nvrtc, _sources
-from comfy_halo.kernels_native._variants import Variant
+from comfy_halo.kernels_native.catalog import sources as sources_module
+from comfy_halo.kernels_native.catalog.variants import Variant
+from comfy_halo.kernels_native.runtime import driver as driver_module
+from comfy_halo.kernels_native.runtime import loader, nvrtc, prebuilt
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -29,10 +31,10 @@ BUILT_FUNCTION = 0x7F00_1234_5678
 @pytest.fixture(autouse=True)
 def sources(monkeypatch, driver):
     """The text of each header, for a table of toy kernels. There is no built module."""
-    texts = {"common.cuh": _sources._read("common.cuh"), "toy.cuh": TOY_HEADER}
-    monkeypatch.setattr(_sources, "_read", texts.__getitem__)
-    monkeypatch.setattr(_loader, "VARIANTS", TOYS)
-    monkeypatch.setattr(_built, "_import", lambda: "there is no built module")
+    texts = {"common.cuh": sources_module._read("common.cuh"), "toy.cuh": TOY_HEADER}
+    monkeypatch.setattr(sources_module, "_read", texts.__getitem__)
+    monkeypatch.setattr(loader, "VARIANTS", TOYS)
+    monkeypatch.setattr(prebuilt, "_import", lambda: "there is no built module")
     return texts
 
 
@@ -40,7 +42,7 @@ def sources(monkeypatch, driver):
 def module(monkeypatch, sources):
     """A stand-in for a module built for sm_80 and sm_90."""
     kernels = {
-        name: (_sources.digest(toy.source()), ["sm_80", "sm_90", "compute_80"])
+        name: (sources_module.digest(toy.source()), ["sm_80", "sm_90", "compute_80"])
         for name, toy in TOYS.items()
     }
     kernels["hopper"] = (kernels["hopper"][0], ["sm_90a"])
@@ -50,44 +52,44 @@ def module(monkeypatch, sources):
         kernels=kernels,
         function=lambda name: BUILT_FUNCTION,
     )
-    monkeypatch.setattr(_built, "_import", lambda: built)
+    monkeypatch.setattr(prebuilt, "_import", lambda: built)
     return built
 
 
 @pytest.fixture
 def no_nvrtc(monkeypatch):
-    monkeypatch.setattr(_loader, "compiler", lambda: _nvrtc.Nvrtc(["libnvrtc.so.0"]))
+    monkeypatch.setattr(loader, "compiler", lambda: nvrtc.Nvrtc(["libnvrtc.so.0"]))
 
 
 def restart():
-    _loader._devices.clear()
+    loader._devices.clear()
 
 
 def test_nvrtc_supplies_a_kernel_once_for_each_card(driver):
-    first, second = _loader.function("one", 0), _loader.function("one", 1)
-    assert _loader.function("one", 0) == first
+    first, second = loader.function("one", 0), loader.function("one", 1)
+    assert loader.function("one", 0) == first
     assert driver.calls("load") == [{"device": d, "image": "cubin"} for d in (0, 1)]
     assert driver.calls("get") == [{"name": "one", "function": f} for f in (first, second)]
     assert driver.calls("allow") == [
         {"function": first, "bytes": 232448 - 1024},
         {"function": second, "bytes": 101376 - 1024},
     ]
-    assert _loader.route(0) == f"NVRTC {_loader.compiler().version}"
+    assert loader.route(0) == f"NVRTC {loader.compiler().version}"
     assert not driver.has_context()
 
 
 def test_threads_that_race_share_one_load(driver):
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(_loader.function, ["one"] * 4, [0] * 4))) == 1
+        assert len(set(pool.map(loader.function, ["one"] * 4, [0] * 4))) == 1
     assert len(driver.calls("load")) == 1
 
 
 def test_two_cards_of_a_kind_share_one_compile(driver, monkeypatch):
     driver.set(capabilities=86)
-    compiled, compile_ = [], _nvrtc.Nvrtc.compile
-    monkeypatch.setattr(_nvrtc.Nvrtc, "compile", lambda *a: compiled.append(a) or compile_(*a))
+    compiled, compile_ = [], nvrtc.Nvrtc.compile
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", lambda *a: compiled.append(a) or compile_(*a))
     with ThreadPoolExecutor(2) as pool:
-        assert len(set(pool.map(_loader.function, ["one"] * 2, (0, 1)))) == 2
+        assert len(set(pool.map(loader.function, ["one"] * 2, (0, 1)))) == 2
     assert len(compiled) == 1
     assert sorted(call["device"] for call in driver.calls("load")) == [0, 1]
 
@@ -106,19 +108,19 @@ def test_two_cards_of_a_kind_share_one_compile(driver, monkeypatch):
     ],
 )
 def test_a_tegra_target_is_for_that_chip_alone(monkeypatch, capability, known, expected):
-    monkeypatch.setattr(_loader.compiler(), "capabilities", known)
-    assert _loader.compiler().architecture(TOYS["one"], capability) == expected
+    monkeypatch.setattr(loader.compiler(), "capabilities", known)
+    assert loader.compiler().architecture(TOYS["one"], capability) == expected
     images = [f"sm_{target}" for target in known] + ["compute_80"]
     built = expected if expected.startswith("sm_") else "compute_80"
-    assert _built._best_image(images, capability) == built
+    assert prebuilt._best_image(images, capability) == built
 
 
 def test_nvrtc_out_of_memory_switches_nothing_off(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_loader.compiler()._library, "nvrtcCompileProgram", lambda *_: 1)
+        patch.setattr(loader.compiler()._library, "nvrtcCompileProgram", lambda *_: 1)
         with pytest.raises(MemoryError, match="NVRTC_ERROR_OUT_OF_MEMORY"):
-            _loader.function("one", 0)
-    assert _loader.function("one", 0)
+            loader.function("one", 0)
+    assert loader.function("one", 0)
 
 
 def test_only_a_changed_source_or_card_compiles_again(driver, sources, caplog):
@@ -126,7 +128,7 @@ def test_only_a_changed_source_or_card_compiles_again(driver, sources, caplog):
         restart()
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            _loader.prepare(["one", "two", "one"], 0)
+            loader.prepare(["one", "two", "one"], 0)
         return "compiled 2 kernel(s) with NVRTC" in caplog.text
 
     assert compiles()
@@ -139,23 +141,23 @@ def test_only_a_changed_source_or_card_compiles_again(driver, sources, caplog):
 
 
 def test_a_damaged_entry_is_compiled_again(kernel_cache):
-    _loader.function("one", 0)
+    loader.function("one", 0)
     (entry,) = kernel_cache.iterdir()
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-100])
     restart()
-    _loader.function("one", 0)
+    loader.function("one", 0)
     assert entry.read_bytes() == whole
 
 
 def test_an_unwritable_cache_costs_no_kernel(kernel_cache):
     kernel_cache.write_text("a file, where the folder should be")
-    assert _loader.function("one", 0)
+    assert loader.function("one", 0)
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx(driver):
     driver.set(capabilities=250)
-    _loader.function("one", 0)
+    loader.function("one", 0)
     assert driver.calls("load") == [{"device": 0, "image": "ptx"}]
 
 
@@ -166,28 +168,28 @@ def test_a_card_newer_than_nvrtc_gets_ptx(driver):
 def test_families_follow_the_card(driver, capability, available):
     driver.set(capabilities=capability)
     for family in ("plain", "later", "exact"):
-        reason = _loader.unavailable(family, 0)
+        reason = loader.unavailable(family, 0)
         assert reason is None if family in available else f"Card 0 is sm_{capability}" in reason
     assert not driver.calls("load")
 
 
 def test_a_compile_error_turns_off_its_own_family_only():
-    with pytest.raises(_loader.KernelUnavailable, match="did not compile typo for sm_90"):
-        _loader.prepare(["typo", "one"], 0)
-    assert "Fil" in _loader.unavailable("broken", 0)
-    assert _loader.unavailable("plain", 0) is None
-    assert _loader.function("one", 0)
+    with pytest.raises(loader.KernelUnavailable, match="did not compile typo for sm_90"):
+        loader.prepare(["typo", "one"], 0)
+    assert "Fil" in loader.unavailable("broken", 0)
+    assert loader.unavailable("plain", 0) is None
+    assert loader.function("one", 0)
 
 
 def test_a_refused_image_is_final_but_lack_of_memory_is_not(driver):
     driver.set(load_result=2)
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        _loader.function("one", 0)
-    assert _loader.unavailable("plain", 0) is None
+        loader.function("one", 0)
+    assert loader.unavailable("plain", 0) is None
     driver.set(load_result=200)
-    with pytest.raises(_loader.KernelUnavailable, match=r"INVALID_IMAGE.*update the NVIDIA driver"):
-        _loader.function("one", 0)
-    assert "INVALID_IMAGE" in _loader.unavailable("plain", 0)
+    with pytest.raises(loader.KernelUnavailable, match=r"INVALID_IMAGE.*update the NVIDIA driver"):
+        loader.function("one", 0)
+    assert "INVALID_IMAGE" in loader.unavailable("plain", 0)
 
 
 @pytest.mark.parametrize(
@@ -195,9 +197,9 @@ def test_a_refused_image_is_final_but_lack_of_memory_is_not(driver):
 )
 def test_the_built_module_comes_first(driver, module, no_nvrtc, capability, image):
     driver.set(capabilities=capability)
-    assert _loader.function("one", 0) == BUILT_FUNCTION
-    assert _loader.choices(0)["one"] == _loader.Choice("built module", image)
-    assert _loader.route(0) == "built module"
+    assert loader.function("one", 0) == BUILT_FUNCTION
+    assert loader.choices(0)["one"] == loader.Choice("built module", image)
+    assert loader.route(0) == "built module"
     assert [call["function"] for call in driver.calls("allow")] == [BUILT_FUNCTION]
 
 
@@ -227,28 +229,28 @@ def test_nvrtc_covers_for_a_module_that_does_not_fit(
         "refusal": lambda: setattr(module, "function", refuse),
         "forced": lambda: monkeypatch.setenv("HALO_COMPILE_ROUTE", "nvrtc"),
     }[fault]()
-    assert _loader.function("one", 0) != BUILT_FUNCTION
-    choice = _loader.choices(0)["one"]
+    assert loader.function("one", 0) != BUILT_FUNCTION
+    choice = loader.choices(0)["one"]
     assert choice.route.startswith("NVRTC")
     assert reason in choice.reason
 
 
 def test_a_slim_module_without_nvrtc_serves_what_it_has(module, no_nvrtc):
     module.families.remove("later")
-    assert _loader.unavailable("plain", 0) is None
-    reason = _loader.unavailable("later", 0)
+    assert loader.unavailable("plain", 0) is None
+    reason = loader.unavailable("later", 0)
     assert "leaves out the later kernels, and NVRTC did not load" in reason
     assert "reinstall a CUDA build of torch" in reason
 
 
 def test_the_switch_turns_off_even_loaded_kernels(monkeypatch):
-    _loader.function("one", 0)
+    loader.function("one", 0)
     monkeypatch.setenv("HALO_DISABLE_KERNELS", "1")
-    with pytest.raises(_loader.KernelUnavailable, match="HALO_DISABLE_KERNELS"):
-        _loader.function("one", 0)
-    assert "HALO_DISABLE_KERNELS" in _loader.unavailable("plain", 0)
+    with pytest.raises(loader.KernelUnavailable, match="HALO_DISABLE_KERNELS"):
+        loader.function("one", 0)
+    assert "HALO_DISABLE_KERNELS" in loader.unavailable("plain", 0)
     monkeypatch.setenv("HALO_DISABLE_KERNELS", "0")
-    assert _loader.unavailable("plain", 0) is None
+    assert loader.unavailable("plain", 0) is None
 
 
 @pytest.mark.parametrize(
@@ -268,15 +270,15 @@ def test_with_no_route_the_reason_is_given(driver, monkeypatch, fault, reason):
         "rocm": lambda: monkeypatch.setattr(torch.version, "hip", "6.4"),
         "cpu torch": lambda: monkeypatch.setattr(torch.version, "cuda", None),
         "old torch": lambda: monkeypatch.setattr(torch.version, "cuda", "11.8"),
-        "no driver": lambda: monkeypatch.setattr(_driver, "_LIBRARY_NAME", "libcuda.so.0"),
+        "no driver": lambda: monkeypatch.setattr(driver_module, "_LIBRARY_NAME", "libcuda.so.0"),
         "no card": lambda: driver.set(init_result=100),
         "forced": lambda: monkeypatch.setenv("HALO_COMPILE_ROUTE", "module"),
         "misspelt": lambda: monkeypatch.setenv("HALO_COMPILE_ROUTE", "jit"),
     }[fault]()
-    assert reason in _loader.unavailable("plain", 0)
-    assert _loader.route(0) == "none"
-    with pytest.raises(_loader.KernelUnavailable, match=reason):
-        _loader.function("one", 0)
+    assert reason in loader.unavailable("plain", 0)
+    assert loader.route(0) == "none"
+    with pytest.raises(loader.KernelUnavailable, match=reason):
+        loader.function("one", 0)
 
 
 @pytest.mark.parametrize(
@@ -289,9 +291,9 @@ def test_with_no_route_the_reason_is_given(driver, monkeypatch, fault, reason):
     ],
 )
 def test_nvrtc_is_found_in_each_layout(tmp_path, platform, major, folder, builtins, library):
-    assert _nvrtc.locate(major, [tmp_path], platform) == [library]
+    assert nvrtc.locate(major, [tmp_path], platform) == [library]
     files = [tmp_path / folder / name for name in (builtins, library)]
     files[0].parent.mkdir(parents=True)
     for file in files:
         file.touch()
-    assert _nvrtc.locate(major, [tmp_path / "other", tmp_path], platform) == [*map(str, files)]
+    assert nvrtc.locate(major, [tmp_path / "other", tmp_path], platform) == [*map(str, files)]

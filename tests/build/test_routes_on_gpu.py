@@ -13,8 +13,8 @@ import torch
 from build_support import needs_nvcc, run, without_nvcc
 from halo_support import ROOT, comfyui_path
 
-from comfy_halo.kernels_native import _loader
-from comfy_halo.kernels_native._variants import FAMILIES
+from comfy_halo.kernels_native.catalog.variants import FAMILIES
+from comfy_halo.kernels_native.runtime import loader
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -62,7 +62,7 @@ def built_module(scratch, plain_clone):
 
 
 def test_a_plain_clone_runs_our_kernels(plain_clone):
-    assert plain_clone["route"] == f"NVRTC {_loader.compiler().version}"
+    assert plain_clone["route"] == f"NVRTC {loader.compiler().version}"
     assert plain_clone["kernels_compiled"] > 0
     assert "mma" in plain_clone["backend"]
 

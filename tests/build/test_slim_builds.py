@@ -5,16 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfy_halo.kernels_native import (
-    _built,
-    _linear_backend,
-    _loader,
-    _nvrtc,
-    _select,
-    _selftest,
-    _sources,
-)
-from comfy_halo.kernels_native._variants import FAMILIES, VARIANTS
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import FAMILIES, VARIANTS
+from comfy_halo.kernels_native.dispatch import linear_backend, selection, selftest
+from comfy_halo.kernels_native.runtime import loader, nvrtc, prebuilt
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 CARD = torch.device("cuda", 0)
@@ -23,7 +17,7 @@ CARD = torch.device("cuda", 0)
 @pytest.fixture
 def build_without(driver, monkeypatch):
     def build(left_out, failing=()):
-        kernels = {name: (_sources.digest(v.source()), ["sm_90a"]) for name, v in VARIANTS.items()}
+        kernels = {name: (sources.digest(v.source()), ["sm_90a"]) for name, v in VARIANTS.items()}
         module = SimpleNamespace(
             cuda_version=13000,
             families=set(FAMILIES) - set(left_out),
@@ -31,12 +25,12 @@ def build_without(driver, monkeypatch):
             function=lambda name: 1,
         )
         monkeypatch.delenv("HALO_BACKEND", raising=False)
-        monkeypatch.setattr(_built, "_import", lambda: module)
-        monkeypatch.setattr(_loader, "compiler", lambda: _nvrtc.Nvrtc(["libnvrtc.so.0"]))
-        monkeypatch.setattr(_select, "card", lambda index: SimpleNamespace(capability=90))
-        monkeypatch.setattr(_linear_backend, "_chosen", {})
+        monkeypatch.setattr(prebuilt, "_import", lambda: module)
+        monkeypatch.setattr(loader, "compiler", lambda: nvrtc.Nvrtc(["libnvrtc.so.0"]))
+        monkeypatch.setattr(selection, "usable_card", lambda index: SimpleNamespace(capability=90))
+        monkeypatch.setattr(linear_backend, "_chosen", {})
         monkeypatch.setattr(
-            _selftest, "failures", lambda _, among: {n: "wrong" for n in among if n in failing}
+            selftest, "failures", lambda _, among: {n: "wrong" for n in among if n in failing}
         )
 
     return build
@@ -48,7 +42,7 @@ def build_without(driver, monkeypatch):
 )
 def test_the_next_back_end_takes_over(build_without, left_out, expected):
     build_without(left_out)
-    backend = _select.select(CARD, torch.float16)
+    backend = selection.select(CARD, torch.float16)
     assert backend.name == expected
     assert f"leaves out the {left_out[-1]} kernels, and NVRTC did not load" in backend.reason
 
@@ -63,10 +57,16 @@ def test_the_next_back_end_takes_over(build_without, left_out, expected):
 )
 def test_linear_layers_need_only_their_own_kernels(build_without, left_out, int8, fp8):
     build_without(left_out)
-    assert [_linear_backend.select(CARD, is_fp8).name for is_fp8 in (False, True)] == [int8, fp8]
+    assert [linear_backend.select_linear(CARD, is_fp8).name for is_fp8 in (False, True)] == [
+        int8,
+        fp8,
+    ]
 
 
 def test_a_kernel_that_fails_its_self_test_is_not_used(build_without):
     build_without([], failing=["halo_conv_wgmma_n96_r8_f4", "halo_linear_wgmma_int8"])
-    for backend in (_select.select(CARD, torch.float16), _linear_backend.select(CARD, False)):
+    for backend in (
+        selection.select(CARD, torch.float16),
+        linear_backend.select_linear(CARD, False),
+    ):
         assert backend.name == "mma" and "failed its self-test" in backend.reason

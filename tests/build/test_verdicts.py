@@ -10,24 +10,16 @@ import architectures
 import pytest
 import torch
 
-from comfy_halo.kernels_native import (
-    _built,
-    _cache,
-    _driver,
-    _linear_backend,
-    _loader,
-    _nvrtc,
-    _select,
-    _selftest,
-    _sources,
-    _speed,
-    settings,
-)
-from comfy_halo.kernels_native._variants import FAMILIES, QUANTIZE_KERNELS, VARIANTS
+from comfy_halo.kernels_native import settings
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import FAMILIES, QUANTIZE_KERNELS, VARIANTS
+from comfy_halo.kernels_native.dispatch import autotune, linear_backend, selection, selftest
+from comfy_halo.kernels_native.runtime import disk_cache, loader, nvrtc, prebuilt
+from comfy_halo.kernels_native.runtime import driver as driver_module
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 CARD, SECOND_CARD = torch.device("cuda", 0), torch.device("cuda", 1)
-LAYER = replace(_speed.HALF_ACCUMULATE_SHAPE, in_channels=96, out_channels=96)
+LAYER = replace(autotune.HALF_ACCUMULATE_SHAPE, in_channels=96, out_channels=96)
 FP8_QUANTIZERS = [QUANTIZE_KERNELS[True, vectorised] for vectorised in (False, True)]
 
 
@@ -42,18 +34,18 @@ class Machine:
         driver.set(capabilities=89)
         for name in ("HALO_BACKEND", "HALO_FORCE_FP16_ACCUMULATE"):
             patch.delenv(name, raising=False)
-        patch.setattr(_driver, "_NVML_NAME", str(driver.path))
+        patch.setattr(driver_module, "_NVML_NAME", str(driver.path))
         patch.setattr(torch.cuda, "device", contextlib.nullcontext)
         patch.setattr(torch.cuda, "memory_stats", lambda device: {"num_ooms": self.refusals})
-        patch.setattr(_selftest, "check", self._check)
-        patch.setattr(_speed, "_seconds", self._seconds)
-        patch.setattr(_nvrtc.Nvrtc, "image", lambda *_: (b"\x7fELF", False))
+        patch.setattr(selftest, "check", self._check)
+        patch.setattr(autotune, "_seconds", self._seconds)
+        patch.setattr(nvrtc.Nvrtc, "image", lambda *_: (b"\x7fELF", False))
         self.build(80, 89)
         self.restart()
 
     def build(self, *capabilities, cuda_version=13000):
         kernels = {
-            name: (_sources.digest(variant.source()), images)
+            name: (sources.digest(variant.source()), images)
             for name, variant in VARIANTS.items()
             if (
                 images := architectures.images(
@@ -64,19 +56,19 @@ class Machine:
         self.module = SimpleNamespace(
             cuda_version=cuda_version, families=FAMILIES, kernels=kernels, function=lambda name: 1
         )
-        self.patch.setattr(_built, "_import", lambda: self.module)
+        self.patch.setattr(prebuilt, "_import", lambda: self.module)
 
     def restart(self):
-        self.patch.setattr(_loader, "_devices", {})
-        self.patch.setattr(_linear_backend, "_chosen", {})
-        self.patch.setattr(_selftest, "_verdicts", {})
-        self.patch.setattr(_speed, "_answers", {})
-        self.patch.setattr(_speed, "_starved", set())
+        self.patch.setattr(loader, "_devices", {})
+        self.patch.setattr(linear_backend, "_chosen", {})
+        self.patch.setattr(selftest, "_verdicts", {})
+        self.patch.setattr(autotune, "_answers", {})
+        self.patch.setattr(autotune, "_starved", set())
         self.checked.clear()
         self.timed.clear()
 
     def first_call(self, device=CARD):
-        return _select.select(device, torch.float16).name, _speed.cudnn_is_faster(LAYER, device)
+        return selection.select(device, torch.float16).name, autotune.cudnn_is_faster(LAYER, device)
 
     def _check(self, case, device):
         self.checked.append((device.index, case))
@@ -101,7 +93,7 @@ def raising(error):
 
 
 CHANGES = {
-    "source": lambda m: m.patch.setattr(_cache, "_SOURCE_DIGEST", "edited"),
+    "source": lambda m: m.patch.setattr(disk_cache, "_SOURCE_DIGEST", "edited"),
     "card": lambda m: m.driver.set(capabilities=120),
     "driver": lambda m: m.driver.set(driver_version=13010),
     "driver's release": lambda m: m.driver.set(driver_release=581),
@@ -125,26 +117,26 @@ def test_findings_outlive_a_restart_but_no_change_to_what_was_tested(machine, ch
 def test_another_route_in_the_same_process_is_tested_anew(machine):
     machine.first_call()
     machine.during_check = lambda case: "wrong" if "halo_conv_pack" in case.kernels else None
-    assert _select.select(CARD, torch.float16).name == "mma"
+    assert selection.select(CARD, torch.float16).name == "mma"
     CHANGES["route"](machine)
-    backend = _select.select(CARD, torch.float16)
+    backend = selection.select(CARD, torch.float16)
     assert backend.name == "cudnn" and "failed its self-test on this card (wrong)" in backend.reason
 
 
 def test_a_failure_lasts_until_a_restart(machine):
     machine.during_check = lambda case: "wrong"
-    assert _select.select(CARD, torch.float16).name == "torch"
+    assert selection.select(CARD, torch.float16).name == "torch"
     machine.during_check = lambda case: None
-    assert _select.select(CARD, torch.float16).name == "torch"
+    assert selection.select(CARD, torch.float16).name == "torch"
     machine.restart()
-    assert _select.select(CARD, torch.float16).name == "mma"
+    assert selection.select(CARD, torch.float16).name == "mma"
 
 
 @pytest.mark.parametrize(("built", "is_tested"), [(90, False), (80, True)])
 def test_hopper_is_spared_the_self_test_only_on_its_own_machine_code(machine, built, is_tested):
     machine.driver.set(capabilities=90)
     machine.build(built)
-    assert _select.select(CARD, torch.float16).name == "wgmma"
+    assert selection.select(CARD, torch.float16).name == "wgmma"
     assert bool(machine.checked) == is_tested
 
 
@@ -158,9 +150,9 @@ def test_hopper_is_spared_the_self_test_only_on_its_own_machine_code(machine, bu
 )
 def test_a_passing_error_is_no_verdict(machine, error):
     def calls():
-        yield lambda: _select.select(CARD, torch.float16).name == "mma"
-        yield lambda: _linear_backend.select(CARD, True).name == "mma"
-        yield lambda: _speed.cudnn_is_faster(LAYER, CARD)
+        yield lambda: selection.select(CARD, torch.float16).name == "mma"
+        yield lambda: linear_backend.select_linear(CARD, True).name == "mma"
+        yield lambda: autotune.cudnn_is_faster(LAYER, CARD)
 
     machine.during_check = machine.during_timing = raising(error)
     for call in calls():
@@ -172,9 +164,9 @@ def test_a_passing_error_is_no_verdict(machine, error):
 
 def test_only_a_refused_launch_is_an_error_that_fails_a_case():
     def check(error):
-        return _selftest.check(_selftest.CASES[0]._replace(run=raising(error)), CARD)
+        return selftest.check(selftest.CASES[0]._replace(run=raising(error)), CARD)
 
-    assert "too many resources" in check(_driver.DriverError("too many resources"))
+    assert "too many resources" in check(driver_module.DriverError("too many resources"))
     with pytest.raises(RuntimeError, match="out of memory"):
         check(RuntimeError("CUDA error: out of memory"))
 
@@ -182,18 +174,21 @@ def test_only_a_refused_launch_is_an_error_that_fails_a_case():
 def test_a_module_that_finds_no_memory_to_load_into_is_asked_again(machine):
     machine.module.function = raising(RuntimeError("cudaErrorMemoryAllocation"))
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        _select.select(CARD, torch.float16)
+        selection.select(CARD, torch.float16)
     machine.module.function = lambda name: 1
-    assert _select.select(CARD, torch.float16).name == "mma"
-    assert _loader.route(0) == "built module"
+    assert selection.select(CARD, torch.float16).name == "mma"
+    assert loader.route(0) == "built module"
 
 
 def test_a_timing_is_taken_only_where_there_is_room(machine):
     for shape, ask in (
-        (LAYER, lambda room: _speed.cudnn_is_faster(LAYER, CARD, room=room)),
-        (_speed.HALF_ACCUMULATE_SHAPE, lambda room: _speed.half_accumulate_pays(CARD, room=room)),
+        (LAYER, lambda room: autotune.cudnn_is_faster(LAYER, CARD, room=room)),
+        (
+            autotune.HALF_ACCUMULATE_SHAPE,
+            lambda room: autotune.half_accumulate_pays(CARD, room=room),
+        ),
     ):
-        needed = _speed.timing_bytes(shape, CARD)
+        needed = autotune.timing_bytes(shape, CARD)
         assert ask(0) is None and ask(needed - 1) is None and not machine.timed
         assert ask(needed) is True and machine.timed
         machine.restart()
@@ -202,38 +197,41 @@ def test_a_timing_is_taken_only_where_there_is_room(machine):
 
 def test_a_timing_in_which_cudnn_was_refused_memory_is_not_kept(machine):
     machine.during_timing = lambda: setattr(machine, "refusals", machine.refusals + 1)
-    _speed.cudnn_is_faster(LAYER, CARD)
-    assert _speed.cudnn_is_faster(LAYER, CARD, room=0) is None
+    autotune.cudnn_is_faster(LAYER, CARD)
+    assert autotune.cudnn_is_faster(LAYER, CARD, room=0) is None
     machine.during_timing = lambda: None
-    assert _speed.cudnn_is_faster(LAYER, CARD) is True
+    assert autotune.cudnn_is_faster(LAYER, CARD) is True
     machine.restart()
-    assert _speed.cudnn_is_faster(LAYER, CARD, room=0) is None
+    assert autotune.cudnn_is_faster(LAYER, CARD, room=0) is None
 
 
 def test_a_module_for_sm_80_never_quantizes_to_fp8_on_hopper(machine):
     machine.driver.set(capabilities=90)
     machine.build(80)
-    assert _linear_backend.select(CARD, True).name == "wgmma"
+    assert linear_backend.select_linear(CARD, True).name == "wgmma"
     tested = {name for _, case in machine.checked for name in case.kernels}
     for name in FP8_QUANTIZERS:
-        assert _loader.choices(0)[name].route.startswith("NVRTC") and name in tested
-        assert _loader.choices(0)[name].architecture == "sm_90"
+        assert loader.choices(0)[name].route.startswith("NVRTC") and name in tested
+        assert loader.choices(0)[name].architecture == "sm_90"
 
     machine.patch.setenv("HALO_COMPILE_ROUTE", "module")
-    fp8 = _linear_backend.select(CARD, True)
+    fp8 = linear_backend.select_linear(CARD, True)
     assert fp8.name == "torch" and "the built module lacks" in fp8.reason
-    assert _linear_backend.select(CARD, False).name == "mma"
+    assert linear_backend.select_linear(CARD, False).name == "mma"
 
 
 def test_a_wrong_fp8_quantizer_costs_only_fp8(machine):
     machine.during_check = lambda case: "wrong" if FP8_QUANTIZERS[0] in case.kernels else None
-    assert [_linear_backend.select(CARD, fp8).name for fp8 in (False, True)] == ["mma", "torch"]
+    assert [linear_backend.select_linear(CARD, fp8).name for fp8 in (False, True)] == [
+        "mma",
+        "torch",
+    ]
 
 
 def test_plain_cuda_is_the_calling_threads_card(machine):
-    assert _linear_backend.select(torch.device("cuda"), True).name == "mma"
+    assert linear_backend.select_linear(torch.device("cuda"), True).name == "mma"
     machine.patch.setattr(torch.cuda, "current_device", lambda: 1)
-    assert "Card 1 is sm_86" in _linear_backend.select(torch.device("cuda"), True).reason
+    assert "Card 1 is sm_86" in linear_backend.select_linear(torch.device("cuda"), True).reason
 
 
 @pytest.mark.parametrize("platform", ["ROCm", "ZLUDA"])
@@ -244,20 +242,23 @@ def test_other_makers_cards_never_reach_nvidias_libraries(machine, platform):
     else:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "get_device_name", lambda _: "AMD Radeon RX 7900 XTX [ZLUDA]")
-    patch.setattr(_driver.ctypes, "CDLL", raising(AssertionError("a library was opened")))
-    patch.setattr(_built, "_import", raising(AssertionError("the module was imported")))
-    for backend in (_select.select(CARD, torch.float16), _linear_backend.select(CARD, False)):
+    patch.setattr(driver_module.ctypes, "CDLL", raising(AssertionError("a library was opened")))
+    patch.setattr(prebuilt, "_import", raising(AssertionError("the module was imported")))
+    for backend in (
+        selection.select(CARD, torch.float16),
+        linear_backend.select_linear(CARD, False),
+    ):
         assert backend.name == "torch" and platform in backend.reason
-    with pytest.raises(_driver.DriverError, match=platform):
-        _driver.version()
-    with pytest.raises(_nvrtc.NvrtcError, match=platform):
-        _loader.compiler.__wrapped__()
+    with pytest.raises(driver_module.DriverError, match=platform):
+        driver_module.version()
+    with pytest.raises(nvrtc.NvrtcError, match=platform):
+        loader.compiler.__wrapped__()
 
 
 def test_two_cards_make_their_first_calls_at_once(machine):
     """Each has two threads. The cards' self-tests overlap, and their timings do not."""
     both_testing, timing = threading.Barrier(2, timeout=20), threading.Lock()
-    first = next(case for case in _selftest.CASES if VARIANTS[case.kernels[0]].runs_on(86))
+    first = next(case for case in selftest.CASES if VARIANTS[case.kernels[0]].runs_on(86))
 
     def meet(case):
         if case is first:
@@ -275,7 +276,7 @@ def test_two_cards_make_their_first_calls_at_once(machine):
     assert len(machine.checked) == len(set(machine.checked))
     assert sorted(machine.timed) == [0, 0, 1, 1]
     loads = [call["device"] for call in machine.driver.calls("load")]
-    assert loads.count(0) == loads.count(1) == len(_loader._device(0).functions)
+    assert loads.count(0) == loads.count(1) == len(loader._device(0).functions)
 
     machine.restart()
     assert machine.first_call() == machine.first_call(SECOND_CARD) == ("mma", True)
@@ -289,4 +290,4 @@ def test_variables_are_read_as_people_type_them(monkeypatch, text, is_on):
     assert (settings.kernels_disabled(), settings.backend()) == (is_on, "mma")
     monkeypatch.setenv("HALO_BACKEND", text)
     with pytest.raises(ValueError, match=f"HALO_BACKEND is '{text}'; use wgmma, mma, cudnn or"):
-        _select.select(CARD, torch.float16)
+        selection.select(CARD, torch.float16)

@@ -19,11 +19,11 @@ def main(root: Path) -> None:
     spec = importlib.util.spec_from_file_location("comfy_halo", root / "__init__.py")
     sys.modules["comfy_halo"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["comfy_halo"])
-    from comfy_halo.kernels_native import _cache, _loader
-    from comfy_halo.patches import _records, patch_vae
+    from comfy_halo.kernels_native.runtime import disk_cache, loader
+    from comfy_halo.patches import patch_vae, records
 
     def cached_kernels():
-        return sum(b"\x7fELF" in entry.read_bytes() for entry in _cache.directory().glob("*"))
+        return sum(b"\x7fELF" in entry.read_bytes() for entry in disk_cache.directory().glob("*"))
 
     def decode(frames, height, width):
         shape = (1, 16, frames, height, width)
@@ -35,12 +35,12 @@ def main(root: Path) -> None:
     with torch.inference_mode():
         vae = patch_vae(halo_support.seeded_vae("wan21"))
         picture, first = decode(9, 90, 160)
-        record = _records.latest()
+        record = records.latest()
         warm = min(decode(9, 90, 160)[1] for _ in range(5))
         compiled = cached_kernels()
         decode(3, 33, 58)
     report = {
-        "route": _loader.route(0),
+        "route": loader.route(0),
         "backend": record["backend"],
         "ran_stock": record["ran_stock"],
         "picture": hashlib.sha256(picture.contiguous().numpy()).hexdigest(),

@@ -19,11 +19,12 @@ import torch
 import torch.nn.functional as F
 from halo_support import ROOT, result_psnr, seeded_latent, seeded_vae
 
-from comfy_halo.kernels_native import _linear_backend, _loader, _nvrtc, _speed
-from comfy_halo.kernels_native._frames import FilterShape
-from comfy_halo.kernels_native._select import select
-from comfy_halo.kernels_native._variants import VARIANTS
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.kernels_native.catalog.variants import VARIANTS
+from comfy_halo.kernels_native.conv.spec import FilterShape
+from comfy_halo.kernels_native.dispatch import autotune, linear_backend
+from comfy_halo.kernels_native.dispatch.selection import select
+from comfy_halo.kernels_native.runtime import loader, nvrtc
+from comfy_halo.patches import patch_vae, records
 
 CPU, HALF = torch.device("cpu", 0), torch.float16
 LAYER = FilterShape("mma", 32, 32, (3, 3, 3), HALF, frames=4)
@@ -32,7 +33,7 @@ LAYER = FilterShape("mma", 32, 32, (3, 3, 3), HALF, frames=4)
 @contextlib.contextmanager
 def restarted(capability, ours=100, fp16_sums=100, cudnn=100):
     """A process that has only the cache, and what a convolution takes in it, in milliseconds."""
-    conv3d, compile_variant = F.conv3d, _nvrtc.Nvrtc.compile
+    conv3d, compile_variant = F.conv3d, nvrtc.Nvrtc.compile
 
     def timed_conv3d(*arguments, **options):
         card.clock += cudnn
@@ -49,16 +50,16 @@ def restarted(capability, ours=100, fp16_sums=100, cudnn=100):
         )
         patch.delenv("HALO_BACKEND", raising=False)
         patch.setattr(F, "conv3d", timed_conv3d)
-        patch.setattr(_nvrtc.Nvrtc, "compile", noted_compile)
-        patch.setattr(_speed, "HALF_ACCUMULATE_SHAPE", LAYER)
+        patch.setattr(nvrtc.Nvrtc, "compile", noted_compile)
+        patch.setattr(autotune, "HALF_ACCUMULATE_SHAPE", LAYER)
         yield card
 
 
 def verdicts():
     return {
         "back end": list(dataclasses.astuple(select(CPU, HALF))),
-        "cuDNN is faster": _speed.cudnn_is_faster(LAYER, CPU),
-        "fp16 sums pay": _speed.half_accumulate_pays(CPU),
+        "cuDNN is faster": autotune.cudnn_is_faster(LAYER, CPU),
+        "fp16 sums pay": autotune.half_accumulate_pays(CPU),
     }
 
 
@@ -68,8 +69,8 @@ def first_use(tmp_path_factory):
     if reason := halo_emulation.unavailable():
         pytest.skip(reason)
     try:
-        _loader.compiler()
-    except _nvrtc.NvrtcError as error:
+        loader.compiler()
+    except nvrtc.NvrtcError as error:
         pytest.skip(f"needs NVRTC: {error}")
     cache = tmp_path_factory.mktemp("kernel_cache")
     with pytest.MonkeyPatch.context() as patch, restarted(86, fp16_sums=60, cudnn=50) as card:
@@ -108,10 +109,10 @@ def test_another_process_compiles_and_runs_nothing(first_use):
 def test_cudnn_has_to_win_clearly(cudnn, wins):
     layer = dataclasses.replace(LAYER, in_channels=16)
     with restarted(86, cudnn=cudnn) as card:
-        assert _speed.cudnn_is_faster(layer, CPU) is wins
+        assert autotune.cudnn_is_faster(layer, CPU) is wins
         assert card.launched
     with restarted(86, cudnn=1 if not wins else 1000) as card:
-        assert _speed.cudnn_is_faster(layer, CPU) is wins
+        assert autotune.cudnn_is_faster(layer, CPU) is wins
         assert not card.launched
 
 
@@ -122,7 +123,7 @@ def test_a_decode_leaves_to_cudnn_the_layers_that_it_wins():
     )
     latent = seeded_latent(2, 2, 3)
     with restarted(86, cudnn=1) as card:
-        ours, record = patch_vae(narrow).decode(latent), _records.latest()
+        ours, record = patch_vae(narrow).decode(latent), records.latest()
     assert record["backend"] == "mma" and record["route"].startswith("NVRTC") and not card.compiled
     assert any("cuDNN runs layers" in note for note in record["fallbacks"])
     assert result_psnr("decode", ours, stock.decode(latent)) > 55
@@ -131,7 +132,7 @@ def test_a_decode_leaves_to_cudnn_the_layers_that_it_wins():
 @pytest.mark.parametrize(("capability", "fp8"), [(86, "torch"), (89, "mma")])
 def test_linears_run_where_the_card_has_their_instructions(capability, fp8):
     with restarted(capability) as card:
-        chosen = [_linear_backend.select(CPU, is_fp8) for is_fp8 in (False, True)]
+        chosen = [linear_backend.select_linear(CPU, is_fp8) for is_fp8 in (False, True)]
     assert [each.name for each in chosen] == ["mma", fp8]
     assert fp8 == "mma" or "sm_89" in chosen[1].reason
     needed = {n for n, v in VARIANTS.items() if v.runs_on(capability) and "linear" in v.family}
@@ -150,8 +151,8 @@ def test_a_kernel_that_a_card_gets_wrong_is_off_until_a_restart(tmp_path):
         card.headers = Path(shutil.copytree(card.headers, tmp_path / "csrc"))
         header = card.headers / "linear" / "sm80_mma.cuh"
         header.write_text(header.read_text().replace("b[0], b[1]", "b[1], b[0]"))
-        backend = _linear_backend.select(CPU, is_fp8=False)
+        backend = linear_backend.select_linear(CPU, is_fp8=False)
         assert backend.name == "torch" and "mma_int8 failed its self-test" in backend.reason
     with restarted(86) as card:
-        assert _linear_backend.select(CPU, is_fp8=False).name == "mma"
+        assert linear_backend.select_linear(CPU, is_fp8=False).name == "mma"
         assert card.launched and not card.compiled

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from halo_emulation import KernelFault
 from halo_support.tensors import assert_rounded, channels_last
 
-from comfy_halo.kernels_native import _conv_launch, conv3d
+from comfy_halo.kernels_native import conv3d
+from comfy_halo.kernels_native.conv import launch as conv_launch
 
 WRONG_VALUES = AssertionError, "values are off"
 
@@ -36,11 +37,11 @@ def test_the_product_itself_passes(emulated_card):
 
 
 def test_height_and_width_swapped_in_the_launcher(emulated_card, monkeypatch, tmp_path):
-    copy = Path(shutil.copy(_conv_launch.__file__, tmp_path))
+    copy = Path(shutil.copy(conv_launch.__file__, tmp_path))
     plant(copy, "height, width, channels = out.shape", "width, height, channels = out.shape")
-    spec = importlib.util.spec_from_file_location(_conv_launch.__name__, copy)
+    spec = importlib.util.spec_from_file_location(conv_launch.__name__, copy)
     spec.loader.exec_module(planted := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(_conv_launch, "convolve", planted.convolve)
+    monkeypatch.setattr(conv_launch, "convolve", planted.convolve)
     with pytest.raises(WRONG_VALUES[0], match=WRONG_VALUES[1]):
         check_convolution()
 

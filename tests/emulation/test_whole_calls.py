@@ -4,7 +4,7 @@ import pytest
 import torch
 from halo_support import latent_for, result_psnr, seeded_vae, synthetic_clip
 
-from comfy_halo.patches import _records, patch_vae
+from comfy_halo.patches import patch_vae, records
 
 LEAST_PSNR = 60
 
@@ -27,7 +27,7 @@ def test_a_first_run_and_its_replay(
     def check(given):
         emulated_card.launched.clear()
         ours = getattr(patched, operation)(given)
-        record = _records.latest()
+        record = records.latest()
         assert not record["ran_stock"] and record["backend"] == "mma" and not record["fallbacks"]
         assert any("conv_mma" in name for name in emulated_card.launched)
         assert result_psnr(operation, ours, getattr(stock, operation)(given)) > LEAST_PSNR
@@ -40,5 +40,5 @@ def test_a_first_run_and_its_replay(
     monkeypatch.setattr(torch, "empty", kept_alive)
     check(first)
     # The replay gets other values and a new arena, and may not use the launcher.
-    monkeypatch.delattr("comfy_halo.kernels_native._conv_launch.convolve")
+    monkeypatch.delattr("comfy_halo.kernels_native.conv.launch.convolve")
     check(first.flip(-2))

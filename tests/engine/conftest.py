@@ -4,12 +4,13 @@ import pytest
 import torch
 from halo_support import FAMILIES, seeded_vae
 
-from comfy_halo.engine.plan import Call, draft
-from comfy_halo.engine.program import Size, lowest_size, output_size
-from comfy_halo.engine.run import into, run
-from comfy_halo.engine.target import Target
-from comfy_halo.engine.tiling import Cuts
-from comfy_halo.kernels_native._backend import Backend
+from comfy_halo.engine.execute.runner import into, run
+from comfy_halo.engine.ir.axes import Size
+from comfy_halo.engine.ir.program import lowest_size, output_size
+from comfy_halo.engine.ir.target import Target
+from comfy_halo.engine.plan.plan import Problem, draft
+from comfy_halo.engine.plan.tiling import Tiling
+from comfy_halo.kernels_native.dispatch.backend import Backend
 
 NARROW = {"wan21": 16, "seedvr2": 32}
 
@@ -51,7 +52,9 @@ def call_of():
         lowest = lowest_size(program, Size(129, 1024, 1024))
         rate, side = 128 // (lowest.frames - 1), 1024 // lowest.height
         target = Target(Backend(backend), FAMILIES[family].dtype, torch.float16, 4)
-        return Call(program, Size(1 + rate * (frames - 1), side * height, side * width), 1, target)
+        return Problem(
+            program, Size(1 + rate * (frames - 1), side * height, side * width), 1, target
+        )
 
     return make
 
@@ -59,20 +62,22 @@ def call_of():
 @pytest.fixture
 def spilling():
     """Gives a function that runs a banded Wan decode whose buffers wait in RAM."""
-    from comfy_halo.patches._weights import HostWeights
     from comfy_halo.patches.families import recognise
+    from comfy_halo.patches.vae.lent_weights import LentWeights
 
     def decode(device, backend="torch", spills=True, **options):
         device = torch.device(device)
         dtype = torch.float32 if backend == "torch" else torch.float16
         model = _model_on(device, dtype)
         program, size = recognise(model).decode.program, Size(2, 5, 2)
-        drafted = draft(Call(program, size, 1, Target(Backend(backend), dtype, dtype)), Cuts(4, 2))
+        drafted = draft(
+            Problem(program, size, 1, Target(Backend(backend), dtype, dtype)), Tiling(4, 2)
+        )
         plan = drafted.finish(drafted.least_budget if spills else None)
         assert bool(plan.placement.host_bytes) == spills
         latent = torch.randn(1, *size, 16, generator=torch.Generator().manual_seed(0))
         result = torch.full((1, *output_size(program, size), 3), torch.nan)
-        assert run(plan, HostWeights(model, device, dtype), device, latent, into(result), **options)
+        assert run(plan, LentWeights(model, device, dtype), device, latent, into(result), **options)
         return result
 
     return decode

@@ -7,14 +7,15 @@ import pytest
 import torch
 from halo_support import worst_frame_psnr
 
-from comfy_halo.engine.plan import Call, draft, output_size
-from comfy_halo.engine.program import Size
-from comfy_halo.engine.run import into, run
-from comfy_halo.engine.target import Target
-from comfy_halo.engine.tiling import Cuts
-from comfy_halo.kernels_native._backend import Backend
-from comfy_halo.patches._weights import HostWeights
+from comfy_halo.engine.execute.runner import into, run
+from comfy_halo.engine.ir.axes import Size
+from comfy_halo.engine.ir.program import output_size
+from comfy_halo.engine.ir.target import Target
+from comfy_halo.engine.plan.plan import Problem, draft
+from comfy_halo.engine.plan.tiling import Tiling
+from comfy_halo.kernels_native.dispatch.backend import Backend
 from comfy_halo.patches.families import recognise
+from comfy_halo.patches.vae.lent_weights import LentWeights
 
 pytestmark = pytest.mark.usefixtures("poisoned_arena")
 CPU = torch.device("cpu")
@@ -38,7 +39,7 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
     program = getattr(recognise(vae.first_stage_model), operation).program
     target = Target(Backend("torch"), torch.float32, torch.float32, winograd)
     size = Size(*x.shape[2:])
-    drafted = draft(Call(program, size, clips, target), cuts)
+    drafted = draft(Problem(program, size, clips, target), cuts)
     budget = None
     if squeeze is not None:
         floor, peak = drafted.liveness.max_step_bytes, drafted.liveness.peak
@@ -47,7 +48,7 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
     assert budget is None or plan.bytes <= budget
 
     result = torch.full((clips, *output_size(program, size), program.output.channels), torch.nan)
-    weights = HostWeights(vae.first_stage_model, CPU, torch.float32)
+    weights = LentWeights(vae.first_stage_model, CPU, torch.float32)
     assert run(plan, weights, CPU, x.movedim(1, -1), into(result))
     expected = expected.movedim(1, -1)
     assert worst_frame_psnr(result, expected, peak=2) >= 80
@@ -60,18 +61,18 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
 @pytest.mark.parametrize("frames", [1, 5, 9, 21])
 @pytest.mark.parametrize("winograd", [1, 2, 4])
 def test_clip_lengths(vae, operation, frames, winograd):
-    _check(vae, operation, frames, Cuts(), winograd=winograd)
+    _check(vae, operation, frames, Tiling(), winograd=winograd)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("step", [1, 2, 3, 5, 6, 7, 8, 20])
 def test_step_lengths(vae, operation, step):
-    _check(vae, operation, 21, Cuts(step), winograd=(1, 4)[step % 3 != 1])
+    _check(vae, operation, 21, Tiling(step), winograd=(1, 4)[step % 3 != 1])
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_clips_of_a_batch_share_their_filters(vae, operation):
-    one, two = (_check(vae, operation, 5, Cuts(), clips=clips) for clips in (1, 2))
+    one, two = (_check(vae, operation, 5, Tiling(), clips=clips) for clips in (1, 2))
     packs = [sum(type(step).__name__ == "Pack" for step in plan.steps) for plan in (one, two)]
     assert packs[0] == packs[1]
 
@@ -80,7 +81,7 @@ def test_clips_of_a_batch_share_their_filters(vae, operation):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_bands_and_any_spills(vae, operation, seed):
     pick = random.Random(seed).choice
-    cuts = Cuts(pick([1, 3, 4]), band_rows=[1, 2, 3, 4, 6][seed], segment=pick([1, 2, 8]))
+    cuts = Tiling(pick([1, 3, 4]), band_rows=[1, 2, 3, 4, 6][seed], segment=pick([1, 2, 8]))
     options = {"winograd": pick([1, 2, 4]), "squeeze": pick([0, 0.1, 0.4])}
     plan = _check(vae, operation, 9, cuts, height=7, width=1 + seed % 2, **options)
     assert plan.placement.host_bytes > 0
@@ -88,4 +89,4 @@ def test_any_bands_and_any_spills(vae, operation, seed):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_bands_taller_than_the_networks_reach(vae, operation):
-    _check(vae, operation, 5, Cuts(4, 8, 1), winograd=4, height=33, width=1)
+    _check(vae, operation, 5, Tiling(4, 8, 1), winograd=4, height=33, width=1)

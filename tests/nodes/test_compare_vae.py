@@ -10,7 +10,7 @@ from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_
 from halo_support.server import Server, node
 
 from comfy_halo.patches import patch_vae
-from comfy_halo.patches._compare import compare
+from comfy_halo.patches.compare.measure import compare
 
 WHOLE = {"max_frames": 0, "max_size": 0}
 

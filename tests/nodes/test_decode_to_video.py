@@ -26,9 +26,11 @@ from halo_support.server import Event, Graph, Server, node
 from halo_support.video import large_workflow, luma, read_frames
 
 from comfy_halo.nodes import HaloDecodeToVideo
-from comfy_halo.patches import _video, _video_mp4, patch_vae
-from comfy_halo.patches._video import decode_to_video
-from comfy_halo.patches._video_writer import CODECS, VideoSettings, VideoWriter
+from comfy_halo.patches import patch_vae
+from comfy_halo.patches.video import decode as decode_module
+from comfy_halo.patches.video import mp4
+from comfy_halo.patches.video.decode import decode_to_video
+from comfy_halo.patches.video.writer import CODECS, VideoSettings, VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})
 
@@ -114,7 +116,7 @@ def save(output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch) -> Callable[
             if error:
                 raise error
 
-        monkeypatch.setattr(_video, "decode_stream", decode)
+        monkeypatch.setattr(decode_module, "decode_stream", decode)
         samples, inputs = {"samples": seeded_latent(1, 4, 4)}, {"filename_prefix": "a"} | inputs
         shown = HaloDecodeToVideo.execute(samples, stock, **inputs).ui.as_dict()
         (file,) = shown["images"]
@@ -161,7 +163,7 @@ def test_a_disk_that_fills_inside_the_header_leaves_nothing(output: Path, save: 
 def test_a_failure_while_finishing_keeps_every_frame(
     output: Path, save: Any, monkeypatch: pytest.MonkeyPatch, fault: str
 ) -> None:
-    remux = _video_mp4._remux
+    remux = mp4._remux
 
     def faulty(source: Path, target: Path, contents: Any) -> None:
         with room_for(2000) if fault == "full disk" else contextlib.nullcontext():
@@ -170,7 +172,7 @@ def test_a_failure_while_finishing_keeps_every_frame(
         if fault == "torn copy":
             os.truncate(target, target.stat().st_size - 100)
 
-    monkeypatch.setattr(_video_mp4, "_remux", faulty)
+    monkeypatch.setattr(mp4, "_remux", faulty)
     path, (warning,) = save()
     assert list(output.iterdir()) == [path]
     assert "All its frames are in a_00001_.partial.mp4" in warning

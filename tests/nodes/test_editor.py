@@ -17,8 +17,8 @@ from halo_support import ROOT, seeded_latent, synthetic_clip
 from halo_support.server import PACK_FOLDER, Graph, Server, node
 from halo_support.video import large_workflow
 
-from comfy_halo.patches._video_mp4 import indexed_copy
-from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
+from comfy_halo.patches.video.mp4 import indexed_copy
+from comfy_halo.patches.video.writer import VideoSettings, VideoWriter
 
 pytest.importorskip("comfyui_frontend_package")
 playwright = pytest.importorskip("playwright.sync_api")

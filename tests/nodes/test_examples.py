@@ -16,7 +16,7 @@ from halo_support import ROOT, comfyui_path, seeded_latent, seeded_state_dict, s
 from halo_support.server import PACK_FOLDER, Graph, Server
 from PIL import Image
 
-from comfy_halo.patches._video_writer import VideoSettings, VideoWriter
+from comfy_halo.patches.video.writer import VideoSettings, VideoWriter
 
 pytestmark = pytest.mark.slow
 

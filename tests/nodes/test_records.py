@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from comfy_execution.utils import CurrentNodeContext
 
-from comfy_halo.patches import _records
+from comfy_halo.patches import records
 
-RECORD = _records.CallRecord(
+RECORD = records.CallRecord(
     operation="decode",
     family="wan21",
     backend="mma",
@@ -26,21 +26,21 @@ RECORD = _records.CallRecord(
 
 @pytest.fixture(autouse=True)
 def empty_history(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_records, "_history", {})
+    monkeypatch.setattr(records, "_history", {})
 
 
 def test_a_call_logs_one_line(caplog: pytest.LogCaptureFixture) -> None:
     with caplog.at_level(logging.INFO, "halo"):
-        _records.publish(RECORD, None)
+        records.publish(RECORD, None)
     assert caplog.messages == [
         "Halo: wan21 decode 1x16x3x4x5 in 0.25 s; mma (nvrtc); full; peak 0.50 GiB of 2.00; "
         "4 frames a step 1 band"
     ]
-    assert list(_records.history()) == [""]
+    assert list(records.history()) == [""]
 
 
 def test_running_stock_is_a_warning_with_its_reason(caplog: pytest.LogCaptureFixture) -> None:
-    _records.publish(replace(RECORD, ran_stock=True, fallbacks=("the reason",)), None)
+    records.publish(replace(RECORD, ran_stock=True, fallbacks=("the reason",)), None)
     (line,) = caplog.records
     assert line.levelno == logging.WARNING
     assert "ComfyUI's own code" in line.message
@@ -48,18 +48,18 @@ def test_running_stock_is_a_warning_with_its_reason(caplog: pytest.LogCaptureFix
 
 
 def test_the_history_keeps_only_the_newest_prompts() -> None:
-    prompts = [f"prompt {index}" for index in range(_records.MAX_PROMPTS + 3)]
+    prompts = [f"prompt {index}" for index in range(records.MAX_PROMPTS + 3)]
     for prompt in prompts:
         with CurrentNodeContext(prompt, "7"):
-            _records.publish(RECORD, "2")
-    assert list(_records.history()) == prompts[3:]
-    (entry,) = _records.history(prompts[5])[prompts[5]]
+            records.publish(RECORD, "2")
+    assert list(records.history()) == prompts[3:]
+    (entry,) = records.history(prompts[5])[prompts[5]]
     assert (entry["prompt_id"], entry["node"], entry["owner"]) == (prompts[5], "7", "2")
 
 
 def test_a_prompt_keeps_only_its_newest_records() -> None:
-    count = _records.MAX_RECORDS_PER_PROMPT + 3
+    count = records.MAX_RECORDS_PER_PROMPT + 3
     with CurrentNodeContext("prompt", "7"):
         for index in range(count):
-            _records.publish(replace(RECORD, seconds=index), None)
-    assert [entry["seconds"] for entry in _records.history()["prompt"]] == list(range(3, count))
+            records.publish(replace(RECORD, seconds=index), None)
+    assert [entry["seconds"] for entry in records.history()["prompt"]] == list(range(3, count))

@@ -32,8 +32,9 @@ def machine(monkeypatch, tmp_path):
     only just fits, which take the CPU a long time."""
     import comfy.model_management as management
 
-    from comfy_halo.engine.budget import BudgetTooSmall, fit
-    from comfy_halo.patches import _ladder, _memory, _ram, _tiles
+    from comfy_halo.engine.plan.search import BudgetTooSmall, fit
+    from comfy_halo.patches.memory import ram, vram
+    from comfy_halo.patches.vae import ladder, tiles
 
     def fit_up_to_an_area(call, budget):
         if call.size.height * call.size.width > state.area:
@@ -51,13 +52,13 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(free=state.swap))
     monkeypatch.setattr(management, "get_free_memory", free_memory)
     monkeypatch.setattr(management, "extra_reserved_memory", lambda: state.reserve)
-    monkeypatch.setattr(_memory, "fit", fit_up_to_an_area)
-    monkeypatch.setattr(_ladder, "fit", fit_up_to_an_area)
-    monkeypatch.setattr(_memory, "_GRAIN", 1)
-    monkeypatch.setattr(_ram, "_HEADROOM", 0)
-    monkeypatch.setattr(_ram, "_TRIFLE", 2 << 20)  # room for staging
-    monkeypatch.setattr(_ram, "_MEMBERSHIP", tmp_path / "no container")
-    monkeypatch.setattr(_tiles, "SMALLEST_SIDE", _tiles.SMALLEST_SIDE // 8)
-    monkeypatch.setattr(_tiles, "OVERLAP", _tiles.OVERLAP // 8)
+    monkeypatch.setattr(vram, "fit", fit_up_to_an_area)
+    monkeypatch.setattr(ladder, "fit", fit_up_to_an_area)
+    monkeypatch.setattr(vram, "_GRAIN", 1)
+    monkeypatch.setattr(ram, "_HEADROOM", 0)
+    monkeypatch.setattr(ram, "_TRIFLE", 2 << 20)  # room for staging
+    monkeypatch.setattr(ram, "_MEMBERSHIP", tmp_path / "no container")
+    monkeypatch.setattr(tiles, "SMALLEST_SIDE", tiles.SMALLEST_SIDE // 8)
+    monkeypatch.setattr(tiles, "OVERLAP", tiles.OVERLAP // 8)
     with torch.inference_mode():
         yield state

@@ -8,18 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfy_halo.engine import replay
-from comfy_halo.kernels_native import (
-    _driver,
-    _launch,
-    _linear_backend,
-    _loader,
-    _select,
-    _selftest,
-    _sources,
-    _speed,
-)
-from comfy_halo.kernels_native._variants import VARIANTS
+from comfy_halo.engine.execute import replay
+from comfy_halo.kernels_native.catalog import sources
+from comfy_halo.kernels_native.catalog.variants import VARIANTS
+from comfy_halo.kernels_native.dispatch import autotune, linear_backend, selection, selftest
+from comfy_halo.kernels_native.runtime import driver, launcher, loader
 
 from .card import EmulatedCard, expose
 
@@ -27,7 +20,7 @@ from .card import EmulatedCard, expose
 @contextlib.contextmanager
 def plug_in(capability: int = 89) -> Iterator[EmulatedCard]:
     """Inside, the CPU is device 0, an NVIDIA card that the product has not met before."""
-    card = EmulatedCard(_sources.DIRECTORY, capability)
+    card = EmulatedCard(sources.DIRECTORY, capability)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HALO_COMPILE_ROUTE", "nvrtc")
         _replace_driver(patch, card)
@@ -47,8 +40,8 @@ def skip_first_use(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
         architecture=lambda variant, capability: f"sm_{capability}",
         image=lambda variant, architecture: (b"", False),
     )
-    patch.setattr(_loader, "compiler", lambda: compiler)
-    for module in (_selftest, _speed):
+    patch.setattr(loader, "compiler", lambda: compiler)
+    for module in (selftest, autotune):
         patch.setattr(module, "TESTED_CAPABILITIES", (card.capability,))
 
 
@@ -61,14 +54,14 @@ def _replace_driver(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
         assert cluster == 1, "clusters need sm_90"
         card.launch(function, grid, threads, shared_bytes, params)
 
-    described = _driver.Card(card.name, card.capability, card.shared_bytes, card.multiprocessors)
-    patch.setattr(_driver, "card", lambda index: described)
-    patch.setattr(_driver, "version", lambda: 13000)
-    patch.setattr(_driver, "release", lambda: "580.0")
-    patch.setattr(_driver, "context", contextlib.nullcontext)
-    patch.setattr(_driver, "load_function", load_function)
-    patch.setattr(_driver, "allow_shared_memory", lambda function, total_bytes: None)
-    patch.setattr(_driver, "launch", launch)
+    described = driver.Card(card.name, card.capability, card.shared_bytes, card.multiprocessors)
+    patch.setattr(driver, "card", lambda index: described)
+    patch.setattr(driver, "version", lambda: 13000)
+    patch.setattr(driver, "release", lambda: "580.0")
+    patch.setattr(driver, "context", contextlib.nullcontext)
+    patch.setattr(driver, "load_function", load_function)
+    patch.setattr(driver, "allow_shared_memory", lambda function, total_bytes: None)
+    patch.setattr(driver, "launch", launch)
 
 
 def _replace_torch_cuda(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
@@ -107,18 +100,18 @@ class _TorchOnCpu:
 
 
 def _take_cpu_for_card(patch: pytest.MonkeyPatch) -> None:
-    fastest, device = _select.fastest, _loader._device
-    for module in (_select, _linear_backend):
+    fastest, device = selection.fastest, loader._device
+    for module in (selection, linear_backend):
         patch.setattr(module, "fastest", lambda _, *rest: fastest(torch.device("cuda", 0), *rest))
     # A CPU tensor's device has no index.
-    patch.setattr(_loader, "_device", lambda index: device(0))
-    for module in (_selftest, _speed):
+    patch.setattr(loader, "_device", lambda index: device(0))
+    for module in (selftest, autotune):
         patch.setattr(module, "torch", _TorchOnCpu())
 
 
 def _forget_cards(patch: pytest.MonkeyPatch) -> None:
     """Empties the private dicts and cached functions in which a process keeps what it has found."""
-    for module in (_launch, _loader, _selftest, _speed, _linear_backend, replay):
+    for module in (launcher, loader, selftest, autotune, linear_backend, replay):
         for name, value in list(vars(module).items()):
             if re.match("_[a-z]", name) and isinstance(value, dict | set):
                 patch.setattr(module, name, type(value)())

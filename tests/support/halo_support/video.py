@@ -21,7 +21,7 @@ def read_frames(path: Path) -> torch.Tensor:
 
 
 def write(path: Path, clip: torch.Tensor, settings: Any, *sound_and_warn: Any) -> None:
-    from comfy_halo.patches._video_writer import VideoWriter
+    from comfy_halo.patches.video.writer import VideoWriter
 
     writer = VideoWriter(path, settings, *sound_and_warn)
     for frames in clip.split(4):

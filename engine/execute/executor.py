@@ -1,0 +1,200 @@
+"""Carries out a plan: one allocation, then step after step, on the back end it was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from ...kernels_native.conv import ConvJob, Filter
+from ...kernels_native.dispatch import backend
+from ...kernels_native.frame_io import EmitJob, IngestJob, ValueMap
+from ...kernels_native.norm import NormJob
+from ..ir import steps
+from ..plan import Plan
+from . import torch_steps
+from .arena import Arena
+from .pinned import Pinning
+from .replay import Replay
+from .spill import Spill
+from .staging import Sink, Source
+from .vectors import Vectors
+from .weights import Weights, borrow, derive
+
+
+def execute(
+    plan: Plan,
+    weights: Weights,
+    source: Source,
+    sink: Sink,
+    *,
+    input_values: ValueMap,
+    output_values: ValueMap,
+    on_progress: Callable[[float], None],
+    pinning: Pinning,
+) -> bool:
+    """Returns whether every result was finite. ``on_progress`` may raise to stop the work.
+
+    ``input_values`` are applied before the program, and ``output_values`` after it.
+    """
+    with ExitStack() as opened:
+        arena = opened.enter_context(closing(Arena(plan.placement.arena_bytes, source.device)))
+        spill = None
+        if plan.placement.host_bytes:
+            spill = Spill(plan.placement, arena, pinning, plan.target.backend.is_native)
+            opened.callback(spill.close)
+        executor = _Executor(plan, weights, arena, source, sink, input_values, output_values)
+        return executor.run(spill, on_progress)
+
+
+class _Executor:
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Weights,
+        arena: Arena,
+        source: Source,
+        sink: Sink,
+        input_values: ValueMap,
+        output_values: ValueMap,
+    ) -> None:
+        self.plan, self.weights, self.source, self.sink = plan, weights, source, sink
+        self.arena, self.backend = arena, plan.target.backend
+        given, own = input_values, plan.program.input.values
+        self.input_values = ValueMap(given.scale * own.scale, given.offset * own.scale + own.offset)
+        self.output_values = output_values
+        self.not_finite = arena.bytes.new_zeros(1, dtype=torch.int32)
+        self.replay = Replay(plan, arena.bytes.data_ptr(), arena.bytes.device)
+        self.vectors = Vectors(plan.program, weights, arena)
+
+    def run(self, spill: Spill | None, on_progress: Callable[[float], None]) -> bool:
+        count, replay, offsets = len(self.plan.steps), self.replay, self.arena.offsets
+        for index, step in enumerate(self.plan.steps):
+            moves = self.plan.placement.moves[index]
+            offsets.update(moves.places)
+            if spill:
+                spill.before(index, moves)
+            if not replay.play(index):
+                with replay.record(index, step):
+                    _HANDLERS[type(step)](self, step)
+            if spill:
+                spill.after(index, moves)
+            if isinstance(step, steps.Convolve):
+                on_progress(index / count)
+        replay.keep()
+        return not self.not_finite.item()
+
+    def pack(self, step: steps.Pack) -> None:
+        with ExitStack() as held:
+            layers = borrow(step.conv, self.weights, held)
+            if self.replay.play_packing(step, layers):
+                return
+            filters = derive(step.conv, step.recipe, step.shape, layers)
+            for values, view in zip(filters, step.outputs, strict=True):
+                with self.replay.record_packing(step, layers, values):
+                    backend.pack(step.shape, values, self.arena.tensor(view))
+
+    def load(self, step: steps.Load) -> None:
+        taps, height = self.plan.program.input.taps, self.plan.size.height
+        rows = range(max(step.rows.start - taps // 2, 0), min(step.rows.stop + taps // 2, height))
+        clip = self.source.fetch(step.clip, step.frames, rows)
+        if (patch := self.plan.program.input.patch) > 1:
+            clip = torch_steps.patches(clip, patch).flatten(3)
+        top = step.rows.start - rows.start
+        self.backend.ingest(
+            IngestJob(clip, self.arena.tensors(step.outputs), taps, self.input_values, top)
+        )
+
+    def copy(self, step: steps.Copy) -> None:
+        self.backend.copy(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
+
+    def accumulate(self, step: steps.Accumulate) -> None:
+        self.backend.accumulate(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
+
+    def finish(self, step: steps.Finish) -> None:
+        partials, stats = self.arena.tensors(step.inputs), self.arena.tensors(step.outputs)
+        self.backend.finish(step.norm.shape, partials, stats, step.frame_values)
+
+    def merge(self, step: steps.Merge) -> None:
+        torch_steps.merge(self.arena.tensors(step.inputs), self.arena.tensor(step.outputs[0]))
+
+    def rescale(self, step: steps.Rescale) -> None:
+        self.backend.modulate(
+            self.arena.tensors(step.outputs), self.arena.tensors(step.inputs), step.top
+        )
+
+    def average(self, step: steps.Average) -> None:
+        residuals = self.arena.frames(step.residuals or [None] * len(step.outputs))
+        for cell, residual, out in zip(step.inputs, residuals, step.outputs, strict=True):
+            torch_steps.pool(step.pool, self.arena.frames(cell), residual, self.arena.tensor(out))
+
+    def normalise(self, step: steps.Normalise) -> None:
+        gain, shift = self.vectors.affine(step.norm.layer)
+        job = NormJob(
+            step.norm.shape,
+            self.arena.frames(step.inputs),
+            self.arena.frames(step.outputs),
+            gain,
+            shift,
+            self.arena.frames(step.stats),
+            step.frames,
+            step.padding,
+            step.border,
+        )
+        self.backend.normalise(job)
+
+    def convolve(self, step: steps.Convolve) -> None:
+        frames = self.arena.frames
+        backend.convolve(
+            [
+                ConvJob(
+                    Filter(job.shape, self.arena.tensor(job.filter)),
+                    frames(job.inputs),
+                    frames(job.outputs),
+                    job.padding,
+                    frames(job.residuals),
+                    frames(job.skips),
+                    frames(job.partials),
+                    job.edge,
+                )
+                for job in step.jobs
+            ]
+        )
+
+    def attend(self, step: steps.Attend) -> None:
+        self.backend.attend(
+            self.arena.tensors(step.inputs),
+            self.arena.tensors(step.contexts),
+            self.arena.tensors(step.outputs),
+        )
+
+    def emit(self, step: steps.Emit) -> None:
+        output, bias = self.plan.program.output, self.vectors.output_bias
+        inputs = [self.arena.frames(taps) for taps in step.inputs]
+        with self.sink.receive(step.clip, step.frames, step.rows) as out:
+            cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None
+            deep = out if cells is None else out.new_empty(cells.shape).flatten(3)
+            self.backend.emit(
+                EmitJob(inputs, deep, output.column_taps, bias, self.output_values, self.not_finite)
+            )
+            if cells is not None:
+                cells.copy_(deep.view(cells.shape))
+
+
+# A table, since a match would try the kinds one by one at every step.
+_HANDLERS: dict[type, Callable[[_Executor, Any], None]] = {
+    steps.Pack: _Executor.pack,
+    steps.Load: _Executor.load,
+    steps.Copy: _Executor.copy,
+    steps.Accumulate: _Executor.accumulate,
+    steps.Finish: _Executor.finish,
+    steps.Merge: _Executor.merge,
+    steps.Rescale: _Executor.rescale,
+    steps.Average: _Executor.average,
+    steps.Normalise: _Executor.normalise,
+    steps.Convolve: _Executor.convolve,
+    steps.Attend: _Executor.attend,
+    steps.Emit: _Executor.emit,
+}

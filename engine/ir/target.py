@@ -1,0 +1,64 @@
+"""What a plan is made for: a back end and its numerics, and the filter that each layer gets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...kernels_native.conv import FilterShape
+from ...kernels_native.dispatch import Backend
+from ...kernels_native.util import round_up
+from .program import Program, depth
+from .stages import Conv, Input, Modulate
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: Backend
+    #: Of the residual stream, which is unbounded and so keeps the VAE's dtype.
+    dtype: torch.dtype
+    #: Of bounded values: the input, normalised activations and the output.
+    narrow: torch.dtype
+    #: Output frames a Winograd job: 4, 2, or 1 for none.
+    winograd: int = 1
+    half_accumulate: bool = False
+    #: Classes of layer on which cuDNN is faster.
+    left_to_cudnn: frozenset[FilterShape] = frozenset()
+
+    def stage_dtype(self, program: Program, index: int) -> torch.dtype:
+        normalised = isinstance(program.stages[index], Modulate)
+        return self.narrow if normalised or index in (0, program.output.source) else self.dtype
+
+    def filter_shape(self, program: Program, conv: Conv) -> FilterShape:
+        """The filter of a layer's steady state; a clip's first frames have fewer time taps."""
+        in_channels = stored_channels(program, conv.source)
+        winograd = (
+            conv.norm is not None
+            and conv.norm.shape.in_quads(in_channels)
+            and (conv.kernel, conv.stride, conv.split, conv.side) == ((3, 3, 3), (1, 1), 1, 1)
+        )
+        shape = FilterShape(
+            self.backend.name,
+            in_channels,
+            round_up(conv.channels, 8),
+            (conv.kernel[0], 2, 2) if conv.upsample else conv.kernel,
+            self.narrow if conv.norm else self.stage_dtype(program, conv.source),
+            (conv.stride[1], conv.stride[1]),
+            self.winograd if winograd else 1,
+            stored_channels(program, conv.skip.source) if conv.skip else 0,
+            self.stage_dtype(program, conv.skip.source) if conv.skip else self.dtype,
+            # The last layer is cheap, and its error goes straight into the picture.
+            self.half_accumulate and conv.norm is not None and conv.arrangement == "plain",
+        )
+        if shape in self.left_to_cudnn:
+            # cuDNN's output has its operands' dtype, so that must be the residual stream's.
+            dtype = self.dtype if conv.norm else shape.dtype
+            return replace(shape, backend="cudnn", dtype=dtype, frames=1, half_accumulate=False)
+        return shape
+
+
+def stored_channels(program: Program, index: int) -> int:
+    """A stage's channels, padded to whole 16-byte vectors."""
+    stage = program.stages[index]
+    return round_up(depth(stage) * (stage.taps**2 if isinstance(stage, Input) else 1), 8)

@@ -1,0 +1,20 @@
+"""From a program and a size to steps and offsets in one arena. Pure: no tensors, no GPU."""
+
+from .allocate import Moves, Placement
+from .cost_model import cost
+from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
+from .plan import Plan, Problem
+from .search import BudgetTooSmall, fit
+
+__all__ = [
+    "DEVICE_SLOTS",
+    "HOST_SLOTS",
+    "BudgetTooSmall",
+    "Moves",
+    "Placement",
+    "Plan",
+    "Problem",
+    "Staging",
+    "cost",
+    "fit",
+]

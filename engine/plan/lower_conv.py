@@ -1,0 +1,196 @@
+"""Turns one tile of a convolution stage into norm, pack and convolution steps.
+
+Winograd's F(m, 3) runs along time: a job makes m output frames from m + 2 input frames, which the
+norm step has transformed. With m = 1 a job is a direct convolution of one frame.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ...kernels_native.dispatch import backend
+from ...kernels_native.norm import NormShape
+from ..ir import (
+    Buffer,
+    Conv,
+    Job,
+    Norm,
+    Program,
+    Recipe,
+    Size,
+    Step,
+    Target,
+    View,
+    Views,
+    coarser,
+    first_view,
+    origin,
+    recipe_for,
+    steps,
+    whole_recipe,
+)
+from .norm_stats import Statistics
+from .pieces import Pieces, Tile
+
+#: The filters packed so far, by stage, recipe and Winograd's m.
+Filters = dict[tuple[int, Recipe, int], steps.Pack]
+_ONLY_PAD = Norm(NormShape("none"))
+
+
+class _Rows(NamedTuple):
+    """The source's rows under a tile."""
+
+    real: range
+    #: How many more fall in the padding.
+    above: int
+    below: int
+
+
+class _Operands(NamedTuple):
+    #: The norm steps that make them, if any.
+    steps: list[Step]
+    #: For each job, its recipe and its input frames.
+    jobs: list[tuple[Recipe, Views]]
+
+
+class ConvLowering:
+    def __init__(
+        self,
+        program: Program,
+        sizes: Sequence[Size],
+        target: Target,
+        filters: Filters,
+        pieces: Pieces,
+        statistics: Statistics,
+    ) -> None:
+        self._sizes, self._filters = sizes, filters
+        self._pieces, self._statistics = pieces, statistics
+        self._layers = {
+            index: (conv, target.filter_shape(program, conv))
+            for index in program.live
+            if isinstance(conv := program.stages[index], Conv)
+        }
+
+    def lower(self, tile: Tile, outputs: list[View]) -> list[Step]:
+        index, frames, band, rows = tile
+        conv, steady = self._layers[index]
+        wanted = conv.source_rows(rows)
+        real = range(max(wanted.start, 0), min(wanted.stop, self._sizes[conv.source].height))
+        under = _Rows(real, real.start - wanted.start, wanted.stop - real.stop)
+        # The convolution kernels pad with zeros; any other border is written by the norm pass.
+        padding = (under.above, conv.padding[1][0]) if conv.border == "zero" else (0, 0)
+        residuals: Views = ()
+        if conv.residual is not None:
+            residuals = self._pieces.views(conv.residual, frames, band, rows)
+        skips: Views = ()
+        if conv.skip:
+            times = [origin(frame, conv.skip.frames)[0] for frame in frames]
+            skips = self._pieces.views(conv.skip.source, times, band, coarser(rows, conv.scale))
+
+        winograd_m = steady.frames if len(frames) > 1 else 1
+        work, operands = (self._winograd if winograd_m > 1 else self._direct)(tile, under)
+        jobs = []
+        for number, (recipe, inputs) in enumerate(operands):
+            if (pack := self._filters.get((index, recipe, winograd_m))) is None:
+                pack = self._pack(index, recipe, winograd_m, len(inputs))
+                self._filters[index, recipe, winograd_m] = pack
+                work.append(pack)
+            shape, own = pack.shape, slice(number * winograd_m, (number + 1) * winograd_m)
+            for phase, packed in enumerate(pack.outputs):
+                sums = [self._statistics.fused(index, t, band, shape, phase) for t in frames[own]]
+                made = [*outputs[own], *[None] * (winograd_m - len(sums))]
+                partials = sums if sums[0] else ()
+                job = Job(
+                    shape, packed, inputs, made, padding, residuals[own], skips[own], partials
+                )
+                jobs.append(self._in_phase(job, index, rows, phase) if conv.scale > 1 else job)
+        work.append(steps.Convolve(jobs))
+        return work
+
+    def _direct(self, tile: Tile, under: _Rows) -> _Operands:
+        """Frames that several jobs read are normalised once."""
+        conv = self._layers[tile.stage][0]
+        recipes = [
+            recipe_for(conv, frame, self._sizes[conv.source].frames) for frame in tile.frames
+        ]
+        read = sorted({frame for _, tapped in recipes for frame in tapped})
+        views, work = self._pieces.taps(conv.source, read, tile.band, under.real), list[Step]()
+        if conv.norm or conv.border != "zero":
+            norm = self._normalise(tile.stage, read, views, 1, len(read), under)
+            views, work = norm.outputs, [norm]
+        by_frame = dict(zip(read, views, strict=True))
+        return _Operands(
+            work, [(recipe, [by_frame[t] for t in tapped]) for recipe, tapped in recipes]
+        )
+
+    def _winograd(self, tile: Tile, under: _Rows) -> _Operands:
+        """A ragged last job is filled with zeros, and has no use for its last pass."""
+        conv, shape = self._layers[tile.stage]
+        operands, total = _Operands([], []), self._sizes[conv.source].frames
+        for first in tile.frames[:: shape.frames]:
+            made = min(shape.frames, tile.frames.stop - first)
+            missing = shape.frames - made
+            tapped = conv.window(first + made - 1, shape.slices - missing, total) + [None] * missing
+            views = self._pieces.taps(conv.source, tapped, tile.band, under.real)
+            passes = shape.slices - bool(missing)
+            norm = self._normalise(tile.stage, tapped, views, shape.frames, passes, under)
+            operands.steps.append(norm)
+            operands.jobs.append((whole_recipe(conv), norm.outputs))
+        return operands
+
+    def _normalise(
+        self,
+        index: int,
+        tapped: Sequence[int | None],
+        views: Views,
+        winograd_m: int,
+        passes: int,
+        under: _Rows,
+    ) -> steps.Normalise:
+        conv, shape = self._layers[index]
+        norm = conv.norm or _ONLY_PAD
+        height, width, channels = first_view(views).shape
+        padding = (0, 0)
+        if conv.border != "zero":
+            height, width = height + under.above + under.below, width + sum(conv.padding[1])
+            padding = (under.above, conv.padding[1][0])
+        outputs = [
+            View(Buffer((height, width, channels), shape.dtype)) if n < passes else None
+            for n in range(len(views))
+        ]
+        stats: Views = ()
+        if norm.shape.kind == "group":
+            finished = self._statistics.finished
+            stats = [None if frame is None else finished[conv.source, frame] for frame in tapped]
+        together = shape.backend not in backend.TENSOR_CORE
+        return steps.Normalise(
+            norm, winograd_m, views, stats, outputs, together, padding, conv.border
+        )
+
+    def _pack(self, index: int, recipe: Recipe, winograd_m: int, inputs: int) -> steps.Pack:
+        conv, steady = self._layers[index]
+        kernel = (inputs - winograd_m + 1, *steady.kernel[1:])
+        shape = replace(steady, frames=winograd_m, kernel=kernel)
+        size = (backend.packed_bytes(shape),)
+        outputs = [View(Buffer(size, torch.uint8)) for _ in range(conv.scale**2)]
+        return steps.Pack(conv, recipe, shape, outputs)
+
+    def _in_phase(self, job: Job, index: int, rows: range, phase: int) -> Job:
+        """Aims one job of a sub-pixel convolution at every other row and column of its frame."""
+        (y, x), size, out = divmod(phase, 2), self._sizes[index], job.outputs[0]
+        upsample = self._layers[index][0].upsample
+        assert out is not None
+        start = out.slices[0][0] if out.slices else 0
+        view = View(out.buffer, ((start + y, start + len(rows), 2), (x, size.width, 2)))
+        if upsample is None:
+            return job._replace(outputs=[view])
+        job = job._replace(outputs=[view], padding=(job.padding[0] - y, job.padding[1] - x))
+        if upsample.expansion is None:
+            return job
+        # The low-resolution row and column whose bias differs, because taps fall in the padding.
+        row = y * (size.height // 2 - 1) - rows.start // 2
+        return job._replace(edge=(max(row, -1), x * (size.width // 2 - 1)))

@@ -1,0 +1,136 @@
+"""Turns one tile of a stage into steps. Whatever the tile reads has been scheduled already."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..exhaustive import assert_never
+from ..ir import (
+    Attention,
+    Buffer,
+    Conv,
+    Input,
+    Modulate,
+    Pool,
+    Program,
+    Size,
+    Step,
+    Target,
+    Upsample,
+    View,
+    causal_window,
+    coarser,
+    finer,
+    origin,
+    steps,
+)
+from .lower_conv import ConvLowering, Filters
+from .norm_stats import Statistics
+from .pieces import Piece, Pieces, Tile
+from .tiling import Bands
+
+
+class Lowering:
+    def __init__(
+        self,
+        program: Program,
+        sizes: Sequence[Size],
+        bands: dict[int, Bands],
+        target: Target,
+        clip: int,
+        filters: Filters,
+    ) -> None:
+        self._program, self._sizes, self._bands, self._clip = program, sizes, bands, clip
+        self.pieces = Pieces(program, sizes, bands, target)
+        self.statistics = Statistics(program, sizes, bands, target)
+        self._convs = ConvLowering(program, sizes, target, filters, self.pieces, self.statistics)
+        #: By source stage: all its frames, one under another, for attention over the whole clip.
+        self.contexts: dict[int, Buffer] = {}
+
+    def lower(self, tile: Tile) -> list[Step]:
+        stage = self._program.stages[tile.stage]
+        self.pieces.add(tile)
+        if isinstance(stage, Input):
+            return self._load(stage, tile)
+        if not tile.rows:
+            return self.pieces.carry(tile)
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, tile.rows)
+        match stage:
+            case Conv():
+                work = self._convs.lower(tile, outputs)
+            case Attention():
+                work = self._attend(stage, tile, outputs)
+            case Pool():
+                work = self._pool(stage, tile, outputs)
+            case Modulate():
+                work = self._modulate(stage, tile, outputs)
+            case Upsample():
+                raise ValueError("an upsample runs only as part of the 3x3 convolution after it")
+            case _:
+                assert_never(stage)
+        return work + self.statistics.measure(tile, outputs) + self.pieces.carry(tile)
+
+    def pass_through(self, conv: Conv, tile: Tile) -> list[Step]:
+        """Frame 0 is its source's piece: an alias where both are kept whole, else a copy."""
+        if self._bands[tile.stage].whole:
+            assert self._bands[conv.source].whole
+            self.pieces.alias_first_frame(tile.stage, conv.source)
+            return []
+        self.pieces.add(tile)
+        if not tile.rows:
+            return self.pieces.carry(tile)
+        inputs = self.pieces.views(conv.source, tile.frames, tile.band, tile.rows)
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, tile.rows)
+        return [steps.Copy(inputs, outputs), *self.pieces.carry(tile)]
+
+    def gather(self, source: int, frames: range) -> Step:
+        """Copies a block of frames into their context."""
+        inputs = self.pieces.views(source, frames, 0, range(self._sizes[source].height))
+        return steps.Copy(inputs, self._in_context(source, frames))
+
+    def emit(self, tile: Tile) -> Step:
+        output = self._program.output
+        windows = [causal_window(t, output.time_taps, output.history) for t in tile.frames]
+        inputs = [self.pieces.taps(tile.stage, window, tile.band, tile.rows) for window in windows]
+        return steps.Emit(self._clip, tile.frames, finer(tile.rows, output.patch), inputs)
+
+    def _load(self, stage: Input, tile: Tile) -> list[Step]:
+        """The halo is loaded again, rather than carried."""
+        if not (held := self._bands[tile.stage].held(tile.band)):
+            return []
+        outputs = self.pieces.views(tile.stage, tile.frames, tile.band, held)
+        return [steps.Load(self._clip, tile.frames, finer(held, stage.patch), outputs)]
+
+    def _attend(self, stage: Attention, tile: Tile, outputs: list[View]) -> list[Step]:
+        if stage.whole_clip:
+            contexts = [View(self.contexts[stage.source])] * len(tile.frames)
+            return [steps.Attend(self._in_context(stage.source, tile.frames), outputs, contexts)]
+        own = self.pieces.views(stage.source, tile.frames, 0, tile.rows)
+        return [steps.Attend(own, outputs, own)]
+
+    def _in_context(self, source: int, frames: range) -> list[View]:
+        clip, height = Piece(self.contexts[source], 0), self._sizes[source].height
+        return [clip.view(finer(range(frame, frame + 1), height)) for frame in frames]
+
+    def _pool(self, stage: Pool, tile: Tile, outputs: list[View]) -> list[Step]:
+        _, frames, band, rows = tile
+        residuals = (
+            [] if stage.residual is None else self.pieces.views(stage.residual, frames, band, rows)
+        )
+        inputs = []
+        for frame in frames:
+            length = stage.frames if frame or stage.history else 1
+            cell = causal_window(frame * stage.frames, length, stage.history or "zero")
+            inputs.append(self.pieces.taps(stage.source, cell, band, finer(rows, stage.side)))
+        return [steps.Average(stage, inputs, residuals, outputs)]
+
+    def _modulate(self, stage: Modulate, tile: Tile, outputs: list[View]) -> list[Step]:
+        _, frames, band, rows = tile
+        times = [origin(frame, stage.frames)[0] for frame in frames]
+        by = self.pieces.views(stage.by, times, band, coarser(rows, stage.side))
+        inputs = self.pieces.views(stage.source, frames, band, rows)
+        stats = [self.statistics.finished[stage.source, frame] for frame in frames]
+        return [
+            steps.Normalise(stage.norm, 1, inputs, stats, outputs, together=False),
+            steps.Rescale(by, outputs, rows.start % stage.side),
+        ]

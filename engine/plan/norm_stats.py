@@ -1,0 +1,93 @@
+"""Schedules group-norm statistics: partial sums for each band, finished once a frame is whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ...kernels_native.conv import FilterShape
+from ...kernels_native.dispatch import backend
+from ..ir import Buffer, Conv, Program, Size, Step, Target, View, steps, stored_channels
+from .pieces import Tile
+from .tiling import Bands
+
+
+class Statistics:
+    def __init__(
+        self, program: Program, sizes: Sequence[Size], bands: dict[int, Bands], target: Target
+    ) -> None:
+        self._program, self._sizes, self._bands = program, sizes, bands
+        self._backend = target.backend
+        #: The group norm that reads each stage that has one.
+        self.norms = {
+            source: norm for _, source, norm in program.norms if norm.shape.kind == "group"
+        }
+        #: By (stage, frame), as are the rest.
+        self.finished: dict[tuple[int, int], View] = {}
+        self._partials: dict[tuple[int, int], Buffer] = {}
+        self._fused: set[tuple[int, int]] = set()
+
+    def fused(
+        self, index: int, frame: int, band: int, shape: FilterShape, phase: int
+    ) -> View | None:
+        """Where a convolution's epilogue leaves its sums, if it can and a norm wants them."""
+        norm, conv = self.norms.get(index), self._program.stages[index]
+        if not (norm and norm.shape.in_quads(shape.out_channels)):
+            return None
+        if shape.backend not in backend.TENSOR_CORE:
+            return None
+        self._fused.add((index, frame))
+        scale = conv.scale if isinstance(conv, Conv) else 1
+        width = self._sizes[index].width // scale
+        slots = [backend.stats_slots(shape, rows // scale, width) for rows in self._heights(index)]
+        shares = [count for count in slots for _ in range(scale**2)]
+        return self._share(index, frame, shares, band * scale**2 + phase)
+
+    def measure(self, tile: Tile, outputs: list[View]) -> list[Step]:
+        """The steps that follow a tile, if a group norm reads its stage."""
+        index, frames, band, rows = tile
+        work: list[Step] = []
+        if (norm := self.norms.get(index)) is None:
+            return work
+        row = self._sizes[index].width, stored_channels(self._program, index)
+        if (index, frames[0]) not in self._fused:
+            slots = [self._backend.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
+            shares = [self._share(index, frame, slots, band) for frame in frames]
+            work.append(steps.Accumulate(outputs, shares))
+        if rows.stop == self._sizes[index].height:
+            partials = [View(self._partials.pop((index, frame))) for frame in frames]
+            for frame in frames:
+                self.finished[index, frame] = View(Buffer((norm.shape.groups, 2), torch.float32))
+            stats = [self.finished[index, frame] for frame in frames]
+            work.append(steps.Finish(norm, rows.stop * row[0] * row[1], partials, stats))
+            for frame in frames:
+                work += self._merge(index, frame)
+        return work
+
+    def sharing(self, index: int, frame: int) -> range:
+        """The frames whose values make a frame's statistics."""
+        span = self.norms[index].span
+        return span.around(frame, self._sizes[index].frames) if span else range(frame, frame + 1)
+
+    def _merge(self, index: int, frame: int) -> list[Step]:
+        frames = self.sharing(index, frame)
+        if len(frames) == 1 or frame != frames[-1]:
+            return []
+        inputs = [self.finished[index, each] for each in frames]
+        merged = View(Buffer(inputs[0].shape, torch.float32))
+        self.finished.update({(index, each): merged for each in frames})
+        return [steps.Merge(inputs, [merged])]
+
+    def _heights(self, index: int) -> list[int]:
+        bands = self._bands[index]
+        return [len(bands.rows(band)) for band in range(bands.last + 1)]
+
+    def _share(self, index: int, frame: int, shares: list[int], which: int) -> View:
+        units = self.norms[index].shape.units(stored_channels(self._program, index))
+        if (index, frame) not in self._partials:
+            self._partials[index, frame] = Buffer((units, sum(shares), 2), torch.float32)
+        start = sum(shares[:which])
+        return View(
+            self._partials[index, frame], ((0, units, 1), (start, start + shares[which], 1))
+        )

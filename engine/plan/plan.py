@@ -1,0 +1,118 @@
+"""A plan: the steps of one call, where every buffer lies, and the memory that it all takes.
+
+Planning is a pure function of program, size, target and budget, and needs no GPU.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ..ir import Emit, Program, Size, Step, Target, lowest_size, output_size, sizes
+from .allocate import Placement, place
+from .evict import place_within
+from .listing import listing
+from .liveness import Liveness
+from .overhead import Overhead, overhead_of
+from .schedule import schedule
+from .tiling import Tiling
+
+
+class Problem(NamedTuple):
+    """What is to be run."""
+
+    program: Program
+    size: Size
+    clips: int
+    target: Target
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    program: Program
+    size: Size
+    target: Target
+    tiling: Tiling
+    steps: list[Step]
+    placement: Placement
+    overhead: Overhead
+
+    @property
+    def bytes(self) -> int:
+        """All the VRAM that the call takes, beyond the layers' own weights."""
+        return self.placement.arena_bytes + self.overhead.bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        """All the RAM that running it takes, beyond the input and the result."""
+        return self.placement.host_bytes + self.overhead.ram_bytes
+
+    @cached_property
+    def held_frames(self) -> int:
+        """The most output frames that are begun but not whole at one time; 0 without bands."""
+        height = output_size(self.program, self.size).height
+        held = most = 0
+        for step in self.steps:
+            if isinstance(step, Emit):
+                held += len(step.frames) * ((step.rows.start == 0) - (step.rows.stop == height))
+                most = max(most, held)
+        return most
+
+    def describe(self) -> str:
+        """The summary, the memory, and every buffer, step and transfer, a line each."""
+        placement, (frames, height, width) = self.placement, self.size
+        header = (
+            f"{frames} frames of {width}x{height} on {self.target.backend.name}: {self}",
+            f"VRAM: {placement.arena_bytes:,} bytes of arena, {self.overhead.bytes:,} of overhead",
+            f"RAM: {placement.host_bytes:,} bytes spilled, {self.overhead.ram_bytes:,} of staging",
+        )
+        return "\n".join((*header, *listing(self.steps, placement)))
+
+    def __str__(self) -> str:
+        parts = [f"{self.tiling.step} frames a step"]
+        if self.target.winograd > 1:
+            parts.append(f"Winograd F({self.target.winograd},3)")
+        if self.tiling.band_rows:
+            scale = (
+                max(size.height for size in sizes(self.program, self.size))
+                // lowest_size(self.program, self.size).height
+            )
+            parts.append(f"bands of {self.tiling.band_rows * scale} rows")
+        if self.placement.host_bytes:
+            parts.append(f"{self.placement.host_bytes / 2**30:.2f} GiB waiting in RAM")
+        return ", ".join(parts)
+
+
+class Schedule(NamedTuple):
+    """Steps whose buffers have no places yet."""
+
+    problem: Problem
+    tiling: Tiling
+    liveness: Liveness
+    overhead: Overhead
+
+    @property
+    def least_budget(self) -> int:
+        """With everything spilled but one step's buffers."""
+        return self.liveness.max_step_bytes + self.overhead.bytes
+
+    def finish(self, budget: int | None) -> Plan:
+        """Places the buffers. Raises DoesNotFit for less than ``least_budget``."""
+        liveness, overhead, room = self.liveness, self.overhead, math.inf
+        if budget is not None:
+            slack = max(min(overhead.slack(budget), budget - self.least_budget), 0)
+            overhead = overhead._replace(bytes=overhead.bytes + slack)
+            room = budget - overhead.bytes
+        placement = place(liveness) if liveness.peak <= room else None
+        if placement is None or placement.arena_bytes > room:
+            placement = place_within(liveness, int(room))
+        program, size, _, target = self.problem
+        return Plan(program, size, target, self.tiling, list(liveness.steps), placement, overhead)
+
+
+def draft(problem: Problem, tiling: Tiling) -> Schedule:
+    program, size, clips, target = problem
+    steps = schedule(program, size, clips, target, tiling)
+    return Schedule(problem, tiling, Liveness(steps), overhead_of(program, size, target, steps))

@@ -1,0 +1,155 @@
+"""Orders a program's work into steps, as a demand-driven sliding window.
+
+The output's tiles are taken in order. Before a tile is made, whatever it reads and is still missing
+is made, and so on upstream. Each stage only moves forward in time, so ``_made`` is all the state: a
+count of frames for each band. A temporal halo is never copied: it is two earlier pieces that a
+later step still names. A group norm needs whole frames, and demands every band of its source.
+"""
+
+from __future__ import annotations
+
+from ...kernels_native.util import ceil_div, round_up
+from ..interrupts import poll
+from ..ir import Attention, Buffer, Conv, Program, Size, Stage, Step, Target, sizes, stored_channels
+from .lower_conv import Filters
+from .lowering import Lowering
+from .pieces import Tile
+from .tiling import Blocks, Tiling, cut_bands, repeated_bands
+
+
+def schedule(
+    program: Program, size: Size, clips: int, target: Target, tiling: Tiling
+) -> list[Step]:
+    filters: Filters = {}
+    steps: list[Step] = []
+    for clip in range(clips):
+        steps += _Scheduler(program, size, target, tiling, clip, filters).run()
+    return steps
+
+
+def outline(
+    program: Program, size: Size, frames: int, target: Target, tiling: Tiling
+) -> list[Step]:
+    """Steps that cannot be run, but that are as large as the largest of ``schedule``'s, and quick
+    to make: those of the first ``frames`` input frames, less the bands that repeat others."""
+    scheduler = _Scheduler(program, size._replace(frames=frames), target, tiling, 0, {})
+    scheduler.clip_sizes, scheduler.left_out = sizes(program, size), repeated_bands(scheduler.bands)
+    return scheduler.run()
+
+
+class _Scheduler:
+    def __init__(
+        self,
+        program: Program,
+        size: Size,
+        target: Target,
+        tiling: Tiling,
+        clip: int,
+        filters: Filters,
+    ) -> None:
+        self._program, self._target, self._tiling = program, target, tiling
+        self._sizes = sizes(program, size)
+        self.bands = cut_bands(program, self._sizes, tiling.band_rows)
+        self._blocks = Blocks(program, self._sizes, tiling.step)
+        self._lowering = Lowering(program, self._sizes, self.bands, target, clip, filters)
+        self._statistics = self._lowering.statistics
+        #: Whether a band can go through many frames before the next band starts.
+        self._band_major = not self._statistics.norms
+        self._sources = {index: program.stages[index].sources() for index in self.bands}
+        self._slowest = min(self._sizes[index].frames for index in self.bands)
+        #: By (stage, band): how many frames have been made.
+        self._made: dict[tuple[int, int], int] = {}
+        self._steps: list[Step] = []
+        # An outline sets these two. Attention's context is all that grows with the clip's length.
+        self.clip_sizes = self._sizes
+        self.left_out: set[int] = set()
+
+    def run(self) -> list[Step]:
+        last = self._program.output.source
+        bands, start = self.bands[last], 0
+        while start < self._sizes[last].frames:
+            stop = self._segment_end(last, start)
+            if bands.last and self._band_major:
+                self._demand_unbanded_stages(last, stop)
+            for band in range(bands.last + 1):
+                if (rows := bands.rows(band)) and band not in self.left_out:
+                    for frames in self._blocks.within(last, start, stop):
+                        self._demand(last, frames[-1], band)
+                        self._steps.append(self._lowering.emit(Tile(last, frames, band, rows)))
+            start = stop
+        return self._steps
+
+    def _rate(self, index: int) -> int:
+        """A stage's frames for each one at the lowest frame rate."""
+        return max(1, (self._sizes[index].frames - 1) // max(1, self._slowest - 1))
+
+    def _segment_end(self, index: int, start: int) -> int:
+        if not (self.bands[index].last and self._band_major):
+            return self._blocks.end(index, start)
+        length = round_up(self._tiling.segment * self._rate(index), self._tiling.step)
+        return min((start or 1) + length, self._sizes[index].frames)
+
+    def _demand_unbanded_stages(self, last: int, stop: int) -> None:
+        """Finishes a segment's whole frames first, so their halos are out of the bands' way."""
+        for index, bands in self.bands.items():
+            if not bands.last:
+                frame = ceil_div((stop - 1) * self._rate(index), self._rate(last))
+                self._demand(index, min(frame, self._sizes[index].frames - 1), 0)
+
+    def _demand(self, index: int, frame: int, band: int) -> None:
+        """Makes whatever is missing of a stage's band, up to ``frame``."""
+        bands = self.bands[index]
+        if bands.whole:
+            # A reader may want any row, so all bands advance together, a segment at a time.
+            while (start := self._made.get((index, 0), 0)) <= frame:
+                stop = self._made[index, 0] = self._segment_end(index, start)
+                for each in range(bands.last + 1):
+                    for frames in self._blocks.within(index, start, stop):
+                        self._make(Tile(index, frames, each, bands.rows(each)))
+            return
+        # A band's halo comes from the one before.
+        if band and self._made.get((index, band - 1), 0) <= frame:
+            for earlier in range(band):
+                self._demand(index, frame, earlier)
+        while (start := self._made.get((index, band), 0)) <= frame:
+            stop = self._made[index, band] = self._blocks.end(index, start)
+            self._make(Tile(index, range(start, stop), band, bands.rows(band)))
+
+    def _make(self, tile: Tile) -> None:
+        if tile.band in self.left_out:
+            return
+        poll()
+        stage = self._program.stages[tile.stage]
+        if isinstance(stage, Conv) and stage.first_frame != "convolve" and tile.frames[0] == 0:
+            if tile.rows:
+                self._demand(stage.source, 0, tile.band)
+            self._steps += self._lowering.pass_through(stage, tile)
+            return
+        if tile.rows and self._sources[tile.stage]:
+            self._demand_sources(stage, tile)
+        self._steps += self._lowering.lower(tile)
+
+    def _demand_sources(self, stage: Stage, tile: Tile) -> None:
+        sources = self._sources[tile.stage]
+        main = sources[-1]
+        if (
+            isinstance(stage, Attention)
+            and stage.whole_clip
+            and main not in self._lowering.contexts
+        ):
+            self._gather_context(main)
+        latest = stage.frames_read(tile.frames[-1], self._sizes[main].frames)
+        if main in self._statistics.norms and stage.source_norm():
+            sharing = self._statistics.sharing(main, latest[-1])
+            self._demand(main, sharing[-1], self.bands[main].last)
+        for source, frame in zip(sources, latest, strict=True):
+            self._demand(source, frame, tile.band)
+
+    def _gather_context(self, source: int) -> None:
+        """Each block is copied as soon as it is made, so that the clip is never held twice."""
+        frames, height, width = self.clip_sizes[source]
+        shape = (frames * height, width, stored_channels(self._program, source))
+        self._lowering.contexts[source] = Buffer(shape, self._target.dtype)
+        for block in self._blocks.within(source, 0, self._sizes[source].frames):
+            self._demand(source, block[-1], 0)
+            self._steps.append(self._lowering.gather(source, block))

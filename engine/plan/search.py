@@ -1,0 +1,178 @@
+"""Finds the fastest plan that fits a VRAM budget.
+
+Candidate tilings are listed by rising cost: the unbudgeted plan, ever thinner bands, and at last
+shorter steps. The first that fits is the minimum, so only one is scheduled in full and placed.
+A *sample*, the untiled schedule of the clip's beginning, tells where in the list to start.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+from ...kernels_native.util import round_up
+from ..collector import collector_paused
+from ..interrupts import interruptible
+from ..ir import Attention, Program, lowest_size, sizes, stored_channels
+from .cost_model import cost
+from .liveness import Liveness
+from .overhead import overhead_of
+from .plan import Plan, Problem, Schedule, draft
+from .schedule import outline
+from .tiling import Tiling
+
+__all__ = ["BudgetTooSmall", "cost", "fit", "interruptible", "least_budget"]
+
+# At the lowest resolution. Multiples of 4 become whole tiles one level up.
+_BAND_ROWS = (96, 64, 48, 40, 32, 24, 20, 16, 12, 8, 6, 4, 2)
+# How much of the arena a band's live buffers may fill; the rest is lost between them.
+_FILL = 0.85
+# Bands taller than this lose little by being thinner, and then leave room for the rows handed over.
+_THIN_ROWS, _TALL_FILL = 16, 0.62
+# Where halos cannot stay anyway, this many steps' buffers should fit, so that fetches run ahead
+# and some halos do stay.
+_STEPS_IN_ARENA = 5
+# Frames at the lowest rate. Longer segments move the temporal halos to the host less often, but
+# keep more carried rows there, and make a streamed result wait.
+_SEGMENT = 32
+# A clip of this many frames at the lowest rate reaches its steady state.
+_SAMPLE_FRAMES = 9
+# And one of this many has a step as large as any.
+_OUTLINE_FRAMES = 4
+_LARGE_FRAME_BYTES = 128 << 20
+# Two bands never need less than this share of one band's memory.
+_HALVED_SHARE = 0.7
+# Above the untiled schedule's least budget divided by this, the first candidate nearly always fits.
+_SURE_DIVISOR = 4
+
+
+class BudgetTooSmall(ValueError):
+    def __init__(self, budget: int, floor: int) -> None:
+        super().__init__(f"{budget} bytes of VRAM are too few; the least is {floor}")
+        self.budget, self.floor = budget, floor
+
+
+@lru_cache(maxsize=8)
+@collector_paused()
+def fit(problem: Problem, budget: int | None) -> Plan:
+    """Raises BudgetTooSmall, naming a budget that fits, as does any larger one."""
+    sample = _sample(_shortened(problem, _SAMPLE_FRAMES))
+    if budget is None:
+        tiling = _unbudgeted_tiling(sample)
+        is_sample = (problem, tiling) == (sample.problem, sample.tiling)
+        return (sample if is_sample else draft(problem, tiling)).finish(None)
+    # A long clip takes a while to schedule, so where it may not fit, an outline is tried first.
+    in_doubt = budget < sample.least_budget // _SURE_DIVISOR + _context_bytes(problem)
+    if in_doubt:
+        _refuse_if_hopeless(problem, budget)
+    if sample.liveness.peak * _HALVED_SHARE <= budget:
+        plan = fit(problem, None)
+        if plan.bytes + plan.overhead.slack(budget) <= budget:
+            return plan
+
+    least = 0
+    for tiling in _candidates(problem, sample, budget):
+        if in_doubt and (least := _outlined_budget(problem, tiling)) > budget:
+            continue
+        schedule = draft(_for_step(problem, tiling), tiling)
+        if (least := schedule.least_budget) <= budget:
+            return schedule.finish(budget)
+        _refuse_if_hopeless(problem, budget)
+        in_doubt = True
+    raise BudgetTooSmall(budget, least)
+
+
+@collector_paused()
+def least_budget(problem: Problem) -> int:
+    """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
+    thinnest = _BAND_ROWS[-1]
+    rows = thinnest if thinnest < lowest_size(problem.program, problem.size).height else 0
+    return _outlined_budget(problem, Tiling(1, rows, _SEGMENT))
+
+
+def _refuse_if_hopeless(problem: Problem, budget: int) -> None:
+    if budget < (least := least_budget(problem)):
+        raise BudgetTooSmall(budget, least)
+
+
+def _unbudgeted_tiling(sample: Schedule) -> Tiling:
+    """Large frames go in two bands even with room to spare: launches that large lose nothing by
+    it, and a step's working frames take half the memory."""
+    program = sample.problem.program
+    lowest = lowest_size(program, sample.problem.size)
+    largest = max(buffer.bytes for buffer in sample.liveness.uses)
+    if lowest.frames > 1 and largest >= _LARGE_FRAME_BYTES and _is_band_major(program):
+        return Tiling(band_rows=round_up(2 * lowest.height // 3, 8))
+    return Tiling()
+
+
+def _candidates(problem: Problem, sample: Schedule, budget: int) -> list[Tiling]:
+    """The tallest bands that should run smoothly, then thinner ones; at last, shorter steps,
+    which fall back on F(2,3) and then on direct convolution."""
+    height = lowest_size(problem.program, problem.size).height
+    thin, tall = _shares_that_fit(sample, budget - sample.overhead.bytes)
+    tallest = max(min(thin * height, _THIN_ROWS), tall * height, _BAND_ROWS[-1])
+    rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
+    rows = [0, *rows] if thin >= 1 or not rows else rows
+    last_resorts = (Tiling(step, rows[-1], _SEGMENT) for step in (2, 1))
+    return [*(Tiling(4, count, _SEGMENT) for count in rows), *last_resorts]
+
+
+def _shares_that_fit(sample: Schedule, arena: int) -> tuple[float, float]:
+    """The share of a frame's height that a thin band may have, and that a tall one may. A band's
+    buffers are that share of the sample's, so it is (room for frames) / (the sample's frames)."""
+    liveness = sample.liveness
+    if not _is_band_major(sample.problem.program):
+        share = arena / (_STEPS_IN_ARENA * liveness.max_step_bytes)
+        return share, share
+    filters = sum(buffer.bytes for buffer in liveness.uses if len(buffer.shape) == 1)
+    frames = max(liveness.peak - filters, 1)
+    # Half the filters belong to the lowest resolution, which is done before the bands start.
+    return (_FILL * arena - filters / 2) / frames, (_TALL_FILL * arena - filters / 2) / frames
+
+
+def _is_band_major(program: Program) -> bool:
+    """Whether no norm holds every band back for its statistics."""
+    return all(norm.shape.kind != "group" for _, _, norm in program.norms)
+
+
+@lru_cache(maxsize=8)
+def _sample(shortened: Problem) -> Schedule:
+    return draft(shortened, Tiling())
+
+
+def _for_step(problem: Problem, tiling: Tiling) -> Problem:
+    """A Winograd tile cannot be longer than a step."""
+    return problem._replace(
+        target=replace(problem.target, winograd=min(problem.target.winograd, tiling.step))
+    )
+
+
+@lru_cache(maxsize=256)
+def _outlined_budget(problem: Problem, tiling: Tiling) -> int:
+    program, size, _, target = _for_step(problem, tiling)
+    largest = outline(
+        program, size, _shortened(problem, _OUTLINE_FRAMES).size.frames, target, tiling
+    )
+    return Liveness(largest).max_step_bytes + overhead_of(program, size, target, largest).bytes
+
+
+def _context_bytes(problem: Problem) -> int:
+    """What an attention over the whole clip reads at once, which no tiling makes smaller."""
+    program, found = problem.program, sizes(problem.program, problem.size)
+    values = (
+        math.prod(found[stage.source]) * stored_channels(program, stage.source)
+        for stage in (program.stages[index] for index in program.live)
+        if isinstance(stage, Attention) and stage.whole_clip
+    )
+    return max(values, default=0) * problem.target.dtype.itemsize
+
+
+def _shortened(problem: Problem, frames: int) -> Problem:
+    """One clip, of at most ``frames`` at the lowest rate."""
+    lowest = lowest_size(problem.program, problem.size).frames
+    if lowest <= frames:
+        return problem._replace(clips=1)
+    rate = (problem.size.frames - 1) // (lowest - 1)
+    return problem._replace(size=problem.size._replace(frames=1 + rate * (frames - 1)), clips=1)

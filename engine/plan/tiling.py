@@ -1,0 +1,151 @@
+"""How a clip is cut: into bands of rows, and blocks of frames.
+
+No row is ever computed twice, because the cuts are skewed: a stage's band stops exactly where its
+readers' same band needs it to. A reader's halo above is the last few rows of the band before, which
+are carried over into room at the top of this band's buffer. Stages at the lowest resolution keep
+their frames whole, because attention needs them so and they are small.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...kernels_native.util import ceil_div, round_up
+from ..ir import Conv, Program, Size, Span
+
+_ENDLESS = 1 << 40
+
+
+class Tiling(NamedTuple):
+    #: Frames that a stage makes at a time, after the first frame, which it makes alone.
+    step: int = 4
+    #: A band's rows at the lowest resolution; 0 for whole frames.
+    band_rows: int = 0
+    #: The frames, at the lowest frame rate, that one band is taken through before the next.
+    segment: int = 4
+
+
+class Bands:
+    """One stage's bands. Band b computes rows ``edges[b]`` to ``edges[b + 1]``. Its buffer begins
+    at row ``starts[b]``, above that by its halo."""
+
+    def __init__(self, edges: list[int], starts: list[int]) -> None:
+        self.edges, self.starts, self.last = edges, starts, len(edges) - 2
+        #: With no starts, all bands write into one buffer that holds the whole frame.
+        self.whole = not starts
+
+    def rows(self, band: int) -> range:
+        return range(self.edges[band], self.edges[band + 1])
+
+    def halo(self, band: int) -> range:
+        """The rows that are carried into a band's buffer from the one before."""
+        return range(self.starts[band], self.edges[band]) if band < len(self.starts) else range(0)
+
+    def held(self, band: int) -> range:
+        """All the rows in a band's buffer."""
+        return (
+            range(self.edges[-1]) if self.whole else range(self.starts[band], self.edges[band + 1])
+        )
+
+
+def cut_bands(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[int, Bands]:
+    """``band_rows`` is a band's height at the lowest resolution; 0 makes one band."""
+    live = program.live
+    lowest = min(sizes[index].height for index in live)
+    if not 0 < band_rows < lowest:
+        return {index: Bands([0, sizes[index].height], []) for index in live}
+
+    def is_whole(index: int) -> bool:
+        return sizes[index].height == lowest
+
+    # Skew makes upstream stages' first bands taller, so the last stage's first band is short.
+    count = ceil_div(lowest, band_rows) + 1
+    # For each stage and each of its readers, the rows that each band reads.
+    wanted: dict[int, list[list[range]]] = {index: [] for index in live}
+    found: dict[int, Bands] = {}
+    for index in reversed(live):
+        stage, height = program.stages[index], sizes[index].height
+        if is_whole(index) and all(map(is_whole, stage.sources())):
+            found[index] = Bands([0, height], [])
+            continue
+        if wanted[index] and not is_whole(index):
+            stops = [max(rows[band].stop for rows in wanted[index]) for band in range(count)]
+        else:
+            scale = round(height / lowest)
+            stops = [scale * (band * band_rows + band_rows // 2) for band in range(count)]
+        multiple = stage.scale if isinstance(stage, Conv) else 1
+        edges = [0]
+        for stop in stops[:-1]:
+            edges.append(min(max(round_up(stop, multiple), edges[-1]), height))
+        edges.append(height)
+        bands = found[index] = Bands(
+            edges, [] if is_whole(index) else _starts(edges, wanted[index])
+        )
+
+        read = [stage.rows_read(rows) if rows else () for rows in map(bands.rows, range(count))]
+        for which, source in enumerate(stage.sources()):
+            wanted[source].append([rows[which] if rows else range(0) for rows in read])
+    return found
+
+
+def _starts(edges: list[int], wanted: list[list[range]]) -> list[int]:
+    starts = edges[:-1]
+    for band in reversed(range(len(starts))):
+        firsts = [max(rows[band].start, 0) for rows in wanted if rows[band]]
+        starts[band] = min(starts[band], *firsts, *starts[band + 1 : band + 2], edges[-1])
+    return starts
+
+
+def repeated_bands(stages: dict[int, Bands]) -> set[int]:
+    """The bands that, in every stage, have the shape of the two before and the one after."""
+
+    def shape(bands: Bands, band: int) -> tuple[int, int, bool, bool]:
+        rows, halo = bands.rows(band), bands.halo(band)
+        return len(rows), len(halo), rows.start == len(halo), rows.stop == bands.edges[-1]
+
+    banded = [bands for bands in stages.values() if bands.last]
+    count = banded[0].last + 1 if banded else 0
+    shapes = [tuple(shape(bands, band) for bands in banded) for band in range(count)]
+    return {band for band in range(2, count - 1) if len(set(shapes[band - 2 : band + 2])) == 1}
+
+
+class Blocks:
+    """Which frames a stage makes together.
+
+    A stage that is asked for one frame past the end of a block makes the whole next block, and asks
+    its own source for one frame past that. So blocks end where their readers' needs do: otherwise
+    every layer would run a block ahead of the next, and hold that many more frames.
+    """
+
+    def __init__(self, program: Program, sizes: Sequence[Size], step: int) -> None:
+        self._sizes, self._step = sizes, step
+        #: The frames that share statistics, which a block does not straddle.
+        self._spans: dict[int, Span] = {}
+        for index, source, norm in reversed(program.norms):
+            if norm.span:
+                self._spans[source] = norm.span
+                self._spans.setdefault(index, norm.span)
+        #: A frame at which one of the stage's blocks starts; by default frame 0 is alone.
+        self._starts: dict[int, int] = {}
+        convs = {i: s for i in reversed(program.live) if isinstance(s := program.stages[i], Conv)}
+        if any(conv.ahead > 0 for conv in convs.values()):
+            for index, conv in convs.items():
+                last = self._starts.get(index, 1) - 1
+                self._starts[conv.source] = conv.frames_read(last, _ENDLESS)[-1] + 1
+
+    def end(self, index: int, start: int) -> int:
+        total, stop = self._sizes[index].frames, start + self._step
+        if start == 0 or index not in self._spans:
+            stop -= (start - self._starts.get(index, 1)) % self._step
+        elif stop < total:
+            shared = self._spans[index].around(stop, total)
+            stop = shared.start if shared.start > start else stop
+        return min(stop, total)
+
+    def within(self, index: int, start: int, stop: int) -> list[range]:
+        blocks = []
+        while start < stop:
+            blocks.append(range(start, min(self.end(index, start), stop)))
+            start = blocks[-1].stop
+        return blocks

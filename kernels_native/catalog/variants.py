@@ -1,0 +1,307 @@
+"""The one table of compiled kernels, read by both the nvcc build and the NVRTC route.
+
+This module needs only the standard library, so the build can load it without torch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from . import abi
+from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
+from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
+from .params import Struct, checks
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One entry point: a device header, and the kernel type in it to instantiate.
+
+    A card may run an image built for any earlier one from ``min_capability`` on, so all of those
+    must do the same work. A path that needs a later instruction is a variant of its own.
+    """
+
+    name: str
+    family: str
+    header: str
+    kernel: str
+    min_capability: int
+    #: Uses instructions of exactly ``min_capability`` (sm_90a), so it runs on no later card.
+    architecture_specific: bool = False
+    #: What its launcher packs. The unit compiles only if the header agrees with this and the rest.
+    params: Struct | None = None
+    #: The most threads in a block.
+    threads: int = 0
+    #: The values that its launcher assumes for C++ expressions, in which ``Kernel`` is its type.
+    constants: dict[str, int] = field(default_factory=dict, compare=False)
+    #: Whether a tape may hold its launches.
+    recordable: bool = False
+
+    def runs_on(self, capability: int) -> bool:
+        if self.architecture_specific:
+            return capability == self.min_capability
+        return capability >= self.min_capability
+
+    def source(self) -> str:
+        """The whole translation unit."""
+        unit = f'#include "{self.header}"\nHALO_KERNEL({self.name}, {self.kernel})\n'
+        if self.params is None:
+            return unit
+        constants = {
+            f"PacksAs<Kernel::Params, {self.params.c_type}>::value": 1,
+            "Kernel::kThreads": self.threads,
+            **_enumerators(abi.DTYPES),
+            **self.constants,
+        }
+        lines = ["using namespace halo;", f"using Kernel = {self.kernel};"]
+        body = "".join(f"  {line}\n" for line in lines + checks(self.params, constants))
+        return f'{unit}#include "abi_checks.cuh"\nHALO_DEVICE void {self.name}_abi() {{\n{body}}}\n'
+
+
+def _enumerators(enumeration: dict[str, str]) -> dict[str, int]:
+    return {name: code for code, name in enumerate(enumeration.values())}
+
+
+#: Two consumer warpgroups and the producer's (csrc/pipeline_sm90.cuh).
+_WGMMA_THREADS = 384
+
+
+@dataclass(frozen=True)
+class ConvTile:
+    """The work of one thread block of a convolution."""
+
+    backend: str
+    channels: int
+    rows: int
+    #: The m of Winograd's F(m,3): output frames computed together, or 1 for a direct convolution.
+    #: It is the number after "f" in the names of convolutions and norms alike.
+    frames: int
+    half_accumulate: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        suffix = "_half" if self.half_accumulate else ""
+        return f"halo_conv_{self.backend}_n{self.channels}_r{self.rows}_f{self.frames}{suffix}"
+
+
+CONV_TILES = (
+    ConvTile("wgmma", 32, 16, 1),
+    ConvTile("wgmma", 96, 16, 1),
+    ConvTile("wgmma", 128, 16, 1),
+    ConvTile("wgmma", 96, 8, 2),
+    ConvTile("wgmma", 128, 8, 2),
+    ConvTile("wgmma", 96, 8, 4),
+    ConvTile("wgmma", 64, 8, 4),
+    ConvTile("mma", 32, 24, 1),
+    ConvTile("mma", 64, 24, 1),
+    ConvTile("mma", 32, 24, 2),
+    ConvTile("mma", 32, 24, 4),
+    ConvTile("mma", 32, 24, 1, half_accumulate=True),
+    ConvTile("mma", 32, 24, 2, half_accumulate=True),
+    ConvTile("mma", 32, 16, 4, half_accumulate=True),
+)
+
+
+def _conv_variant(tile: ConvTile) -> Variant:
+    shape = f"{tile.channels}, {tile.rows}, {tile.frames}"
+    constants = {
+        "kChunk": abi.CONV_CHUNK,
+        "kTileColumns": CONV_TILE_COLUMNS,
+        "kTileWarps": abi.CONV_TILE_WARPS,
+        "kBoxColumns": abi.CONV_BOX_COLUMNS,
+    }
+    make = partial(Variant, tile.name, params=abi.CONV, constants=constants, recordable=True)
+    if tile.backend == "wgmma":
+        constants["Kernel::kMaxStages"] = abi.CONV_WGMMA_MAX_STAGES
+        constants["Kernel::kBytesBeforeStages"] = abi.CONV_WGMMA_BYTES_BEFORE_STAGES
+        kernel = f"halo::ConvWgmma<{shape}>"
+        return make("conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True, threads=_WGMMA_THREADS)
+    kernel = f"halo::ConvMma<{shape}, {str(tile.half_accumulate).lower()}>"
+    return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=256)
+
+
+CONV_PACK = Variant(
+    "halo_conv_pack",
+    "conv_pack",
+    "conv/pack.cuh",
+    "halo::ConvPack",
+    80,
+    params=abi.PACK,
+    threads=256,
+    constants={"kChunk": abi.CONV_CHUNK, "kAffineRows": abi.CONV_AFFINE_ROWS},
+    recordable=True,
+)
+
+#: By the head's channels. The queries of a wider one would leave its keys no shared memory.
+ATTENTION_KERNELS = {channels: f"halo_attention_c{channels}" for channels in (384, 512)}
+
+
+def _attention_variant(channels: int) -> Variant:
+    return Variant(
+        ATTENTION_KERNELS[channels],
+        "attention",
+        "attention/sm90_wgmma.cuh",
+        f"halo::AttentionWgmma<{channels}>",
+        90,
+        architecture_specific=True,
+        params=abi.ATTENTION,
+        threads=_WGMMA_THREADS,
+        constants={
+            "Kernel::kQueries": abi.ATTENTION_QUERIES,
+            "Kernel::kKeys": abi.ATTENTION_KEYS,
+            "Kernel::kChunk": abi.ATTENTION_CHUNK,
+            "Kernel::kCluster": abi.ATTENTION_CLUSTER,
+            "Kernel::kSharedBytes": abi.ATTENTION_SHARED_BYTES,
+        },
+    )
+
+
+def _norm_variant(name: str, header: str, kernel: str, **rest: Any) -> Variant:
+    name, header = f"halo_norm_{name}", f"norm/{header}.cuh"
+    return Variant(name, "norm", header, f"halo::{kernel}", 75, recordable=True, **rest)
+
+
+#: By Winograd's m.
+NORMS = {
+    m: _norm_variant(
+        f"f{m}",
+        "apply",
+        f"Norm<{m}>",
+        params=abi.NORM,
+        threads=256,
+        constants={
+            "Kernel::kItems": m + 2 if m > 1 else abi.NORM_PIXELS_PER_THREAD,
+            **_enumerators(abi.NORM_KINDS),
+            **_enumerators(abi.BORDERS),
+        },
+    )
+    for m in (1, 2, 4)
+}
+MODULATE = _norm_variant(
+    "modulate",
+    "modulate",
+    "Modulate",
+    params=abi.MODULATE,
+    threads=256,
+    constants={"Kernel::kRows": abi.MODULATE_ROWS},
+)
+STATS_PARTIAL = _norm_variant(
+    "stats_partial", "stats", "StatsPartial", params=abi.STATS_PARTIAL, threads=256
+)
+STATS_FINISH = _norm_variant(
+    "stats_finish", "stats", "StatsFinish", params=abi.STATS_FINISH, threads=1024
+)
+
+
+def _frame_io_variant(name: str, **rest: Any) -> Variant:
+    header, kernel = f"frame_io/{name}.cuh", f"halo::{name.title()}"
+    return Variant(f"halo_frame_io_{name}", "frame_io", header, kernel, 75, threads=256, **rest)
+
+
+INGEST = _frame_io_variant(
+    "ingest", params=abi.INGEST, constants={"Kernel::kRows": abi.INGEST_ROWS}
+)
+COPY = _frame_io_variant(
+    "copy",
+    params=abi.COPY,
+    constants={"Kernel::kBlockBytes": abi.COPY_BLOCK_BYTES},
+    recordable=True,
+)
+EMIT = _frame_io_variant("emit", params=abi.EMIT)
+
+
+@dataclass(frozen=True)
+class LinearTile:
+    """The work of one thread block of a quantized product, and its ring of stages."""
+
+    backend: str
+    is_fp8: bool
+    columns: int
+    depth: int
+    stages: int
+
+    @cached_property
+    def name(self) -> str:
+        return f"halo_linear_{self.backend}_{'fp8' if self.is_fp8 else 'int8'}"
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        extra = abi.LINEAR_WGMMA_EXTRA_BYTES if self.backend == "wgmma" else 0
+        return extra + self.stages * self.depth * (LINEAR_TILE_ROWS + self.columns)
+
+
+LINEAR_TILES = (
+    LinearTile("wgmma", False, 256, 128, 4),
+    LinearTile("wgmma", True, 192, 128, 5),
+    LinearTile("mma", False, 256, 128, 2),
+    LinearTile("mma", True, 128, 64, 4),
+)
+
+
+def _linear_variant(tile: LinearTile) -> Variant:
+    shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
+    constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
+    make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants)
+    if tile.backend == "wgmma":
+        header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
+        return make("linear_wgmma", header, kernel, 90, True, threads=_WGMMA_THREADS)
+    family, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
+    return make(family, "linear/sm80_mma.cuh", f"halo::LinearMma<{shape}>", capability, threads=256)
+
+
+#: By whether the codes are fp8, and whether the rows are 16-bit and aligned.
+QUANTIZE_KERNELS = {
+    (False, True): "halo_linear_quantize",
+    (False, False): "halo_linear_quantize_any",
+    (True, True): "halo_linear_quantize_fp8",
+    (True, False): "halo_linear_quantize_fp8_any",
+}
+
+
+def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
+    family, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
+    return Variant(
+        QUANTIZE_KERNELS[is_fp8, vectorised],
+        family,
+        "linear/quantize.cuh",
+        f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>",
+        capability,
+        params=abi.QUANTIZE,
+        threads=512 if vectorised else 256,
+        constants={"RowPiece::kColumns": abi.PIECE_COLUMNS, **_enumerators(abi.ACTIVATIONS)},
+    )
+
+
+DEQUANTIZE = Variant(
+    "halo_linear_dequantize",
+    "linear_passes",
+    "linear/quantize.cuh",
+    "halo::LinearDequantize",
+    80,
+    params=abi.DEQUANTIZE,
+    threads=64,
+    constants={"RowPiece::kColumns": abi.PIECE_COLUMNS},
+)
+
+VARIANTS: dict[str, Variant] = {
+    variant.name: variant
+    for variant in (
+        *map(_conv_variant, CONV_TILES),
+        CONV_PACK,
+        *map(_attention_variant, ATTENTION_KERNELS),
+        *NORMS.values(),
+        MODULATE,
+        STATS_PARTIAL,
+        STATS_FINISH,
+        INGEST,
+        COPY,
+        EMIT,
+        *map(_linear_variant, LINEAR_TILES),
+        *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
+        DEQUANTIZE,
+    )
+}
+
+FAMILIES = tuple(dict.fromkeys(variant.family for variant in VARIANTS.values()))

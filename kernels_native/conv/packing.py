@@ -1,0 +1,137 @@
+"""Lays out and packs a filter for the tensor-core kernels (csrc/conv/pack.cuh)."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..catalog import CONV_CHUNK, CONV_PACK, ConvTile, abi
+from ..runtime import DTYPE_CODES, address, launch
+from ..util import ceil_div
+from . import winograd
+from .spec import FilterShape, FilterValues
+from .tiles import Pipeline, Plane, choose_tile, pipeline, planes
+
+
+class Layout(NamedTuple):
+    """Offsets in bytes. Each channel tile holds its slices, plane by plane, and then its skip."""
+
+    tile: ConvTile
+    pipeline: Pipeline
+    channel_tiles: int
+    chunks: int
+    planes: tuple[tuple[Plane, int], ...]
+    slice_pitch: int
+    skip_offset: int
+    tile_pitch: int
+    affine_offset: int
+    size: int
+
+
+@cache
+def packed_layout(shape: FilterShape) -> Layout:
+    tile = choose_tile(shape)
+    channel_tiles = ceil_div(shape.out_channels, tile.channels)
+    chunks, tap_bytes = ceil_div(shape.in_channels, CONV_CHUNK), 2 * CONV_CHUNK * tile.channels
+    placed, slice_pitch = [], 0
+    for plane in planes(shape):
+        placed.append((plane, slice_pitch))
+        slice_pitch += chunks * plane.rows * plane.columns * tap_bytes
+    skip_offset = shape.slices * slice_pitch
+    tile_pitch = skip_offset + ceil_div(shape.skip_channels, CONV_CHUNK) * tap_bytes
+    affine_offset = channel_tiles * tile_pitch
+    return Layout(
+        tile,
+        pipeline(shape, tile),
+        channel_tiles,
+        chunks,
+        tuple(placed),
+        slice_pitch,
+        skip_offset,
+        tile_pitch,
+        affine_offset,
+        affine_offset + 4 * abi.CONV_AFFINE_ROWS * channel_tiles * tile.channels,
+    )
+
+
+def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
+    where = packed_layout(shape)
+    bias = None if values.bias is None else values.bias.contiguous()
+    rows = winograd.transforms(shape.frames).filter if shape.frames > 1 else ()
+    params = abi.PACK.pack(
+        sources=(
+            _filter_source(shape, values.weight, where),
+            b"" if values.skip is None else _skip_source(shape, values.skip, where),
+        ),
+        packed=data.data_ptr(),
+        affine=data.data_ptr() + where.affine_offset,
+        bias=address(bias),
+        bias_rows=0 if bias is None else bias.numel() // bias.shape[-1],
+        bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
+        channels=shape.out_channels,
+        tile_channels=where.tile.channels,
+        tile_pitch=where.tile_pitch,
+        transformed=shape.frames > 1,
+        transform=[entry for row in rows for entry in row],
+    )
+    blocks = where.channel_tiles * where.tile.channels
+    launch(CONV_PACK.name, data.device, (blocks, 1, 1), params)
+
+
+@lru_cache(maxsize=1024)
+def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[bytes, ...]:
+    where = packed_layout(shape)
+    tap_bytes = 2 * CONV_CHUNK * where.tile.channels
+    taps = []
+    for plane, offset in where.planes:
+        for index in range(plane.rows * plane.columns):
+            row = plane.first_row + index % plane.rows * shape.stride[0]
+            column = plane.first_column + index // plane.rows * shape.stride[1]
+            taps.append(
+                abi.PACK_TAP.pack(
+                    offset=row * row_stride + column * column_stride,
+                    packed_offset=offset + index * tap_bytes,
+                    chunk_pitch=plane.rows * plane.columns * tap_bytes,
+                )
+            )
+    return tuple(taps)
+
+
+def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
+    out_stride, in_stride, slice_stride, row_stride, column_stride = weight.stride()
+    taps = _taps(shape, row_stride, column_stride)
+    return abi.PACK_SOURCE.pack(
+        weights=weight.data_ptr(),
+        out_stride=out_stride,
+        in_stride=in_stride,
+        slice_stride=slice_stride,
+        channels=shape.in_channels,
+        dtype=DTYPE_CODES[weight.dtype],
+        packed_dtype=DTYPE_CODES[shape.dtype],
+        taps=len(taps),
+        slices=shape.kernel[0],
+        packed_slices=shape.slices,
+        slice_pitch=where.slice_pitch,
+        tap=taps,
+    )
+
+
+def _skip_source(shape: FilterShape, skip: Tensor, where: Layout) -> bytes:
+    out_stride, in_stride = skip.stride()
+    tap_bytes = 2 * CONV_CHUNK * where.tile.channels
+    return abi.PACK_SOURCE.pack(
+        weights=skip.data_ptr(),
+        out_stride=out_stride,
+        in_stride=in_stride,
+        slice_stride=0,
+        channels=shape.skip_channels,
+        dtype=DTYPE_CODES[skip.dtype],
+        packed_dtype=DTYPE_CODES[shape.skip_dtype],
+        taps=1,
+        slices=1,
+        packed_slices=1,
+        slice_pitch=0,
+        tap=[abi.PACK_TAP.pack(offset=0, packed_offset=where.skip_offset, chunk_pitch=tap_bytes)],
+    )

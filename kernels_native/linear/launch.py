@@ -1,0 +1,203 @@
+"""Launches the quantized linear layer's kernels (csrc/linear/)."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..catalog import (
+    DEQUANTIZE,
+    LINEAR_TILE_ROWS,
+    LINEAR_TILES,
+    PIECE_COLUMNS,
+    QUANTIZE_KERNELS,
+    VARIANTS,
+    LinearTile,
+    abi,
+)
+from ..log import warn_once
+from ..runtime import DTYPE_CODES, address, card, driver, launch
+from ..util import ceil_div, round_up
+from .spec import Activation, Layer, Quantized, Residual
+
+_ACTIVATIONS = abi.codes(abi.ACTIVATIONS)
+#: Rows of the output that the tiles in flight stay within.
+_BAND_ROWS = 2048
+#: How far ahead of its own row a quantizing block has L2 fetch.
+_PREFETCH_BYTES = 2 << 20
+#: The mma kernel reaches a tile's rows by 32-bit offsets.
+_MAX_WEIGHT_STRIDE = 1 << 23
+
+_TILES = {(tile.backend, tile.is_fp8): tile for tile in LINEAR_TILES}
+
+
+def tile_for(backend: str, is_fp8: bool) -> LinearTile:
+    return _TILES[backend, is_fp8]
+
+
+def _announce_copy(what: str) -> None:
+    warn_once(f"a linear layer copies {what}")
+
+
+def _row_bytes(matrix: Tensor) -> int:
+    return matrix.stride()[0] * matrix.element_size()
+
+
+def _is_aligned(matrix: Tensor, columns: int) -> bool:
+    """Whether rows are dense, start on 16 bytes, and hold a multiple of ``columns``."""
+    row_stride, column_stride = matrix.stride()
+    return (
+        column_stride == 1
+        and matrix.shape[1] % columns == 0
+        and (matrix.data_ptr() | row_stride * matrix.element_size()) % 16 == 0
+    )
+
+
+def _padded_like(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, columns = matrix.shape
+    return matrix.new_empty((rows, round_up(columns, 16)), dtype=dtype)[:, :columns]
+
+
+def aligned(layer: Layer) -> Layer:
+    """The layer with its parameters as the kernels read them; usually the very same tensors."""
+    weight, scale, bias, group, input_scale = layer
+    rows, columns = weight.shape
+    if not (_is_aligned(weight, 16) and columns <= weight.stride()[0] < _MAX_WEIGHT_STRIDE):
+        _announce_copy("weight, whose rows are not aligned runs of 16")
+        padded = weight.new_zeros((rows, round_up(columns, 16)), dtype=torch.int8)
+        weight = padded.view(weight.dtype)[:, :columns].copy_(weight)
+    bias = None if bias is None else bias.contiguous()
+    input_scale = None if input_scale is None else input_scale.float()
+    return Layer(weight, scale.float().contiguous(), bias, group, input_scale)
+
+
+def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:
+    rows, columns = out.codes.shape
+    if x.stride(1) != 1 and x.shape[1] > 1:
+        _announce_copy("x, whose last axis is not dense")
+        x = x.contiguous()
+    norm_weight = None if activation.weight is None else activation.weight.to(x.dtype).contiguous()
+    vectorised = (
+        x.element_size() == 2
+        and _is_aligned(x, 8 * activation.width)
+        and address(norm_weight) % 16 == 0
+    )
+    params = abi.QUANTIZE.pack(
+        x=x.data_ptr(),
+        norm_weight=address(norm_weight),
+        out=out.codes.data_ptr(),
+        x_stride=_row_bytes(x),
+        out_stride=out.codes.stride(0),
+        scales=out.scales.data_ptr(),
+        fp8_scale=address(layer.input_scale),
+        rows=rows,
+        columns=columns,
+        dtype=DTYPE_CODES[x.dtype],
+        activation=_ACTIVATIONS[activation.name],
+        group=layer.group,
+        rows_ahead=_PREFETCH_BYTES // (2 * x.shape[1]),
+        eps=activation.eps,
+    )
+    variant = VARIANTS[QUANTIZE_KERNELS[layer.is_fp8, vectorised]]
+    threads = min(round_up(ceil_div(columns, PIECE_COLUMNS), 32), variant.threads)
+    launch(variant.name, x.device, (rows, 1, 1), params, threads=threads)
+
+
+@lru_cache(maxsize=4096)
+def _matrix_map(start: int, rows: int, depth: int, stride: int, box_rows: int) -> bytes:
+    return driver.tensor_map(start, (depth, rows), (stride,), (128, box_rows), (1, 1), 1, 128)
+
+
+def multiply(
+    backend: str, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor
+) -> None:
+    """``layer`` is one that ``aligned`` returned."""
+    added, gate = residual or (None, None)
+    target = out
+    if added is not None and (added.dtype != out.dtype or not _is_aligned(added, 8)):
+        _announce_copy("residual, which is not aligned runs of 8 in out's dtype")
+        dtype = out.dtype if added.dtype == out.dtype else torch.float32
+        target = added = _padded_like(out, dtype).copy_(added)
+    elif not _is_aligned(out, 8):
+        _announce_copy("out, whose rows are not aligned runs of 8")
+        target = _padded_like(out, out.dtype)
+    gate = None if gate is None else gate.contiguous()
+    _launch_product(tile_for(backend, layer.is_fp8), x, layer, added, gate, target)
+    if target is not out:
+        out.copy_(target)
+
+
+def _launch_product(
+    tile: LinearTile,
+    x: Quantized,
+    layer: Layer,
+    added: Tensor | None,
+    gate: Tensor | None,
+    out: Tensor,
+) -> None:
+    codes, weight, device = x.codes, layer.weight, out.device
+    rows, columns = out.shape
+    depth = round_up(weight.shape[1], 16)
+    is_wgmma = tile.backend == "wgmma"
+    cluster = 2 if is_wgmma and rows > LINEAR_TILE_ROWS else 1
+    row_tiles = ceil_div(rows, cluster * LINEAR_TILE_ROWS)
+    column_tiles = ceil_div(columns, tile.columns)
+    blocks = cluster * row_tiles * column_tiles
+    maps = b"", b""
+    if is_wgmma:
+        maps = (
+            _matrix_map(codes.data_ptr(), rows, depth, codes.stride(0), LINEAR_TILE_ROWS),
+            _matrix_map(weight.data_ptr(), columns, depth, weight.stride(0), tile.columns // 2),
+        )
+        blocks = min(blocks, card(device.index).multiprocessors // cluster * cluster)
+    params = abi.LINEAR.pack(
+        input_map=maps[0],
+        weight_map=maps[1],
+        input=codes.data_ptr(),
+        weight=weight.data_ptr(),
+        out=out.data_ptr(),
+        residual=address(added),
+        input_stride=codes.stride(0),
+        weight_stride=weight.stride(0),
+        out_stride=_row_bytes(out),
+        residual_stride=0 if added is None else _row_bytes(added),
+        row_scales=x.scales.data_ptr(),
+        weight_scales=layer.scale.data_ptr(),
+        bias=address(layer.bias),
+        gate=address(gate),
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        weight_scale_step=layer.scale.numel() > 1,
+        out_dtype=DTYPE_CODES[out.dtype],
+        bias_dtype=0 if layer.bias is None else DTYPE_CODES[layer.bias.dtype],
+        gate_dtype=0 if gate is None else DTYPE_CODES[gate.dtype],
+        row_tiles=row_tiles,
+        column_tiles=column_tiles,
+        band=_BAND_ROWS // (cluster * LINEAR_TILE_ROWS),
+        cluster=cluster,
+    )
+    grid = (blocks, 1, 1)
+    launch(tile.name, device, grid, params, shared_bytes=tile.shared_bytes, cluster=cluster)
+
+
+def dequantize(layer: Layer, out: Tensor) -> None:
+    rows, columns = out.shape
+    target = out if _is_aligned(out, 8) else _padded_like(out, out.dtype)
+    params = abi.DEQUANTIZE.pack(
+        weight=layer.weight.data_ptr(),
+        out=target.data_ptr(),
+        weight_stride=layer.weight.stride(0),
+        out_stride=_row_bytes(target),
+        scales=layer.scale.data_ptr(),
+        columns=columns,
+        scale_step=layer.scale.numel() > 1,
+        dtype=DTYPE_CODES[out.dtype],
+        group=layer.group,
+    )
+    grid = (rows, ceil_div(columns, PIECE_COLUMNS * DEQUANTIZE.threads), 1)
+    launch(DEQUANTIZE.name, out.device, grid, params)
+    if target is not out:
+        out.copy_(target)

@@ -1,0 +1,150 @@
+"""The self-test's cases for the quantized linear kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..catalog import LINEAR_TILES, QUANTIZE_KERNELS, LinearTile
+from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
+from ..util import round_up
+from . import launch, reference
+from .spec import CODE_ALIGNMENT, FP8, Activation, Layer, Quantized, Residual
+
+_ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
+_GROUPS = (64, 256)
+#: More columns than a quantizing block holds in its registers.
+_LONG_ROW = 33024
+
+
+class _Product(NamedTuple):
+    label: str
+    out: torch.dtype
+    rows: int = 300
+    columns: int = 328
+    depth: int = 784
+    bias: torch.dtype | None = None
+    residual: bool = False
+    gate: torch.dtype | None = None
+    one_scale: bool = False
+
+
+_PRODUCTS = (
+    _Product("fp16 with a gated residual", FP16, bias=FP16, residual=True, gate=BF16),
+    _Product("bf16 with a gated residual", BF16, bias=BF16, residual=True, gate=FP32),
+    _Product("fp32 with a residual", FP32, rows=70, bias=FP32, residual=True),
+    _Product("fp16 with one scale", FP16, rows=1, one_scale=True),
+    _Product("bf16 in two bands of rows", BF16, rows=2200, columns=40, depth=144, bias=FP32),
+    _Product("fp32", FP32, rows=130, depth=16),
+)
+
+
+def _codes(trial: Trial, is_fp8: bool, *size: int) -> Tensor:
+    values = trial.random(*size, dtype=FP32, deviation=30).cpu().clamp(-127, 127)
+    return values.to(FP8 if is_fp8 else torch.int8).to(trial.device)
+
+
+def _scales(trial: Trial, count: int, typical: float) -> Tensor:
+    return trial.random(count, dtype=FP32, deviation=typical / 4, mean=typical)
+
+
+def _multiply(tile: LinearTile, form: _Product, trial: Trial) -> None:
+    rows, columns, depth = form.rows, form.columns, form.depth
+
+    def vector(dtype: torch.dtype | None) -> Tensor | None:
+        return trial.random(columns, dtype=dtype) if dtype else None
+
+    x = Quantized(_codes(trial, tile.is_fp8, rows, depth), _scales(trial, rows, 1 / 30))
+    scale = _scales(trial, 1 if form.one_scale else columns, depth**-0.5 / 30)
+    layer = Layer(_codes(trial, tile.is_fp8, columns, depth), scale, vector(form.bias))
+    residual = None
+    if form.residual:
+        residual = Residual(trial.random(rows, columns, dtype=form.out), vector(form.gate))
+    out = trial.output(rows, columns, dtype=form.out)
+    if trial.native:
+        launch.multiply(tile.backend, x, layer, residual, out)
+    else:
+        reference.multiply(x, layer, residual, out)
+
+
+class _Rows(NamedTuple):
+    """The input of a quantizing kernel."""
+
+    activation: str
+    group: int
+    dtype: torch.dtype
+    rows: int
+    columns: int
+
+
+def _quantize(is_fp8: bool, aligned: bool, form: _Rows, trial: Trial) -> None:
+    name, group, dtype, rows, columns = form
+    weight = trial.random(columns, dtype=dtype) if name == "rms_norm" else None
+    activation = Activation(name, weight, eps=0.5)
+    x = trial.random(rows, activation.width * columns + (not aligned), dtype=dtype, deviation=2)
+    # Small enough that the largest values saturate fp8.
+    input_scale = _scales(trial, 1, 0.013) if is_fp8 and group else None
+    layer = Layer(_codes(trial, is_fp8, 1, columns), _scales(trial, 1, 1), None, group, input_scale)
+    # No kernel makes -128 in int8, or NaN in fp8.
+    size, unwritten = (rows + 1, round_up(columns, CODE_ALIGNMENT)), -1 if is_fp8 else -128
+    codes = x.new_full(size, unwritten, dtype=torch.int8)[:, :columns]
+    out = Quantized(codes.view(layer.weight.dtype)[:rows], trial.output(rows, dtype=FP32))
+    kernels = launch if trial.native else reference
+    kernels.quantize(x if aligned else x[:, 1:], activation, layer, out)
+    # An fp8 code is a sign and a magnitude.
+    codes = codes.cpu()
+    trial.outputs.append(torch.where(codes < 0, -(codes & 127), codes) if is_fp8 else codes)
+
+
+def _quantize_cases(is_fp8: bool, aligned: bool) -> Iterator[Case]:
+    # Both cycles' lengths are coprime to the three groups, so every group meets every dtype.
+    dtypes = itertools.cycle((FP16, BF16) if aligned else (FP32, FP16, FP32, BF16))
+    ragged = 2312 if aligned else 2301
+    forms = [
+        _Rows(name, group, next(dtypes), 3, 2304 if group else ragged)
+        for name in _ACTIVATIONS
+        for group in (0, *_GROUPS)
+    ]
+    # With enough rows that a block prefetches a later one.
+    forms.append(_Rows("swiglu", 256, BF16, 17 if aligned else 2, _LONG_ROW))
+    forms.append(_Rows("rms_norm", 0, FP16, 2, _LONG_ROW))
+    for form in forms:
+        label = f"{form.columns} {dtype_name(form.dtype)} columns, activation {form.activation}"
+        yield Case(
+            (QUANTIZE_KERNELS[is_fp8, aligned],),
+            f"{label}, ConvRot {form.group or 'off'}",
+            partial(_quantize, is_fp8, aligned, form),
+            tolerance=1e-3,
+        )
+
+
+def _dequantize(group: int, dtype: torch.dtype, trial: Trial) -> None:
+    rows, columns = 3, 4096 + group
+    scale = _scales(trial, 1 if dtype == BF16 else rows, 1 / 30)
+    layer = Layer(_codes(trial, False, rows, columns), scale, group=group)
+    out = trial.output(rows, columns, dtype=dtype)
+    (launch if trial.native else reference).dequantize(layer, out)
+
+
+CASES = [
+    *(
+        Case((tile.name,), form.label, partial(_multiply, tile, form))
+        for tile in LINEAR_TILES
+        for form in _PRODUCTS
+    ),
+    *(case for kind in QUANTIZE_KERNELS for case in _quantize_cases(*kind)),
+    *(
+        Case(
+            ("halo_linear_dequantize",),
+            f"ConvRot {group} to {dtype_name(dtype)}",
+            partial(_dequantize, group, dtype),
+        )
+        for group in _GROUPS
+        for dtype in (FP16, BF16, FP32)
+    ),
+]

@@ -1,0 +1,27 @@
+"""Compiles, loads and launches kernels. It knows no op."""
+
+from . import disk_cache, driver, loader
+from .copy_stream import Copies, DriverCopyStream
+from .driver import DriverError
+from .launch_log import Tape, tensor_map
+from .launcher import DTYPE_CODES, address, addresses, card, launch, layout
+from .loader import index_of, usable_card
+
+__all__ = [
+    "DTYPE_CODES",
+    "Copies",
+    "DriverCopyStream",
+    "DriverError",
+    "Tape",
+    "address",
+    "addresses",
+    "card",
+    "disk_cache",
+    "driver",
+    "index_of",
+    "launch",
+    "layout",
+    "loader",
+    "tensor_map",
+    "usable_card",
+]

@@ -1,0 +1,104 @@
+"""Compiled kernels and small findings, kept between runs outside the pack's folder.
+
+The cache only ever saves time. An entry is renamed into place whole and starts with a checksum,
+so servers can share the folder, a damaged entry is a miss, and a failed write is a warning.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import threading
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ..log import log, warn_once
+from ..settings import kernel_cache as directory
+
+_PACKAGE = "kernels_native"
+_SOURCE_SUFFIXES = (".py", ".cuh")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+#: Findings that could not be written, so that they last at least as long as the process.
+_unsaved: dict[tuple[Path, str], bytes] = {}
+_locks: dict[str, threading.Lock] = {}
+
+
+def lock(key: str) -> threading.Lock:
+    """Held while an entry is looked up and made, so that a second thread waits and finds it."""
+    return _locks.setdefault(key, threading.Lock())
+
+
+def _path(key: str) -> Path:
+    return directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.bin"
+
+
+def read(key: str) -> bytes | None:
+    """The bytes written under ``key``, or None if they are missing or damaged."""
+    path = _path(key)
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    payload = entry[_CHECKSUM_BYTES:]
+    if entry[:_CHECKSUM_BYTES] != hashlib.sha256(payload).digest():
+        log.warning("Halo: the cache entry %s is damaged and will be made again.", path)
+        return None
+    return payload
+
+
+def write(key: str, payload: bytes) -> bool:
+    """Stores ``payload`` under ``key``, and says whether that worked."""
+    path = _path(key)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        # Windows will not replace an entry that another server is reading.
+        if read(key) == payload:
+            return True
+        warn_once(
+            f"cannot write to the cache in {path.parent} ({error.strerror}), so kernels will be "
+            "compiled again after a restart. Set HALO_KERNEL_CACHE to a writable folder"
+        )
+        return False
+    return True
+
+
+def _package_digest(member: Path) -> str:
+    """Of all the Python and device source in the package, however deep in it ``member`` lies."""
+    root = next(folder for folder in member.parents if folder.name == _PACKAGE)
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("[!.]*")):
+        if path.suffix in _SOURCE_SUFFIXES:
+            digest.update(path.relative_to(root).as_posix().encode(errors="replace"))
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+# Taken on import: the pack may be updated under a running server, which keeps the old code.
+_SOURCE_DIGEST = _package_digest(Path(__file__))
+
+
+def _finding_key(key: str) -> str:
+    return f"finding {_SOURCE_DIGEST} {key}"
+
+
+def remember(key: str, value: Any) -> None:
+    """Keeps a JSON value until the package's source changes. ``key`` has all else it depends on."""
+    payload = json.dumps(value).encode()
+    if write(_finding_key(key), payload):
+        _unsaved.pop((directory(), key), None)
+    else:
+        _unsaved[directory(), key] = payload
+
+
+def recall(key: str) -> Any:
+    """The value remembered under ``key``, or None."""
+    payload = _unsaved.get((directory(), key)) or read(_finding_key(key))
+    return None if payload is None else json.loads(payload)

@@ -1,0 +1,192 @@
+"""Decode one slice of a latent with stock ComfyUI and with Halo, and measure both."""
+
+import contextlib
+import copy
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import torch
+
+from .. import records
+from ..vae import PRECISIONS, patch_vae, unpatched
+from .report import Comparison, Row, frame_errors, worst_frame_picture
+
+
+def compare(
+    vae: Any,
+    latent: torch.Tensor,
+    *,
+    max_frames: int,
+    max_size: int,
+    every_precision: bool = False,
+    against_fp32: bool = False,
+) -> tuple[Comparison, torch.Tensor]:
+    """The figures, and an IMAGE of the frame on which Halo and stock differ most."""
+    if not hasattr(vae, "halo"):
+        vae = patch_vae(vae)
+    halo, stock_vae = vae.halo, unpatched(vae)
+    if not halo.active:
+        raise ValueError(f"There is nothing to compare, as this VAE is not patched. {halo.summary}")
+    latent = _slice(stock_vae, latent, max_frames, max_size)
+
+    rows = []
+    stock_row, stock = _measure("stock", _never_tiled(stock_vae), latent)
+    rows.append(stock_row)
+    reference, reference_name = stock, "stock"
+    if against_fp32:
+        with _without_tf32():
+            row, exact = _measure("stock fp32", _never_tiled(_in_fp32(stock_vae)), latent, runs=1)
+        rows.append(row)
+        if exact is not None:
+            reference, reference_name = exact, row.name
+            stock_row.score(stock, reference)
+
+    chosen = halo.options.precision
+    others = [name for name in PRECISIONS if every_precision and name != chosen]
+    shown = None
+    for precision in [chosen, *others]:
+        patched = vae
+        if precision != chosen:
+            patched = patch_vae(stock_vae, **asdict(replace(halo.options, precision=precision)))
+        row, frames = _measure(f"Halo {precision}", patched, latent)
+        row.score(frames, reference)
+        if stock_row.seconds and row.seconds:
+            row.speedup = stock_row.seconds / row.seconds
+        if frames is not None and (record := records.latest()):
+            row.ran_stock, row.fallbacks = record["ran_stock"], list(record["fallbacks"])
+        rows.append(row)
+        if precision == chosen:
+            shown = frames
+
+    worst = None
+    if stock is not None and shown is not None:
+        worst = int(frame_errors(shown, stock).argmax())
+    picture, gain = worst_frame_picture(stock, shown, worst or 0)
+    scale = stock_vae.spacial_compression_decode()
+    comparison = Comparison(
+        device=torch.cuda.get_device_name(vae.device) if vae.device.type == "cuda" else "CPU",
+        frames=stock_vae.upscale_ratio[0](latent.shape[2]) if latent.ndim == 5 else 1,
+        width=latent.shape[-1] * scale,
+        height=latent.shape[-2] * scale,
+        reference=None if reference is None else reference_name,
+        worst_frame=worst,
+        difference_gain=gain,
+        rows=rows,
+    )
+    return comparison, picture
+
+
+def _slice(vae: Any, latent: torch.Tensor, max_frames: int, max_size: int) -> torch.Tensor:
+    """The start of the first clip, cropped about its centre."""
+    channels = vae.latent_channels
+    if vae.latent_dim == 2:
+        latent = latent[:, :, 0] if latent.ndim == 5 else latent
+    elif latent.ndim == 4 and latent.shape[1] % channels == 0:  # frames in the channels
+        latent = latent.unflatten(1, (channels, -1))
+    if latent.shape[1] != channels:
+        raise ValueError(
+            f"samples has {latent.shape[1]} channels and this VAE takes {channels}: "
+            "the latent belongs to another model"
+        )
+    latent = latent[:1]
+    if max_frames and latent.ndim == 5:
+        latent = latent[:, :, : max(1, vae.downscale_ratio[0](max_frames))]
+    if max_size:
+        side = max(1, max_size // vae.spacial_compression_decode())
+        for dim in (-2, -1):
+            if latent.shape[dim] > side:
+                latent = latent.narrow(dim, (latent.shape[dim] - side) // 2, side)
+    return latent.contiguous()
+
+
+def _measure(
+    name: str, vae: Any, latent: torch.Tensor, runs: int = 2
+) -> tuple[Row, torch.Tensor | None]:
+    """Time the last of `runs` decodes: the first also loads weights and compiles kernels."""
+    on_gpu = vae.device.type == "cuda"
+    seconds = []
+    try:
+        for _ in range(runs):
+            frames = None
+            if on_gpu:
+                torch.cuda.synchronize(vae.device)
+                torch.cuda.reset_peak_memory_stats(vae.device)
+                before = torch.cuda.memory_allocated(vae.device)
+            start = time.perf_counter()
+            with _same_noise(vae.device):
+                frames = vae.decode(latent)
+            if on_gpu:
+                torch.cuda.synchronize(vae.device)
+            seconds.append(time.perf_counter() - start)
+    except (_OutOfMemoryError, torch.OutOfMemoryError):
+        pass  # leaving this block drops the traceback, and with it the failed call's tensors
+    if frames is None:
+        comfy.model_management.soft_empty_cache()
+        return Row(name, out_of_memory=True), None
+    peak = torch.cuda.max_memory_allocated(vae.device) - before if on_gpu else None
+    row = Row(name, seconds=seconds[-1], first_call_seconds=seconds[0], peak_bytes=peak)
+    return row, frames.flatten(0, -4).cpu()
+
+
+class _OutOfMemoryError(Exception):
+    """Not one of torch's errors, so ComfyUI lets it through and does not retry in tiles."""
+
+
+class _NeverTiled:
+    """Stands in for a stock model: blended tiles would be timed and scored as if they were it."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._model.decode(*args, **kwargs)
+        except Exception as error:
+            comfy.model_management.raise_non_oom(error)
+        raise _OutOfMemoryError
+
+
+def _never_tiled(stock: Any) -> Any:
+    vae = copy.copy(stock)
+    vae.first_stage_model = _NeverTiled(stock.first_stage_model)
+    return vae
+
+
+def _in_fp32(stock: Any) -> Any:
+    """A second VAE with the same weights: the first one's are shared with the rest of the graph."""
+    state = {
+        key: value.to("cpu", torch.float32, copy=True) for key, value in stock.get_sd().items()
+    }
+    # Some architectures come from the file's metadata, which the model keeps as its config.
+    config = getattr(stock.first_stage_model, "config", None)
+    metadata = {"config": json.dumps({"vae": config})} if isinstance(config, dict) else None
+    return comfy.sd.VAE(sd=state, device=stock.device, dtype=torch.float32, metadata=metadata)
+
+
+@contextlib.contextmanager
+def _same_noise(device: torch.device) -> Iterator[None]:
+    """Some decoders draw noise. The generators are put back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN's default rounds fp32 operands to the ten bits of fp16."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed

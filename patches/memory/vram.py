@@ -1,0 +1,115 @@
+"""Settles a call's VRAM with ComfyUI, whose reserve always stays free."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import comfy.model_management as management
+import torch
+
+from ...engine.plan import BudgetTooSmall, Plan, Problem, cost, fit
+from ...kernels_native.util import GIB
+from . import ram
+
+# What a plan may cost in time, for the sake of leaving other models loaded.
+_TOLERATED_SLOWDOWN = 1.15
+# Free memory drifts between calls; rounding it down lets them share a plan.
+_GRAIN = GIB // 8
+# ComfyUI makes this much room whatever it is told.
+_ALWAYS_FREED = 0.8 * GIB
+
+
+class Grant(NamedTuple):
+    #: An exact plan that fits the VRAM, if one was found on the way.
+    plan: Plan | None
+    #: The budget, or else what was free. Asking the driver again can take milliseconds.
+    limit: int
+
+
+class Room(NamedTuple):
+    """The VRAM that a call may take."""
+
+    bytes: int
+    #: What sets it, for messages.
+    source: str
+    #: Whether it is the system's RAM, so that moving a buffer there frees nothing.
+    is_ram: bool = False
+
+
+def declared(problem: Problem, vae: Any, budget: int) -> tuple[Plan | None, int]:
+    """The exact plan, if any, when ComfyUI makes all the room that it can; and what to ask for."""
+    most = _usable(_total_bytes(vae.device) - vae.model_size())
+    most = min(budget, most) if budget else most
+    plan = _fit(problem, most)
+    return plan, plan.bytes if plan else most
+
+
+def load_and_plan(problem: Problem, vae: Any, budget: int) -> Grant:
+    """Loads the VAE, evicting other models only where that buys real speed."""
+    plan, wanted = declared(problem, vae, budget)
+    if plan and not budget and wanted > _ALWAYS_FREED:
+        to_load = vae.model_size() - vae.patcher.loaded_size()
+        beside_others = _usable(free_bytes(vae) - 1.1 * to_load)
+        # Ranking a plan takes a moment, so hopeless ones are not made.
+        lean = _fit(problem, beside_others) if wanted / 8 < beside_others < wanted else None
+        if (
+            lean
+            and cost(lean) <= _TOLERATED_SLOWDOWN * cost(plan)
+            # RAM that is short would send it on to tiles, which unloading avoids.
+            and lean.ram_bytes + GIB <= ram.measure().available
+        ):
+            plan, wanted = lean, lean.bytes
+    load(vae, wanted)
+    # Windows pages to RAM instead of failing, so a plan must never count on an error.
+    free = free_bytes(vae)
+    if plan and plan.bytes > free - management.extra_reserved_memory():
+        plan = _fit(problem, _usable(free))
+    return Grant(plan, budget or free)
+
+
+def load(vae: Any, memory_required: int) -> None:
+    management.load_models_gpu(
+        [vae.patcher], memory_required=memory_required, force_full_load=vae.disable_offload
+    )
+
+
+def room(free: int, device: torch.device, budget: int) -> Room:
+    is_ram = shares_ram(device)
+    if is_ram:
+        # The driver leaves out the file cache, which the system gives up on demand.
+        free = ram.measure().available
+    if 0 < budget <= free - management.extra_reserved_memory():
+        return Room(budget, "vram_budget_gb", is_ram)
+    return Room(_usable(free), "the free memory, less ComfyUI's reserve,", is_ram)
+
+
+def free_bytes(vae: Any) -> int:
+    return int(vae.patcher.get_free_memory(vae.device))
+
+
+@cache
+def shares_ram(device: torch.device) -> bool:
+    """As DGX Spark's and Jetson's GPUs do."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """ComfyUI's test also clears the error that a failed allocation leaves pending."""
+    return management.is_oom(error) or "CUDA_ERROR_OUT_OF_MEMORY" in str(error)
+
+
+@cache
+def _total_bytes(device: torch.device) -> int:
+    return int(management.get_total_memory(device))
+
+
+def _usable(free: float) -> int:
+    return max(int(free - management.extra_reserved_memory()) // _GRAIN * _GRAIN, 0)
+
+
+def _fit(problem: Problem, budget: int) -> Plan | None:
+    try:
+        return fit(problem, budget)
+    except BudgetTooSmall:
+        return None

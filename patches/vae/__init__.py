@@ -1,0 +1,12 @@
+"""A VAE whose decode and encode run on the engine."""
+
+from .options import IF_TOO_LARGE, PRECISIONS
+from .wrapper import decode_stream, patch_vae, unpatched
+
+__all__ = [
+    "IF_TOO_LARGE",
+    "PRECISIONS",
+    "decode_stream",
+    "patch_vae",
+    "unpatched",
+]

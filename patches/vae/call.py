@@ -1,0 +1,253 @@
+"""One decode or encode on the engine: checks, planning, progress, retries and the record."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ...engine.execute import group_size, run_in_groups
+from ...engine.interrupts import interruptible
+from ...engine.ir import Conv, Size, lowest_size, output_size
+from ...engine.plan import Problem
+from ...kernels_native.frame_io import ValueMap
+from ...kernels_native.runtime import loader
+from ..families import Network
+from ..memory import COMFY_PINNING, vram
+from ..records import CallRecord, publish
+from . import ladder, parity_check, targets
+from .ladder import Layout, TooLarge
+from .lent_weights import LentWeights
+from .outputs import Output
+from .patch import Declined, Final, Patch, StrangeInput
+
+_PROGRESS_STEPS = 100
+_NOT_FINITE = "NaN or infinite values, which come from the sampler or the diffusion model"
+
+
+class Work:
+    """Raises Declined, at any stage, if stock must run."""
+
+    def __init__(
+        self,
+        patch: Patch,
+        operation: str,
+        model: torch.nn.Module,
+        network: Network,
+        device: torch.device,
+        dtype: torch.dtype,
+        argument: Tensor,
+    ) -> None:
+        self._start = time.perf_counter()
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._patch, self._model, self._argument = patch, model, argument
+        self.operation, self.network, self.device = operation, network, device
+        if reason := targets.slower_than_stock(device, dtype):
+            unkept = ", so vram_budget_gb does not apply" if patch.options.budget_bytes else ""
+            raise Declined(reason + unkept)
+        if torch.is_grad_enabled() and argument.requires_grad:
+            raise Declined("gradients are wanted")
+        #: ``[N, C, T, H, W]``.
+        self._clips = self._checked(self.network.enter(argument))
+        # A timing takes VRAM, so it waits until ComfyUI has made room.
+        self._choice = self._choose(dtype, room=0)
+        size, clips = Size(*self._clips.shape[2:]), group_size(len(self._clips))
+        self.problem = Problem(self.network.program, size, clips, self._choice.target)
+        self._notes: list[str] = []
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """``[N, T, H, W, C]``."""
+        program = self.problem.program
+        return len(self._clips), *output_size(program, self.problem.size), program.output.channels
+
+    def run(self, vae: Any, output: Output, input_values: ValueMap = ValueMap()) -> None:  # noqa: B008
+        """``vae`` is the wrapper whose model is to be loaded, or None if the caller has done so."""
+        self._vae, self._output = vae, output
+        is_spoiled = self.operation == "decode" and self._latent_is_spoiled()
+        with interruptible(management.throw_exception_if_processing_interrupted):
+            layout, limit = self._settle(safest=is_spoiled)
+            self._check_reader()
+            clips = self.network.prepare(self._clips, self.device, self.problem.target.dtype)
+            layout, finite = self._run_until_done(layout, clips.movedim(1, -1), input_values)
+        if is_spoiled:
+            self._notes.append(f"the latent holds {_NOT_FINITE}; the frames they reach are lost")
+        elif not finite:
+            self._notes.append(f"the result is not finite in {self.problem.target.dtype}")
+        self._publish(layout, limit, is_warning=not finite)
+
+    def _checked(self, clips: Tensor) -> Tensor:
+        program, probe, given = self.network.program, self.network.probe, list(self._argument.shape)
+        what = "latent" if self.operation == "decode" else "clip"
+        if clips.dim() != 5 or clips.shape[1] != program.input.channels:
+            raise StrangeInput(
+                f"This {what} has shape {given}, but the {self._patch.family_name} VAE takes "
+                f"[batch, {probe[0]}, {'frames, ' * (len(probe) == 4)}height, width]."
+                + (" It was probably made for another model." if what == "latent" else "")
+            )
+        frames, *sides = lowest_size(program, Size(*clips.shape[2:]))
+        reflects = any(isinstance(s, Conv) and s.border == "reflect" for s in program.stages)
+        if not clips.numel() or frames < 1 or min(sides) < 1 + reflects:
+            raise StrangeInput(f"This {what} is too small to {self.operation}: it is {given}.")
+        return clips
+
+    def _latent_is_spoiled(self) -> bool:
+        finite = self._clips.isfinite()
+        if finite.all():
+            return False
+        if not finite.any():
+            message = f"The latent holds only {_NOT_FINITE}, so there is no picture to decode."
+            raise Final(ValueError(message))
+        return True
+
+    def _choose(self, dtype: torch.dtype, room: int) -> targets.Choice:
+        precision = self._patch.options.precision_of(self.operation)
+        return targets.choose(self.network.program, self.device, dtype, precision, room)
+
+    def _settle(self, safest: bool) -> tuple[Layout, int]:
+        """Loads the model, and finds what fits. Also returns the limit that the record names."""
+        if safest:  # Winograd mixes frames, and would carry a NaN back to earlier ones
+            self._fall_back_to_safest()
+        budget, planned_for = self._patch.options.budget_bytes, self.problem
+        if self._vae is None:
+            plan, limit = None, budget or self._room().bytes
+        else:
+            plan, limit = vram.load_and_plan(self.problem, self._vae, budget)
+        if not self._choice.is_settled and not safest:
+            self._choice = self._choose(self.problem.target.dtype, self._room().bytes)
+            self.problem = self.problem._replace(target=self._choice.target)
+        is_ram = vram.shares_ram(self.device)
+        plan = plan if self.problem == planned_for else None
+        if plan and not ladder.missing_ram(plan, self._output.ram_need, is_ram):
+            return Layout(plan), limit
+        return self._climb(self._room()), limit
+
+    def _room(self) -> vram.Room:
+        free = (management if self._vae is None else self._vae.patcher).get_free_memory(self.device)
+        return vram.room(int(free), self.device, self._patch.options.budget_bytes)
+
+    def _climb(self, room: vram.Room) -> Layout:
+        if self.problem.target.left_to_cudnn:
+            try:
+                return Layout(ladder.exact(self.problem, room, self._output.ram_need))
+            except TooLarge:  # cuDNN takes more memory, and is not worth tiles or a refusal
+                self._choice = self._choice.without_cudnn()
+                self.problem = self.problem._replace(target=self._choice.target)
+        may_blend = self._patch.options.if_too_large == "blend_tiles"
+        try:
+            return ladder.climb(self.problem, room, self._output.ram_need, may_blend)
+        except TooLarge as refusal:
+            if not may_blend:
+                raise Final(refusal.error) from None
+            self._output.require_whole()
+            raise Declined(f"neither the whole frame nor tiles fit. {refusal}") from None
+
+    def _check_reader(self) -> None:
+        model, target = self._model, self.problem.target
+        if reason := parity_check.disagreement(
+            model, self.operation, self.network, target, self.device
+        ):
+            raise Declined(reason)
+
+    def _fall_back_to_safest(self) -> None:
+        self._choice = self._choice.without_cudnn()
+        self.problem = self.problem._replace(target=targets.safest(self.problem.target))
+
+    def _run_until_done(
+        self, layout: Layout, clips: Tensor, input_values: ValueMap
+    ) -> tuple[Layout, bool]:
+        """The layout that ran to its end, and whether its result is finite."""
+        progress = _progress()
+        while True:
+            is_safest = self.problem.target == targets.safest(self.problem.target)
+            try:
+                finite = self._run_once(layout, clips, input_values, is_safest, progress)
+            except Exception as error:
+                if isinstance(error, Final) or not vram.is_out_of_memory(error):
+                    raise
+                ran_out, note = True, "memory ran out, so a smaller plan was run"
+            else:
+                if finite or is_safest:
+                    progress(1.0)
+                    return layout, finite
+                ran_out = False
+                note = "a value was not finite in fp16, so the call was redone in the VAE's dtype"
+                self._fall_back_to_safest()
+            self._notes.append(note)
+            management.soft_empty_cache()
+            room = self._room()
+            if ran_out:
+                less = ladder.after_running_out(self.problem, layout.plan, room)
+                room = min(room, less, key=lambda each: each.bytes)
+            layout = self._climb(room)
+
+    def _run_once(
+        self,
+        layout: Layout,
+        clips: Tensor,
+        input_values: ValueMap,
+        final: bool,
+        progress: Callable[[float], None],
+    ) -> bool:
+        output, grid, dtype = self._output, layout.grid, self.problem.target.dtype
+        weights = LentWeights(self._model, self.device, dtype, self.network.derived)
+        if grid is None:
+            count, parts = 1, iter([(clips, output.destination(final))])
+        else:
+            count, parts = grid.tiles, grid.blend(clips, output.whole(), output.values)
+        finite = True
+        for index, (part, destination) in enumerate(parts):
+            finite &= run_in_groups(
+                layout.plan,
+                weights,
+                self.device,
+                part,
+                destination,
+                input_values,
+                lambda share, done=index: progress((done + share) / count),  # type: ignore[misc]
+                pinning=COMFY_PINNING,
+            )
+            if not finite and not final:
+                break
+        return finite
+
+    def _publish(self, layout: Layout, limit: int, is_warning: bool) -> None:
+        plan, grid, why = layout
+        backend, notes = plan.target.backend, [*self._choice.notes, *dict.fromkeys(self._notes)]
+        if grid:
+            notes.append(f"{grid} were blended, so the result is not quite the untiled one. {why}")
+        record = CallRecord(
+            operation=self.operation,
+            family=self._patch.family_name or "VAE",
+            backend=backend.name,
+            route=loader.route(self.device.index) if backend.is_native else "",
+            precision="fp16_accumulate" if plan.target.half_accumulate else "full",
+            shape=tuple(self._argument.shape),
+            plan=f"{grid}, {plan}" if grid else str(plan),
+            seconds=time.perf_counter() - self._start,
+            peak_bytes=plan.bytes,
+            budget_bytes=max(limit, plan.bytes),
+            fallbacks=tuple(notes),
+            ran_stock=False,
+            tiles=grid.tiles if grid else 0,
+        )
+        publish(record, self._patch.owner, is_warning)
+
+
+def _progress() -> Callable[[float], None]:
+    bar, shown = comfy.utils.ProgressBar(_PROGRESS_STEPS), 0
+
+    def update(done: float) -> None:
+        nonlocal shown
+        management.throw_exception_if_processing_interrupted()
+        if int(done * _PROGRESS_STEPS) > shown:
+            shown = int(done * _PROGRESS_STEPS)
+            bar.update_absolute(shown)
+
+    return update

@@ -1,0 +1,58 @@
+"""Layers' weights as ComfyUI itself would compute with them: loaded, cast and patched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..families import Derivation, Layer
+from ..loan import Loan
+
+
+def _values(weight: Tensor) -> Tensor:
+    """A quantized weight is a tensor subclass, whose memory is not its values."""
+    return weight if type(weight) in (Tensor, torch.nn.Parameter) else weight.dequantize()
+
+
+class LentWeights:
+    """A VAE's layers by name, each borrowed for as long as the engine needs it."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        derived: Mapping[str, Derivation] | None = None,
+    ) -> None:
+        self._model, self.device, self._dtype = model, device, dtype
+        self._derivations = derived or {}
+        self._derived: dict[str, Layer] = {}
+
+    def plain(self, name: str) -> Tensor:
+        return self._model.get_parameter(name).to(self.device, torch.float32)
+
+    @contextmanager
+    def layer(self, name: str) -> Iterator[Layer]:
+        if name in self._derivations:
+            if name not in self._derived:
+                self._derived[name] = self._derivations[name](self)
+            yield self._derived[name]
+            return
+        # get_submodule takes as long as the cast, which a single image's time shows.
+        module: Any = self._model
+        for part in name.split("."):
+            module = module._modules[part]
+        if not hasattr(module, "comfy_cast_weights"):
+            weight, bias = getattr(module, "gamma", None), getattr(module, "bias", None)
+            weight = module.get_parameter("weight") if weight is None else weight
+            yield self._moved(weight), None if bias is None else self._moved(bias)
+            return
+        with Loan(module, dtype=self._dtype, device=self.device, bias_dtype=self._dtype) as loan:
+            yield loan.outlasting_the_next(_values(loan.weight), loan.bias)
+
+    def _moved(self, parameter: Tensor) -> Tensor:
+        return parameter.to(self.device, self._dtype)

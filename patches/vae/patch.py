@@ -1,0 +1,128 @@
+"""What a patched VAE knows of itself, and the rule that stock runs wherever Halo does not."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..families import Unrecognised
+from ..memory import vram
+from ..records import CallRecord, publish
+from . import reading, targets, wrapper_checks
+from .options import Options
+
+_OPERATIONS = ("decode", "encode")
+_log = logging.getLogger("halo")
+_Result = TypeVar("_Result")
+
+
+class Declined(Exception):
+    """Stock must run instead. The message says why."""
+
+
+class StrangeInput(Declined):
+    """Stock may take it. If not, this message is clearer than stock's."""
+
+
+class Final(Exception):
+    """Carries an error that stock would not mend, or that the user has asked for, to the caller."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+@dataclass
+class Patch:
+    """A patched VAE's ``halo`` attribute."""
+
+    #: The wrapper that was patched.
+    stock: Any
+    options: Options
+    #: The id of the node that made it.
+    owner: str | None = None
+
+    @property
+    def family_name(self) -> str | None:
+        return reading.family_name(self._model)
+
+    @property
+    def _model(self) -> Any:
+        """Another pack's wrapper may have none."""
+        return getattr(self.stock, "first_stage_model", None)
+
+    @property
+    def active(self) -> bool:
+        return len(self._obstacles()) < len(_OPERATIONS)
+
+    @property
+    def summary(self) -> str:
+        obstacles, name = self._obstacles(), self.family_name
+        if len(obstacles) == len(_OPERATIONS):
+            reasons = ", and ".join(dict.fromkeys(obstacles.values()))
+            return f"Not patched: {reasons}. ComfyUI's own code runs."
+        if reason := targets.slower_than_stock(self.stock.device, self.stock.vae_dtype):
+            return f"{name}: ComfyUI's own code runs, because {reason}."
+        for theirs, reason in obstacles.items():
+            (ours,) = set(_OPERATIONS) - {theirs}
+            return f"{name}: {ours} runs on Halo. ComfyUI's own {theirs} runs, because {reason}."
+        return f"{name}: decode and encode run on Halo."
+
+    def _obstacles(self) -> dict[str, str]:
+        found, model = {}, self._model
+        for operation in _OPERATIONS:
+            try:
+                wrapper_checks.check_instance(self.stock, operation)
+                wrapper_checks.check_wrapper(self.stock, type(self.stock), operation, model)
+                reading.network_of(model, operation)
+            except Unrecognised as error:
+                found[operation] = str(error)
+        return found
+
+    def attempt(
+        self, operation: str, x: Any, ours: Callable[[], _Result], stock: Callable[[], _Result]
+    ) -> _Result:
+        """``ours()``, or else ``stock()`` with a record of why. Cancel is not an Exception."""
+        final, is_strange = None, False
+        try:
+            return ours()
+        except Final as carrier:
+            final = carrier.error
+        except (Declined, Unrecognised) as declined:
+            reason, is_strange = str(declined), isinstance(declined, StrangeInput)
+        except Exception as error:
+            if vram.is_out_of_memory(error):
+                reason = "memory ran out before Halo could start"
+            else:
+                _log.exception("Halo: a %s failed. Please report this.", operation)
+                reason = f"Halo failed ({type(error).__name__}: {error})"
+        # Out here, no traceback keeps the failed attempt's tensors alive.
+        if final is not None:
+            raise final
+
+        start = time.perf_counter()
+        try:
+            result = stock()
+        except Exception as error:
+            if is_strange and not vram.is_out_of_memory(error):
+                raise ValueError(reason) from error
+            raise
+        record = CallRecord(
+            operation=operation,
+            family=self.family_name or "VAE",
+            backend="stock",
+            route="",
+            precision="",
+            shape=tuple(getattr(x, "shape", ())),
+            plan="",
+            seconds=time.perf_counter() - start,
+            peak_bytes=0,
+            budget_bytes=self.options.budget_bytes,
+            fallbacks=(reason,),
+            ran_stock=True,
+        )
+        publish(record, self.owner)
+        return result

@@ -1,0 +1,87 @@
+"""Chooses the back end and numerics for a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ...engine.ir import Conv, Program, Target
+from ...kernels_native import settings
+from ...kernels_native.dispatch import TENSOR_CORE, autotune, select
+from ..memory import is_out_of_memory
+
+
+class Choice(NamedTuple):
+    target: Target
+    #: What falls short of what was asked for, each with its reason.
+    shortcomings: tuple[str, ...]
+    #: False while a timing that bears on it has not been taken.
+    is_settled: bool
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        widths = sorted({shape.out_channels for shape in self.target.left_to_cudnn})
+        cudnn = f"cuDNN runs layers of width {', '.join(map(str, widths))}, because it timed faster"
+        return (*self.shortcomings, f"{cudnn} on this card") if widths else self.shortcomings
+
+    def without_cudnn(self) -> Choice:
+        return self._replace(target=replace(self.target, left_to_cudnn=frozenset()))
+
+
+def slower_than_stock(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why stock is the better choice, if it is.
+
+    Without kernels the engine is slower even than stock's tiles, so it runs only when
+    ``HALO_BACKEND=torch`` asks for it.
+    """
+    if device.type not in ("cuda", "cpu"):
+        return f"the kernels need an NVIDIA GPU, and the device is {device.type}"
+    backend = select(device, dtype)
+    if backend.is_native or settings.backend() == "torch":
+        return None
+    return backend.reason
+
+
+def choose(
+    program: Program, device: torch.device, dtype: torch.dtype, precision: str, room: int
+) -> Choice:
+    """Timings that are not yet known are taken if they fit in ``room`` bytes of VRAM."""
+    backend = select(device, dtype)
+    notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
+    target, is_settled = Target(backend, dtype, dtype), True
+    if backend.name in TENSOR_CORE:
+        target = replace(target, narrow=torch.float16, winograd=4)
+
+    if precision == "fp16_accumulate":
+        pays = backend.name == "mma" and _timed(autotune.half_accumulate_pays, device, room=room)
+        target, is_settled = replace(target, half_accumulate=bool(pays)), pays is not None
+        if not pays:
+            why = "is no faster here" if is_settled else "could not be timed in so little VRAM"
+            notes.append(f"full precision is used, because fp16 accumulation {why}")
+
+    if backend.name in TENSOR_CORE:
+        convs = [s for index in program.live if isinstance(s := program.stages[index], Conv)]
+        # The rest are thin or small, and not worth the seconds that timing them would take.
+        shapes = {target.filter_shape(program, c) for c in convs if c.norm and c.kernel[2] == 3}
+        verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
+        target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
+        is_settled &= None not in verdicts.values()
+    return Choice(target, tuple(notes), is_settled)
+
+
+def _timed(verdict: Callable[..., bool | None], *arguments: object, room: int) -> bool | None:
+    """None if there was no room for the timing. A later call may have more."""
+    try:
+        return verdict(*arguments, room=room)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
+
+
+def safest(target: Target) -> Target:
+    """The same back end with stock's own ranges: no narrowed operands, and no transforms."""
+    return Target(target.backend, target.dtype, target.dtype)

@@ -1,0 +1,51 @@
+"""The RAM that a call may count on."""
+
+import pytest
+
+from comfy_halo.patches.memory import ram
+
+GIB = 2**30
+V2 = {
+    "memory.max": 8 * GIB,
+    "memory.current": 7 * GIB,
+    "memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {2 * GIB}",
+    "memory.swap.max": GIB,
+    "memory.swap.current": 0,
+}
+V1 = {
+    "memory.limit_in_bytes": 8 * GIB,
+    "memory.usage_in_bytes": 7 * GIB,
+    "memory.stat": f"active_file 0\ntotal_active_file {GIB}\ntotal_inactive_file {2 * GIB}",
+    "memory.memsw.limit_in_bytes": 9 * GIB,
+    "memory.memsw.usage_in_bytes": 7 * GIB,
+}
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files", "expected"),
+    [
+        ("0::/", "", V2, (4, 1)),
+        ("0::/pods/one/worker", "pods/one", V2, (4, 1)),
+        ("5:cpu:/docker/abc\n4:memory:/docker/abc", "memory", V1, (4, 1)),
+        ("0::/", "", V2 | {"memory.max": "max"}, (64, 16)),
+        ("0::/", "", V2 | {"memory.swap.max": "max"}, (4, 16)),
+    ],
+)
+def test_a_containers_limit_counts(
+    machine, monkeypatch, tmp_path, membership, folder, files, expected
+):
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for name, value in files.items():
+        (tmp_path / folder / name).write_text(f"{value}\n")
+    (tmp_path / "self").write_text(membership)
+    monkeypatch.setattr(ram, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
+    machine.swap = 16 * GIB
+    assert ram.measure() == tuple(GIB * n for n in expected)
+
+
+def test_the_result_may_be_swapped_out_and_the_working_set_may_not(machine):
+    machine.ram, machine.swap = 4 * GIB, 8 * GIB
+    assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=9 * GIB)) == 0
+    assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=10 * GIB)) == GIB
+    assert ram.shortfall(ram.Need(resident=6 * GIB, pageable=0)) == 2 * GIB
