@@ -1,0 +1,64 @@
+"""The elementwise passes of a transformer block. Activations here are ``[tokens, channels]``."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+#: "swiglu" takes twice the channels that it gives, with the gate first.
+ActivationName = Literal["none", "gelu_tanh", "swiglu"]
+
+
+class Norm(NamedTuple):
+    """``(normalised(x) * gain + bias) * (1 + scale) + shift`` over each token's channels.
+
+    The tensors may have any float dtype. ``scale`` and ``shift`` are ``[channels]``, or
+    ``[groups, channels]``, of which token ``i`` takes row ``(first_token + i) // group_tokens``.
+    """
+
+    kind: Literal["rms", "layer"]
+    eps: float
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    group_tokens: int = 1
+    first_token: int = 0
+
+    def from_token(self, first: int) -> Norm:
+        """The same norm, for the tokens from ``first`` on."""
+        return self._replace(first_token=self.first_token + first)
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm over each head of q and k. The gains are ``[head width]``, in any float dtype."""
+
+    eps: float
+    q_gain: Tensor | None = None
+    k_gain: Tensor | None = None
+
+
+class RopeAxis(NamedTuple):
+    """The angles of some of a head's pairs. Token ``i`` takes row ``i // repeat % positions``."""
+
+    cos: Tensor  #: ``[positions, pairs]``, of any float dtype and strides
+    sin: Tensor  #: with the dtype and strides of ``cos``
+    repeat: int = 1
+
+
+class Rope(NamedTuple):
+    """Turns each pair ``(a, b)`` into ``(a cos - b sin, a sin + b cos)``.
+
+    The axes' pairs follow each other, and the values past them are not turned. Of ``n`` pairs,
+    the ``i``th is values ``i`` and ``i + n`` if "split", and ``2 i`` and ``2 i + 1`` if "adjacent".
+    A batch shares one axis with a row for each of its tokens. A ``[T, H, W]`` grid may have three
+    small ones, which repeat ``H * W``, ``W`` and 1 times.
+    """
+
+    pairing: Literal["split", "adjacent"]
+    axes: tuple[RopeAxis, ...]
+
+    @property
+    def pairs(self) -> int:
+        return sum(axis.cos.shape[1] for axis in self.axes)

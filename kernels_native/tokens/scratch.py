@@ -1,0 +1,80 @@
+"""How much scratch memory the token ops need, on any back end, and how they divide it.
+
+Scratch is a contiguous uint8 tensor that starts on 16 bytes, and overlaps no other argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..linear import CODE_ALIGNMENT, Layer, Quantized
+from ..util import ceil_div, round_up
+from .spec import LinearShape
+
+#: Every matrix starts this many bytes after the scratch does, or a multiple.
+_ALIGNMENT = 256
+#: A tile is a whole number of a GEMM's row tiles, where the scratch holds that many.
+_TOKEN_STEP = 256
+
+
+def _matrix_bytes(tokens: int, channels: int, dtype: torch.dtype) -> int:
+    return round_up(tokens * channels * dtype.itemsize, _ALIGNMENT)
+
+
+def operand_bytes(tokens: int, shape: LinearShape, dtype: torch.dtype) -> int:
+    if not shape.quantized:
+        return _matrix_bytes(tokens, shape.in_channels, dtype)
+    codes = _matrix_bytes(tokens, round_up(shape.in_channels, CODE_ALIGNMENT), torch.int8)
+    return codes + _matrix_bytes(tokens, 1, torch.float32)
+
+
+def linear_bytes(
+    tokens: int, shape: LinearShape, dtype: torch.dtype, *, norm: bool = False, add: bool = False
+) -> int:
+    """For tiles of ``tokens``. ``norm`` is whether the call has a norm or an activation."""
+    operand = operand_bytes(tokens, shape, dtype) if norm or shape.quantized else 0
+    product = _matrix_bytes(tokens, shape.out_channels, dtype) if add and not shape.quantized else 0
+    return operand + product
+
+
+def feed_forward_bytes(
+    tokens: int, up: Sequence[LinearShape], down: LinearShape, dtype: torch.dtype
+) -> int:
+    """For tiles of ``tokens``. GEMMs reach their full rate at a few thousand."""
+    hidden = _matrix_bytes(tokens, sum(shape.out_channels for shape in up), dtype)
+    first = max(operand_bytes(tokens, shape, dtype) for shape in up)
+    return hidden + max(first, linear_bytes(tokens, down, dtype, norm=True, add=True))
+
+
+def tiles(tokens: int, scratch: Tensor, needs: Callable[[int], int]) -> list[slice]:
+    """The fewest tiles of tokens whose ``needs`` the scratch holds, about equal in size."""
+    room = scratch.numel()
+    if needs(tokens) <= room:
+        return [slice(0, tokens)] if tokens else []
+    most, too_many = 0, tokens
+    while too_many - most > 1:
+        middle = (most + too_many) // 2
+        most, too_many = (middle, too_many) if needs(middle) <= room else (most, middle)
+    if not most:
+        raise ValueError(f"scratch has {room} bytes, and one token needs {needs(1)}")
+    size = min(round_up(ceil_div(tokens, ceil_div(tokens, most)), _TOKEN_STEP), most)
+    return [slice(first, min(first + size, tokens)) for first in range(0, tokens, size)]
+
+
+def take_matrix(
+    scratch: Tensor, tokens: int, channels: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A matrix at the start of the scratch, and the scratch that is left."""
+    size = tokens * channels * dtype.itemsize
+    if size > scratch.numel():
+        raise ValueError(f"scratch has {scratch.numel()} bytes left, and a matrix needs {size}")
+    return scratch[:size].view(dtype).view(tokens, channels), scratch[round_up(size, _ALIGNMENT) :]
+
+
+def take_quantized(scratch: Tensor, tokens: int, layer: Layer) -> Quantized:
+    depth = layer.weight.shape[1]
+    codes, rest = take_matrix(scratch, tokens, round_up(depth, CODE_ALIGNMENT), layer.weight.dtype)
+    return Quantized(codes[:, :depth], take_matrix(rest, tokens, 1, torch.float32)[0][:, 0])
