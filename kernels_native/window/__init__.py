@@ -1,10 +1,11 @@
 """The ops of a windowed transformer: neighbourhood attention, and a narrow feed-forward."""
 
-from . import reference
-from .ops import attend, attends, feed_forward, fuses
+from . import launch, reference, selftest
+from .ops import FAMILIES, attend, attends, feed_forward, fuses
 from .spec import HEAD_CHANNELS, FeedForwardJob, NeighbourhoodJob, reach
 
 __all__ = [
+    "FAMILIES",
     "HEAD_CHANNELS",
     "FeedForwardJob",
     "NeighbourhoodJob",
@@ -12,6 +13,8 @@ __all__ = [
     "attends",
     "feed_forward",
     "fuses",
+    "launch",
     "reach",
     "reference",
+    "selftest",
 ]

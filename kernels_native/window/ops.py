@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import torch
 
-from . import reference
+from . import launch, reference
 from .spec import FeedForwardJob, NeighbourhoodJob
+
+#: The kernel families that each back end needs, for ``dispatch.fastest``, which compiles and
+#: self-tests them.
+FAMILIES = {"wgmma": ("window",), "mma": ("window",)}
+
+
+def _is_native(backend: str, dtype: torch.dtype) -> bool:
+    return backend in FAMILIES and dtype in (torch.float16, torch.bfloat16)
 
 
 def attends(backend: str, dtype: torch.dtype, window: tuple[int, int, int]) -> bool:
     """Whether this attention is our kernel, which takes no memory, rather than torch's."""
-    return False
+    return _is_native(backend, dtype) and launch.attention_kernel(window) is not None
 
 
 def fuses(backend: str, dtype: torch.dtype, width: int, hidden: int) -> bool:
     """Whether this feed-forward is our kernel, which takes no memory, rather than torch's."""
-    return False
+    return _is_native(backend, dtype) and launch.has_feed_forward(width, hidden)
 
 
 def attend(backend: str, job: NeighbourhoodJob) -> None:
     job.check()
-    reference.attend(job)
+    (launch if attends(backend, job.queries[0].dtype, job.window) else reference).attend(job)
 
 
 def feed_forward(backend: str, job: FeedForwardJob) -> None:
-    reference.feed_forward(job)
+    job.check()
+    if len(job.x):
+        ours = fuses(backend, job.x.dtype, *job.down.shape)
+        (launch if ours else reference).feed_forward(job)

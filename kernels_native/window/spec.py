@@ -25,7 +25,8 @@ class NeighbourhoodJob(NamedTuple):
     """3-D neighbourhood attention for consecutive frames of a band of rows.
 
     Frames are ``[rows, width, heads * 64]`` of one dtype, as wide as the clip, and may be views
-    into a wider matrix. Those of one list share their shape and strides, as do keys with values.
+    into a wider matrix, aligned to 16 bytes.
+    Those of one list share their shape and strides, as do keys with values.
     Keys and values must cover the queries' ``reach``, and what lies beyond that is never read.
     """
 
@@ -52,7 +53,23 @@ class NeighbourhoodJob(NamedTuple):
         return [(range(at, at + count), length, min(w, length)) for at, count, length, w in axes]
 
     def check(self) -> None:
-        held = len(self.keys), self.keys[0].shape[0]
+        shape, key_shape = self.queries[0].shape, self.keys[0].shape
+        if shape[2] % HEAD_CHANNELS or not self.scale > 0 or min(self.window) < 1:
+            raise ValueError(
+                f"attention needs heads of {HEAD_CHANNELS}, and a positive scale and window; "
+                f"got {shape[2]} channels, {self.scale} and {self.window}"
+            )
+        if (
+            key_shape[1:] != shape[1:]
+            or (len(self.queries), len(self.keys)) != (len(self.outputs), len(self.values))
+            or any(frame.shape != shape for frame in (*self.queries, *self.outputs))
+            or any(frame.shape != key_shape for frame in (*self.keys, *self.values))
+        ):
+            raise ValueError(
+                "outputs must be shaped as the queries are, and values as the keys, "
+                f"all with {shape[1]} columns of {shape[2]} channels"
+            )
+        held = len(self.keys), key_shape[0]
         for axis, span, at, count in zip(
             ("frames", "rows"), self.spans()[:2], self.key_origin, held, strict=True
         ):
@@ -83,3 +100,11 @@ class FeedForwardJob(NamedTuple):
     eps: float = 1e-6
     scale: Tensor | None = None
     shift: Tensor | None = None
+
+    def check(self) -> None:
+        width, hidden = self.x.shape[1], len(self.gate)
+        if any(m.shape != (hidden, width) for m in (self.gate, self.up, self.down.T)):
+            raise ValueError(f"gate, up and down's transpose must all be {hidden} x {width}")
+        for vector in (self.gain, self.scale, self.shift):
+            if vector is not None and (vector.numel() != width or not vector.is_contiguous()):
+                raise ValueError(f"a gain, scale or shift must be {width} contiguous values")
