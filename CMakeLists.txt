@@ -37,17 +37,17 @@ endfunction()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 halo_generate(families families)
-set(HALO_FAMILIES "${families}" CACHE INTERNAL "Every kernel family, built or not")
+set(HALO_FAMILIES "${families}" CACHE INTERNAL "Every kernel group, built or not")
 if(DEFINED HALO_WITH_ENDS)  # another name for this option
   set(HALO_WITH_FRAME_IO "${HALO_WITH_ENDS}" CACHE BOOL "Build the frame_io kernels" FORCE)
   unset(HALO_WITH_ENDS CACHE)
 endif()
-set(wanted_families "")
-foreach(family IN LISTS HALO_FAMILIES)
-  string(TOUPPER "HALO_WITH_${family}" family_option)
-  option(${family_option} "Build the ${family} kernels" ON)
-  if(${family_option})
-    list(APPEND wanted_families ${family})
+set(wanted_groups "")
+foreach(group IN LISTS HALO_FAMILIES)
+  string(TOUPPER "HALO_WITH_${group}" group_option)
+  option(${group_option} "Build the ${group} kernels" ON)
+  if(${group_option})
+    list(APPEND wanted_groups ${group})
   endif()
 endforeach()
 
@@ -59,7 +59,7 @@ endif()
 
 string(REPLACE ";" "," caps "${HALO_COMPUTE_CAPS}")
 halo_generate(unused units --nvcc "${CMAKE_CUDA_COMPILER}" --out "${HALO_GENERATED}"
-              "--caps=${caps}" --families ${wanted_families})
+              "--caps=${caps}" --families ${wanted_groups})
 include("${HALO_GENERATED}/plan.cmake")
 list(JOIN HALO_ARCHITECTURES "," architectures)
 message(STATUS "Halo: ${CMAKE_CUDA_COMPILER} builds for ${architectures} "
@@ -77,7 +77,7 @@ halo_use_ccache()
 
 add_subdirectory(cmake/kernels kernels)
 if(NOT HALO_KERNEL_LIBRARIES)
-  halo_skip_module("no family that is switched on runs on ${architectures}")
+  halo_skip_module("no group that is switched on runs on ${architectures}")
 endif()
 
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})

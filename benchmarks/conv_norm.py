@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from comfy_halo.kernels_native.conv.spec import ConvJob, Filter, FilterShape, FilterValues
-from comfy_halo.kernels_native.dispatch import backend as backend_module
-from comfy_halo.kernels_native.norm.spec import NormJob, NormShape
+from comfy_halo.kernels_native.dispatch import Backend
+from comfy_halo.kernels_native.norm import NORM, NormJob, NormShape
 
 SHAPES = (
     (96, 720, 1280),
@@ -22,10 +22,10 @@ SHAPES = (
     (512, 180, 320),
 )
 FRAMES = 4
-NATIVE = backend_module.Backend("mma")
+NATIVE = NORM.native[0]
 
 
-class Layer:
+class NormAndConv:
     """Four new frames, and the two before them. Widths that Wan uses get its norm."""
 
     def __init__(self, channels: int, height: int, width: int) -> None:
@@ -40,19 +40,18 @@ class Layer:
         NATIVE.measure(self.group_norm, self.x.unbind(), self.stats.unbind())
         self.norm = self.group_norm if channels % 96 else NormShape("rms", True, eps=1e-6)
 
-    def ours(self, backend: str, half_accumulate: bool = False) -> Callable[[], None]:
+    def ours(self, backend: str, fp16_accumulate: bool = False) -> Callable[[], None]:
         """With GroupNorm, the time includes making the statistics that the next layer needs."""
         size = (self.channels, self.channels, (3, 3, 3), torch.float16)
-        shape = FilterShape(backend, *size, frames=FRAMES, half_accumulate=half_accumulate)
-        packed = Filter(
-            shape, self.x.new_empty(backend_module.packed_bytes(shape), dtype=torch.uint8)
-        )
-        backend_module.pack(shape, FilterValues(self.weight, self.bias), packed.data)
+        shape = FilterShape(*size, winograd_m=FRAMES, fp16_accumulate=fp16_accumulate)
+        config = Backend(backend).convolution(shape)
+        packed = Filter(config, self.x.new_empty(config.packed_bytes, dtype=torch.uint8))
+        config.pack(FilterValues(self.weight, self.bias), packed.data)
         frames, scratch, stats = self.x.unbind(), self.scratch.unbind(), self.stats.unbind()
         norm = NormJob(self.norm, frames, scratch, self.gain.float(), None, stats, FRAMES)
         job = ConvJob(packed, scratch, self.out.unbind(), (1, 1), frames[2:])
         if self.norm.kind == "group":
-            slots = backend_module.stats_slots(shape, *self.x.shape[1:3])
+            slots = config.stats_slots(*self.x.shape[1:3])
             job = job._replace(
                 partials=self.stats.new_empty(FRAMES, self.channels // 4, slots, 2).unbind()
             )
@@ -60,7 +59,7 @@ class Layer:
 
         def step() -> None:
             NATIVE.normalise(norm)
-            backend_module.convolve([job])
+            config.convolve([job])
             if job.partials:
                 NATIVE.finish(self.norm, job.partials, next_stats, frames[0].numel())  # type: ignore[arg-type]
 
@@ -103,10 +102,10 @@ def _kitchen() -> Any:
     return comfy_kitchen if hasattr(comfy_kitchen, "fp16_conv3d") else None
 
 
-def _row(layer: Layer, kitchen: Any) -> dict[str, Any]:
+def _row(layer: NormAndConv, kitchen: Any) -> dict[str, Any]:
     backends = ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma"]
     seconds = {name: timing.kernel_seconds(layer.ours(name)) for name in backends}
-    seconds["mma, fp16 sums"] = timing.kernel_seconds(layer.ours("mma", half_accumulate=True))
+    seconds["mma, fp16 sums"] = timing.kernel_seconds(layer.ours("mma", fp16_accumulate=True))
     if kitchen:
         with timing.backend("cudnn"):
             for name in ("cudnn", "kitchen"):
@@ -132,7 +131,7 @@ def run() -> dict[str, Any]:
     kitchen = _kitchen()
     if kitchen is None:
         print("This comfy-kitchen has no fp16_conv3d, so the peers are left out.")
-    rows = [_row(Layer(*shape), kitchen) for shape in SHAPES]
+    rows = [_row(NormAndConv(*shape), kitchen) for shape in SHAPES]
     means = {
         key: round(statistics.geometric_mean(row[key] for row in rows), 2)
         for key in ("best_over_cudnn", "mma_over_kitchen")

@@ -46,7 +46,7 @@ def _unit(name: str, source: str) -> str:
     )
 
 
-def _generate(out: Path, capabilities: list[int], origin: str, families: list[str]) -> None:
+def _generate(out: Path, capabilities: list[int], origin: str, groups: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     plan = [
         f"set(HALO_ARCHITECTURES {' '.join(map(str, capabilities))})",
@@ -58,12 +58,12 @@ def _generate(out: Path, capabilities: list[int], origin: str, families: list[st
         images = _architectures.images(
             capabilities, variant.min_capability, variant.architecture_specific
         )
-        if images and variant.family in families:
+        if images and variant.group in groups:
             _write(out / f"{name}.cu", _unit(name, variant.source()))
-            plan.append(f"list(APPEND HALO_VARIANTS_{variant.family} {name})")
+            plan.append(f"list(APPEND HALO_VARIANTS_{variant.group} {name})")
             plan.append(f"set(HALO_GENCODE_{name} {' '.join(map(_architectures.gencode, images))})")
             quoted = ", ".join(f'"{image}"' for image in images)
-            table.append(f'HALO_VARIANT({name}, "{variant.family}", {quoted})')
+            table.append(f'HALO_VARIANT({name}, "{variant.group}", {quoted})')
     _write(out / "plan.cmake", "\n".join(plan) + "\n")
     _write(out / "variants.inc", "\n".join(table) + "\n")
 
@@ -71,16 +71,16 @@ def _generate(out: Path, capabilities: list[int], origin: str, families: list[st
 def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("families", help="print the families as a CMake list")
+    commands.add_parser("families", help="print the kernel groups as a CMake list")
     units = commands.add_parser("units", help="write the units and the plan")
     units.add_argument("--nvcc", required=True)
     units.add_argument("--out", required=True, type=Path)
     units.add_argument("--caps", default="")
-    units.add_argument("--families", nargs="*", default=_variants.FAMILIES)
+    units.add_argument("--families", nargs="*", default=_variants.KERNEL_GROUPS)
     arguments = parser.parse_args()
 
     if arguments.command == "families":
-        print(";".join(_variants.FAMILIES), end="")
+        print(";".join(_variants.KERNEL_GROUPS), end="")
         return
     listing = subprocess.check_output([arguments.nvcc, "--list-gpu-code"], text=True)
     try:

@@ -57,30 +57,30 @@ class Case(NamedTuple):
 
     def difference(self, ours: list[Tensor], reference: list[Tensor]) -> str | None:
         """What is wrong with ``ours``, if anything. Integer outputs are 8-bit codes, in order."""
-        for got, wanted in zip(ours, reference, strict=True):
+        for got, expected in zip(ours, reference, strict=True):
             if got.is_floating_point():
-                problem = _compare_values(got.float(), wanted.float(), self.tolerance)
+                problem = _compare_values(got.float(), expected.float(), self.tolerance)
             else:
-                problem = _compare_codes(got.int(), wanted.int())
+                problem = _compare_codes(got.int(), expected.int())
             if problem:
                 return f"{self.label}: {problem}"
         return None
 
 
-def _compare_values(got: Tensor, wanted: Tensor, tolerance: float) -> str | None:
-    guard = wanted.isnan()
+def _compare_values(got: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    guard = expected.isnan()
     if (guard & ~got.isnan()).any():
         return "it wrote outside its output"
-    got, wanted = got.masked_fill(guard, 0), wanted.masked_fill(guard, 0)
+    got, expected = got.masked_fill(guard, 0), expected.masked_fill(guard, 0)
     if missing := int((~got.isfinite()).sum()):
         return f"{missing} values are unwritten, NaN or infinite"
-    typical = (wanted.square().sum() / (~guard).sum()).sqrt()
-    error = float(((got - wanted).abs() / (wanted.abs() + typical).clamp(min=1e-30)).max())
+    typical = (expected.square().sum() / (~guard).sum()).sqrt()
+    error = float(((got - expected).abs() / (expected.abs() + typical).clamp(min=1e-30)).max())
     return None if error <= tolerance else f"a value is off by {error:.2g} of its size"
 
 
-def _compare_codes(got: Tensor, wanted: Tensor) -> str | None:
-    steps = (got - wanted).abs()
+def _compare_codes(got: Tensor, expected: Tensor) -> str | None:
+    steps = (got - expected).abs()
     if steps.max() <= 1 and steps.sum() <= _CODES_OFF_BY_ONE * steps.numel():
         return None
     return f"{int(steps.count_nonzero())} codes are off, by up to {int(steps.max())}"

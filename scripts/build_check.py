@@ -29,7 +29,7 @@ from comfy_halo.kernels_native.catalog.variants import (  # noqa: E402
 )
 from comfy_halo.kernels_native.conv import tiles as conv_tiles  # noqa: E402
 from comfy_halo.kernels_native.runtime import loader  # noqa: E402
-from comfy_halo.kernels_native.runtime import nvrtc as nvrtc_module  # noqa: E402
+from comfy_halo.kernels_native.runtime.nvrtc import Nvrtc, NvrtcError, locate  # noqa: E402
 
 #: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
 _SMALLEST_SHARED_BYTES = 99 * 1024
@@ -39,14 +39,14 @@ def _number(pattern: str, log: str) -> int:
     return sum(map(int, re.findall(pattern, log)))
 
 
-def _check(nvrtc: nvrtc_module.Nvrtc, variant: Variant, architecture: str) -> tuple[str, list[str]]:
+def _check(nvrtc: Nvrtc, variant: Variant, architecture: str) -> tuple[str, list[str]]:
     """A line of the report, and what is wrong."""
     start = time.thread_time()
     label = f"{variant.name:<36} {architecture:<8}"
     try:
         # ptxas itself refuses a kernel whose registers or static shared memory exceed the card's.
         log = nvrtc.compile(variant, architecture, "--ptxas-options=--verbose").log
-    except nvrtc_module.NvrtcError as error:
+    except NvrtcError as error:
         return label, [str(error)]
     registers = _number(r"Used (\d+) registers", log)
     problems = []
@@ -54,7 +54,7 @@ def _check(nvrtc: nvrtc_module.Nvrtc, variant: Variant, architecture: str) -> tu
         problems.append(f"ptxas reported nothing: {log}")
     if spilled := _number(r"(\d+) bytes spill stores", log):
         problems.append(f"spills {spilled} bytes")
-    if variant.family == "conv_mma":
+    if variant.group == "conv_mma":
         shared = _number(r"(\d+) bytes smem", log) + conv_tiles.MMA_SHARED_LIMIT
         if shared > _SMALLEST_SHARED_BYTES:
             problems.append(f"may need {shared} bytes of shared memory, more than sm_86 has")
@@ -78,11 +78,11 @@ def _main() -> int:
     try:
         if arguments.nvrtc:
             major, folder = arguments.nvrtc
-            nvrtc = nvrtc_module.Nvrtc(nvrtc_module.locate(int(major), [Path(folder).resolve()]))
+            nvrtc = Nvrtc(locate(int(major), [Path(folder).resolve()]))
         else:
             nvrtc = loader.compiler()
         capabilities = architectures.parse(arguments.caps, nvrtc.capabilities, "--caps")
-    except (nvrtc_module.NvrtcError, architectures.ArchitectureError) as error:
+    except (NvrtcError, architectures.ArchitectureError) as error:
         parser.error(str(error))
 
     jobs = [

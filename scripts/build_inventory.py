@@ -17,7 +17,7 @@ from typing import Any
 _BUILDS = Path(__file__).resolve().parents[1] / "build"
 _REPLY = Path(".cmake/api/v1/reply")
 _MODULE = "_C"
-_FAMILY_PREFIX = "halo_"
+_LIBRARY_PREFIX = "halo_"
 
 _Json = dict[str, Any]
 
@@ -96,7 +96,7 @@ def _module(
     linked = [targets[entry["id"]] for entry in target.get("dependencies", [])]
     direct = _group(target, seconds)
     families = {
-        library["name"].removeprefix(_FAMILY_PREFIX): _group(library, seconds)
+        library["name"].removeprefix(_LIBRARY_PREFIX): _group(library, seconds)
         for library in linked
         if library["type"] == "OBJECT_LIBRARY"
     }
@@ -113,15 +113,15 @@ def _not_configured(targets: dict[str, _Json], cache: dict[str, str]) -> dict[st
     present = {target["name"] for target in targets.values()}
     no_module = cache.get("HALO_SKIP_REASON") or "the project does not define it"
     missing = {} if _MODULE in present else {_MODULE: no_module}
-    for family in filter(None, cache.get("HALO_FAMILIES", "").split(";")):
-        if _FAMILY_PREFIX + family in present:
+    for group in filter(None, cache.get("HALO_FAMILIES", "").split(";")):
+        if _LIBRARY_PREFIX + group in present:
             continue
-        option = f"HALO_WITH_{family.upper()}"
+        option = f"HALO_WITH_{group.upper()}"
         if cache.get(option, "ON").upper() in ("", "0", "OFF", "NO", "N", "FALSE"):
             reason = f"{option} is OFF"
         else:
             reason = missing.get(_MODULE, "it runs on none of the chosen architectures")
-        missing[_FAMILY_PREFIX + family] = reason
+        missing[_LIBRARY_PREFIX + group] = reason
     return missing
 
 

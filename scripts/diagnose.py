@@ -80,11 +80,11 @@ def _describe_card(index: int) -> None:
         shared = f"{card.shared_bytes // 1024} KB of shared memory a block"
         _show(f"Card {index}", f"{card.name}, sm_{card.capability}, {shared}")
     _show("Route", loader.route(index))
-    families: dict[loader.Choice, list[str]] = defaultdict(list)
+    groups: dict[loader.Choice, list[str]] = defaultdict(list)
     for name, choice in loader.choices(index).items():
-        if VARIANTS[name].family not in families[choice]:
-            families[choice].append(VARIANTS[name].family)
-    for choice, names in families.items():
+        if VARIANTS[name].group not in groups[choice]:
+            groups[choice].append(VARIANTS[name].group)
+    for choice, names in groups.items():
         source = f"{choice.route} for {choice.architecture}" if choice.route else "off"
         _show(
             "", f"{', '.join(names)}: {source}{', since ' if choice.reason else ''}{choice.reason}"

@@ -9,6 +9,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent / "support"))
 sys.path.insert(0, str(Path(__file__).parent / "emulation"))
+sys.path.append(str(Path(__file__).parents[1] / "cmake"))
 
 import halo_support
 
@@ -21,6 +22,10 @@ halo_support.use_comfyui_on_demand()
 
 import halo_emulation  # noqa: E402 (it imports the pack)
 from halo_emulation import cases  # noqa: E402
+from halo_support.fake_driver import driver, fake_driver_library, kernel_cache  # noqa: E402, F401
+
+from comfy_halo.kernels_native.dispatch import select  # noqa: E402
+from comfy_halo.kernels_native.dispatch.registry import OPS  # noqa: E402
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -66,7 +71,7 @@ def emulated_card(monkeypatch):
         pytest.param("mma", marks=pytest.mark.gpu),
     ]
 )
-def backend(request, monkeypatch, select_on_gpu):
+def backend(request, monkeypatch):
     """Forces each back end in turn. The reference runs on the CPU, and so does "emulated": mma."""
     name = request.param
     if name == "emulated":
@@ -77,9 +82,17 @@ def backend(request, monkeypatch, select_on_gpu):
     if name == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     if name != "torch":
-        chosen = select_on_gpu()
-        assert chosen.name == name, chosen.reason
+        _assert_no_kernel_failed(name)
     return name
+
+
+def _assert_no_kernel_failed(name):
+    """Otherwise a test of the kernels would pass on the reference."""
+    chosen = select(torch.device("cuda", 0))
+    assert chosen.name == name, chosen.reason
+    for op in OPS:
+        failure = chosen.select(op).failure
+        assert not failure or "kernels need sm_" in failure
 
 
 @pytest.fixture

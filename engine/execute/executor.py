@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ...kernels_native.attention import ATTENTION
 from ...kernels_native.conv import ConvJob, Filter
-from ...kernels_native.dispatch import backend
-from ...kernels_native.frame_io import EmitJob, IngestJob, ValueMap
-from ...kernels_native.norm import NormJob
+from ...kernels_native.frame_io import FRAME_IO, EmitJob, IngestJob, ValueMap
+from ...kernels_native.norm import NORM, NormJob
 from ..ir import steps
 from ..plan import Plan
 from . import torch_steps
@@ -62,6 +62,8 @@ class _Executor:
     ) -> None:
         self.plan, self.weights, self.source, self.sink = plan, weights, source, sink
         self.arena, self.backend = arena, plan.target.backend
+        self.norms = self.backend.select(NORM).kernels
+        self.frame_io = self.backend.select(FRAME_IO).kernels
         given, own = input_values, plan.program.input.values
         self.input_values = ValueMap(given.scale * own.scale, given.offset * own.scale + own.offset)
         self.output_values = output_values
@@ -91,10 +93,10 @@ class _Executor:
             layers = borrow(step.conv, self.weights, held)
             if self.replay.play_packing(step, layers):
                 return
-            filters = derive(step.conv, step.recipe, step.shape, layers)
+            filters = derive(step.conv, step.recipe, step.config.shape, layers)
             for values, view in zip(filters, step.outputs, strict=True):
                 with self.replay.record_packing(step, layers, values):
-                    backend.pack(step.shape, values, self.arena.tensor(view))
+                    step.config.pack(values, self.arena.tensor(view))
 
     def load(self, step: steps.Load) -> None:
         taps, height = self.plan.program.input.taps, self.plan.size.height
@@ -103,25 +105,25 @@ class _Executor:
         if (patch := self.plan.program.input.patch) > 1:
             clip = torch_steps.patches(clip, patch).flatten(3)
         top = step.rows.start - rows.start
-        self.backend.ingest(
+        self.frame_io.ingest(
             IngestJob(clip, self.arena.tensors(step.outputs), taps, self.input_values, top)
         )
 
     def copy(self, step: steps.Copy) -> None:
-        self.backend.copy(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
+        self.frame_io.copy(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
 
     def accumulate(self, step: steps.Accumulate) -> None:
-        self.backend.accumulate(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
+        self.norms.accumulate(self.arena.tensors(step.inputs), self.arena.tensors(step.outputs))
 
     def finish(self, step: steps.Finish) -> None:
         partials, stats = self.arena.tensors(step.inputs), self.arena.tensors(step.outputs)
-        self.backend.finish(step.norm.shape, partials, stats, step.frame_values)
+        self.norms.finish(step.norm.shape, partials, stats, step.frame_values)
 
     def merge(self, step: steps.Merge) -> None:
         torch_steps.merge(self.arena.tensors(step.inputs), self.arena.tensor(step.outputs[0]))
 
     def rescale(self, step: steps.Rescale) -> None:
-        self.backend.modulate(
+        self.norms.modulate(
             self.arena.tensors(step.outputs), self.arena.tensors(step.inputs), step.top
         )
 
@@ -139,18 +141,18 @@ class _Executor:
             gain,
             shift,
             self.arena.frames(step.stats),
-            step.frames,
+            step.winograd_m,
             step.padding,
             step.border,
         )
-        self.backend.normalise(job)
+        self.norms.normalise(job)
 
     def convolve(self, step: steps.Convolve) -> None:
         frames = self.arena.frames
-        backend.convolve(
+        step.jobs[0].config.convolve(
             [
                 ConvJob(
-                    Filter(job.shape, self.arena.tensor(job.filter)),
+                    Filter(job.config, self.arena.tensor(job.filter)),
                     frames(job.inputs),
                     frames(job.outputs),
                     job.padding,
@@ -164,7 +166,7 @@ class _Executor:
         )
 
     def attend(self, step: steps.Attend) -> None:
-        self.backend.attend(
+        self.backend.select(ATTENTION, step.outputs[0].shape[2]).kernels.attend(
             self.arena.tensors(step.inputs),
             self.arena.tensors(step.contexts),
             self.arena.tensors(step.outputs),
@@ -176,7 +178,7 @@ class _Executor:
         with self.sink.receive(step.clip, step.frames, step.rows) as out:
             cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None
             deep = out if cells is None else out.new_empty(cells.shape).flatten(3)
-            self.backend.emit(
+            self.frame_io.emit(
                 EmitJob(inputs, deep, output.column_taps, bias, self.output_values, self.not_finite)
             )
             if cells is not None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ...kernels_native.conv import FilterValues
-from ...kernels_native.dispatch import TENSOR_CORE
 from ...kernels_native.runtime import Tape, loader
 from ..ir import Buffer, steps
 from ..plan import Plan
@@ -74,7 +73,7 @@ class Replay:
         self, step: steps.Pack, layers: Layers, values: FilterValues
     ) -> Iterator[None]:
         """Records the packing of a filter that is read straight from its layers."""
-        alone = len(step.outputs) == 1 and step.shape.backend in TENSOR_CORE
+        alone = len(step.outputs) == 1 and step.config.is_native
         if not (self._own and alone and _is_view(values, layers)):
             yield
             return

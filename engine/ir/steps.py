@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from ...kernels_native.conv import FilterShape
-from ...kernels_native.dispatch import backend
-from ...kernels_native.norm import Border
+from ...kernels_native.attention import ATTENTION
+from ...kernels_native.conv import ConvConfig, FilterShape
+from ...kernels_native.norm import NORM, Border
 from .buffers import Buffer, View, Views, first_view
 from .stages import Conv, Norm, Pool
 from .target import Target
@@ -35,7 +35,7 @@ class Pack(NamedTuple):
 
     conv: Conv
     recipe: Recipe
-    shape: FilterShape
+    config: ConvConfig
     outputs: Sequence[View]
 
     def reads(self) -> list[Buffer]:
@@ -45,7 +45,7 @@ class Pack(NamedTuple):
         return _buffers(self.outputs)
 
     def workspace(self, target: Target) -> int:
-        return derive_bytes(self.conv, self.shape)
+        return derive_bytes(self.conv, self.config.shape)
 
     def recordable(self) -> bool:
         return False
@@ -149,10 +149,10 @@ class Merge(NamedTuple):
 
 
 class Normalise(NamedTuple):
-    """Applies a norm, a border and Winograd's input transform for ``frames`` output frames."""
+    """Applies a norm, a border and Winograd's input transform for F(m,3)."""
 
     norm: Norm
-    frames: int
+    winograd_m: int
     inputs: Views
     stats: Views
     outputs: Views
@@ -168,8 +168,10 @@ class Normalise(NamedTuple):
         return _buffers(self.outputs)
 
     def workspace(self, target: Target) -> int:
+        if target.backend.select(NORM).kernels.is_native:
+            return 0
         # Torch's holds four fp32 frames.
-        return 0 if target.backend.is_native else 16 * math.prod(first_view(self.outputs).shape)
+        return 16 * math.prod(first_view(self.outputs).shape)
 
     def recordable(self) -> bool:
         return True
@@ -189,7 +191,7 @@ class Rescale(NamedTuple):
         return _buffers(self.outputs)
 
     def workspace(self, target: Target) -> int:
-        if target.backend.is_native:
+        if target.backend.select(NORM).kernels.is_native:
             return 0
         return self.outputs[0].buffer.bytes + 9 * self.inputs[0].buffer.bytes
 
@@ -218,7 +220,7 @@ class Average(NamedTuple):
 
 
 class Job(NamedTuple):
-    shape: FilterShape
+    config: ConvConfig
     filter: View
     inputs: Views
     outputs: Views
@@ -241,10 +243,10 @@ class Convolve(NamedTuple):
     def workspace(self, target: Target) -> int:
         job = self.jobs[0]
         frame_in, frame_out = first_view(job.inputs).shape, first_view(job.outputs).shape
-        return backend.transient_bytes(job.shape, len(self.jobs), frame_in, frame_out)
+        return job.config.transient_bytes(len(self.jobs), frame_in, frame_out)
 
     def recordable(self) -> bool:
-        return self.jobs[0].shape.backend in backend.TENSOR_CORE
+        return self.jobs[0].config.is_native
 
 
 class Attend(NamedTuple):
@@ -262,7 +264,8 @@ class Attend(NamedTuple):
     def workspace(self, target: Target) -> int:
         # Torch's holds the result, and the fp32 sums behind it.
         out = self.outputs[0]
-        return 0 if target.backend.attends(out.shape[2]) else 3 * out.buffer.bytes
+        kernels = target.backend.select(ATTENTION, out.shape[2]).kernels
+        return 0 if kernels.is_native else 3 * out.buffer.bytes
 
     def recordable(self) -> bool:
         return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...kernels_native.conv import FilterShape
+from ...kernels_native.conv import CONVOLUTION, ConvConfig, FilterShape, TorchConv
 from ...kernels_native.dispatch import Backend
 from ...kernels_native.util import round_up
 from .program import Program, depth
@@ -22,9 +22,14 @@ class Target:
     narrow: torch.dtype
     #: Output frames a Winograd job: 4, 2, or 1 for none.
     winograd: int = 1
-    half_accumulate: bool = False
+    fp16_accumulate: bool = False
     #: Classes of layer on which cuDNN is faster.
     left_to_cudnn: frozenset[FilterShape] = frozenset()
+
+    @property
+    def half_accumulate(self) -> bool:
+        """The same as ``fp16_accumulate``."""
+        return self.fp16_accumulate
 
     def stage_dtype(self, program: Program, index: int) -> torch.dtype:
         normalised = isinstance(program.stages[index], Modulate)
@@ -38,8 +43,7 @@ class Target:
             and conv.norm.shape.in_quads(in_channels)
             and (conv.kernel, conv.stride, conv.split, conv.side) == ((3, 3, 3), (1, 1), 1, 1)
         )
-        shape = FilterShape(
-            self.backend.name,
+        return FilterShape(
             in_channels,
             round_up(conv.channels, 8),
             (conv.kernel[0], 2, 2) if conv.upsample else conv.kernel,
@@ -49,13 +53,20 @@ class Target:
             stored_channels(program, conv.skip.source) if conv.skip else 0,
             self.stage_dtype(program, conv.skip.source) if conv.skip else self.dtype,
             # The last layer is cheap, and its error goes straight into the picture.
-            self.half_accumulate and conv.norm is not None and conv.arrangement == "plain",
+            self.fp16_accumulate and conv.norm is not None and conv.arrangement == "plain",
         )
-        if shape in self.left_to_cudnn:
-            # cuDNN's output has its operands' dtype, so that must be the residual stream's.
-            dtype = self.dtype if conv.norm else shape.dtype
-            return replace(shape, backend="cudnn", dtype=dtype, frames=1, half_accumulate=False)
-        return shape
+
+    def convolution(self, program: Program, conv: Conv) -> ConvConfig:
+        """How that filter runs."""
+        shape = self.filter_shape(program, conv)
+        if shape not in self.left_to_cudnn:
+            config = self.backend.convolution(shape)
+            if config.is_native or not self.backend.select(CONVOLUTION).kernels.is_native:
+                return config
+        # One layer on cuDNN among ours. Its output has its operands' dtype, so that must be the
+        # residual stream's.
+        dtype = self.dtype if conv.norm else shape.dtype
+        return TorchConv(replace(shape, dtype=dtype, winograd_m=1, fp16_accumulate=False))
 
 
 def stored_channels(program: Program, index: int) -> int:

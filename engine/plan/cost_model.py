@@ -23,7 +23,8 @@ def cost(plan: Plan) -> float:
     for step in polled(plan.steps):
         for job in step.jobs if isinstance(step, Convolve) else ():
             rows, width, channels = first_view(job.outputs).shape
-            taps = job.shape.slices * job.shape.kernel[1] * job.shape.kernel[2]
-            compute += (rows + _TILE_ROWS / 2) * width * channels * job.shape.in_channels * taps
+            shape = job.config.shape
+            taps = shape.input_tile * shape.kernel[1] * shape.kernel[2]
+            compute += (rows + _TILE_ROWS / 2) * width * channels * shape.in_channels * taps
     shorter, longer = sorted((compute, _COST_OF_A_BYTE_FETCHED * plan.placement.fetched_bytes))
     return longer + _UNHIDDEN_SHARE * shorter

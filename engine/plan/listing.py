@@ -54,10 +54,11 @@ def _subject(step: Step, layers: dict[Buffer, str]) -> str:
         case steps.Pack():
             return _layers(step)
         case steps.Convolve(jobs):
-            shape, rows_made = jobs[0].shape, first_view(jobs[0].outputs).shape[0]
-            winograd = f", F({shape.frames},3)" if shape.frames > 1 else ""
+            config, rows_made = jobs[0].config, first_view(jobs[0].outputs).shape[0]
+            shape, layer = config.shape, layers[jobs[0].filter.buffer]
+            winograd = f", F({shape.winograd_m},3)" if shape.winograd_m > 1 else ""
             kernel = "x".join(map(str, shape.kernel))
-            return f"{layers[jobs[0].filter.buffer]}, {kernel}{winograd}, {rows_made} rows"
+            return f"{layer}, {kernel}{winograd}, {rows_made} rows on {config}"
         case steps.Normalise(norm) | steps.Finish(norm):
             return f"{norm.shape.kind} {norm.layer or ''}"
         case (

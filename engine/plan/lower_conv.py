@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels_native.dispatch import backend
+from ...kernels_native.conv import TorchConv
 from ...kernels_native.norm import NormShape
 from ..ir import (
     Buffer,
@@ -67,10 +67,10 @@ class ConvLowering:
         pieces: Pieces,
         statistics: Statistics,
     ) -> None:
-        self._sizes, self._filters = sizes, filters
+        self._sizes, self._filters, self._backend = sizes, filters, target.backend
         self._pieces, self._statistics = pieces, statistics
         self._layers = {
-            index: (conv, target.filter_shape(program, conv))
+            index: (conv, target.convolution(program, conv))
             for index in program.live
             if isinstance(conv := program.stages[index], Conv)
         }
@@ -78,9 +78,9 @@ class ConvLowering:
     def lower(self, tile: Tile, outputs: list[View]) -> list[Step]:
         index, frames, band, rows = tile
         conv, steady = self._layers[index]
-        wanted = conv.source_rows(rows)
-        real = range(max(wanted.start, 0), min(wanted.stop, self._sizes[conv.source].height))
-        under = _Rows(real, real.start - wanted.start, wanted.stop - real.stop)
+        read = conv.source_rows(rows)
+        real = range(max(read.start, 0), min(read.stop, self._sizes[conv.source].height))
+        under = _Rows(real, real.start - read.start, read.stop - real.stop)
         # The convolution kernels pad with zeros; any other border is written by the norm pass.
         padding = (under.above, conv.padding[1][0]) if conv.border == "zero" else (0, 0)
         residuals: Views = ()
@@ -91,7 +91,7 @@ class ConvLowering:
             times = [origin(frame, conv.skip.frames)[0] for frame in frames]
             skips = self._pieces.views(conv.skip.source, times, band, coarser(rows, conv.scale))
 
-        winograd_m = steady.frames if len(frames) > 1 else 1
+        winograd_m = steady.shape.winograd_m if len(frames) > 1 else 1
         work, operands = (self._winograd if winograd_m > 1 else self._direct)(tile, under)
         jobs = []
         for number, (recipe, inputs) in enumerate(operands):
@@ -99,13 +99,13 @@ class ConvLowering:
                 pack = self._pack(index, recipe, winograd_m, len(inputs))
                 self._filters[index, recipe, winograd_m] = pack
                 work.append(pack)
-            shape, own = pack.shape, slice(number * winograd_m, (number + 1) * winograd_m)
+            config, own = pack.config, slice(number * winograd_m, (number + 1) * winograd_m)
             for phase, packed in enumerate(pack.outputs):
-                sums = [self._statistics.fused(index, t, band, shape, phase) for t in frames[own]]
+                sums = [self._statistics.fused(index, t, band, config, phase) for t in frames[own]]
                 made = [*outputs[own], *[None] * (winograd_m - len(sums))]
                 partials = sums if sums[0] else ()
                 job = Job(
-                    shape, packed, inputs, made, padding, residuals[own], skips[own], partials
+                    config, packed, inputs, made, padding, residuals[own], skips[own], partials
                 )
                 jobs.append(self._in_phase(job, index, rows, phase) if conv.scale > 1 else job)
         work.append(steps.Convolve(jobs))
@@ -129,15 +129,18 @@ class ConvLowering:
 
     def _winograd(self, tile: Tile, under: _Rows) -> _Operands:
         """A ragged last job is filled with zeros, and has no use for its last pass."""
-        conv, shape = self._layers[tile.stage]
+        conv, steady = self._layers[tile.stage]
+        shape = steady.shape
         operands, total = _Operands([], []), self._sizes[conv.source].frames
-        for first in tile.frames[:: shape.frames]:
-            made = min(shape.frames, tile.frames.stop - first)
-            missing = shape.frames - made
-            tapped = conv.window(first + made - 1, shape.slices - missing, total) + [None] * missing
+        for first in tile.frames[:: shape.winograd_m]:
+            made = min(shape.winograd_m, tile.frames.stop - first)
+            missing = shape.winograd_m - made
+            tapped = (
+                conv.window(first + made - 1, shape.input_tile - missing, total) + [None] * missing
+            )
             views = self._pieces.taps(conv.source, tapped, tile.band, under.real)
-            passes = shape.slices - bool(missing)
-            norm = self._normalise(tile.stage, tapped, views, shape.frames, passes, under)
+            passes = shape.input_tile - bool(missing)
+            norm = self._normalise(tile.stage, tapped, views, shape.winograd_m, passes, under)
             operands.steps.append(norm)
             operands.jobs.append((whole_recipe(conv), norm.outputs))
         return operands
@@ -151,7 +154,7 @@ class ConvLowering:
         passes: int,
         under: _Rows,
     ) -> steps.Normalise:
-        conv, shape = self._layers[index]
+        conv, steady = self._layers[index]
         norm = conv.norm or _ONLY_PAD
         height, width, channels = first_view(views).shape
         padding = (0, 0)
@@ -159,25 +162,26 @@ class ConvLowering:
             height, width = height + under.above + under.below, width + sum(conv.padding[1])
             padding = (under.above, conv.padding[1][0])
         outputs = [
-            View(Buffer((height, width, channels), shape.dtype)) if n < passes else None
+            View(Buffer((height, width, channels), steady.shape.dtype)) if n < passes else None
             for n in range(len(views))
         ]
         stats: Views = ()
         if norm.shape.kind == "group":
             finished = self._statistics.finished
             stats = [None if frame is None else finished[conv.source, frame] for frame in tapped]
-        together = shape.backend not in backend.TENSOR_CORE
+        together = not steady.is_native
         return steps.Normalise(
             norm, winograd_m, views, stats, outputs, together, padding, conv.border
         )
 
     def _pack(self, index: int, recipe: Recipe, winograd_m: int, inputs: int) -> steps.Pack:
         conv, steady = self._layers[index]
-        kernel = (inputs - winograd_m + 1, *steady.kernel[1:])
-        shape = replace(steady, frames=winograd_m, kernel=kernel)
-        size = (backend.packed_bytes(shape),)
+        kernel = (inputs - winograd_m + 1, *steady.shape.kernel[1:])
+        shape = replace(steady.shape, winograd_m=winograd_m, kernel=kernel)
+        config = self._backend.convolution(shape) if steady.is_native else TorchConv(shape)
+        size = (config.packed_bytes,)
         outputs = [View(Buffer(size, torch.uint8)) for _ in range(conv.scale**2)]
-        return steps.Pack(conv, recipe, shape, outputs)
+        return steps.Pack(conv, recipe, config, outputs)
 
     def _in_phase(self, job: Job, index: int, rows: range, phase: int) -> Job:
         """Aims one job of a sub-pixel convolution at every other row and column of its frame."""

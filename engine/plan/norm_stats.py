@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...kernels_native.conv import FilterShape
-from ...kernels_native.dispatch import backend
+from ...kernels_native.conv import ConvConfig
+from ...kernels_native.norm import NORM
 from ..ir import Buffer, Conv, Program, Size, Step, Target, View, steps, stored_channels
 from .pieces import Tile
 from .tiling import Bands
@@ -18,7 +18,7 @@ class Statistics:
         self, program: Program, sizes: Sequence[Size], bands: dict[int, Bands], target: Target
     ) -> None:
         self._program, self._sizes, self._bands = program, sizes, bands
-        self._backend = target.backend
+        self._kernels = target.backend.select(NORM).kernels
         #: The group norm that reads each stage that has one.
         self.norms = {
             source: norm for _, source, norm in program.norms if norm.shape.kind == "group"
@@ -29,18 +29,16 @@ class Statistics:
         self._fused: set[tuple[int, int]] = set()
 
     def fused(
-        self, index: int, frame: int, band: int, shape: FilterShape, phase: int
+        self, index: int, frame: int, band: int, config: ConvConfig, phase: int
     ) -> View | None:
         """Where a convolution's epilogue leaves its sums, if it can and a norm wants them."""
         norm, conv = self.norms.get(index), self._program.stages[index]
-        if not (norm and norm.shape.in_quads(shape.out_channels)):
-            return None
-        if shape.backend not in backend.TENSOR_CORE:
+        if not (norm and config.is_native and norm.shape.in_quads(config.shape.out_channels)):
             return None
         self._fused.add((index, frame))
         scale = conv.scale if isinstance(conv, Conv) else 1
         width = self._sizes[index].width // scale
-        slots = [backend.stats_slots(shape, rows // scale, width) for rows in self._heights(index)]
+        slots = [config.stats_slots(rows // scale, width) for rows in self._heights(index)]
         shares = [count for count in slots for _ in range(scale**2)]
         return self._share(index, frame, shares, band * scale**2 + phase)
 
@@ -52,7 +50,7 @@ class Statistics:
             return work
         row = self._sizes[index].width, stored_channels(self._program, index)
         if (index, frames[0]) not in self._fused:
-            slots = [self._backend.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
+            slots = [self._kernels.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
             shares = [self._share(index, frame, slots, band) for frame in frames]
             work.append(steps.Accumulate(outputs, shares))
         if rows.stop == self._sizes[index].height:

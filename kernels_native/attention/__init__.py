@@ -1,9 +1,5 @@
 """Attention with one wide head."""
 
-from . import launch, reference, selftest
+from .op import ATTENTION
 
-__all__ = [
-    "launch",
-    "reference",
-    "selftest",
-]
+__all__ = ["ATTENTION"]

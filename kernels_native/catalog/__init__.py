@@ -33,6 +33,7 @@ from .variants import (
     ConvTile,
     LinearTile,
     Variant,
+    variants_in,
 )
 
 __all__ = [
@@ -67,4 +68,5 @@ __all__ = [
     "Variant",
     "abi",
     "sources",
+    "variants_in",
 ]

@@ -24,7 +24,8 @@ class Variant:
     """
 
     name: str
-    family: str
+    #: Those of one group are built, or left out, together: ``HALO_WITH_<GROUP>``.
+    group: str
     header: str
     kernel: str
     min_capability: int
@@ -72,18 +73,23 @@ _WGMMA_THREADS = 384
 class ConvTile:
     """The work of one thread block of a convolution."""
 
-    backend: str
+    instruction: str  #: "wgmma" or "mma"
     channels: int
     rows: int
     #: The m of Winograd's F(m,3): output frames computed together, or 1 for a direct convolution.
     #: It is the number after "f" in the names of convolutions and norms alike.
-    frames: int
-    half_accumulate: bool = False
+    winograd_m: int
+    fp16_accumulate: bool = False
 
     @cached_property
     def name(self) -> str:
-        suffix = "_half" if self.half_accumulate else ""
-        return f"halo_conv_{self.backend}_n{self.channels}_r{self.rows}_f{self.frames}{suffix}"
+        suffix = "_half" if self.fp16_accumulate else ""
+        sizes = f"n{self.channels}_r{self.rows}_f{self.winograd_m}"
+        return f"halo_conv_{self.instruction}_{sizes}{suffix}"
+
+    def __str__(self) -> str:
+        sums = ", fp16 sums" if self.fp16_accumulate else ""
+        return f"{self.instruction} {self.rows}x{CONV_TILE_COLUMNS}x{self.channels}{sums}"
 
 
 CONV_TILES = (
@@ -98,14 +104,14 @@ CONV_TILES = (
     ConvTile("mma", 64, 24, 1),
     ConvTile("mma", 32, 24, 2),
     ConvTile("mma", 32, 24, 4),
-    ConvTile("mma", 32, 24, 1, half_accumulate=True),
-    ConvTile("mma", 32, 24, 2, half_accumulate=True),
-    ConvTile("mma", 32, 16, 4, half_accumulate=True),
+    ConvTile("mma", 32, 24, 1, fp16_accumulate=True),
+    ConvTile("mma", 32, 24, 2, fp16_accumulate=True),
+    ConvTile("mma", 32, 16, 4, fp16_accumulate=True),
 )
 
 
 def _conv_variant(tile: ConvTile) -> Variant:
-    shape = f"{tile.channels}, {tile.rows}, {tile.frames}"
+    shape = f"{tile.channels}, {tile.rows}, {tile.winograd_m}"
     constants = {
         "kChunk": abi.CONV_CHUNK,
         "kTileColumns": CONV_TILE_COLUMNS,
@@ -113,12 +119,12 @@ def _conv_variant(tile: ConvTile) -> Variant:
         "kBoxColumns": abi.CONV_BOX_COLUMNS,
     }
     make = partial(Variant, tile.name, params=abi.CONV, constants=constants, recordable=True)
-    if tile.backend == "wgmma":
+    if tile.instruction == "wgmma":
         constants["Kernel::kMaxStages"] = abi.CONV_WGMMA_MAX_STAGES
         constants["Kernel::kBytesBeforeStages"] = abi.CONV_WGMMA_BYTES_BEFORE_STAGES
         kernel = f"halo::ConvWgmma<{shape}>"
         return make("conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True, threads=_WGMMA_THREADS)
-    kernel = f"halo::ConvMma<{shape}, {str(tile.half_accumulate).lower()}>"
+    kernel = f"halo::ConvMma<{shape}, {str(tile.fp16_accumulate).lower()}>"
     return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=256)
 
 
@@ -216,7 +222,7 @@ EMIT = _frame_io_variant("emit", params=abi.EMIT)
 class LinearTile:
     """The work of one thread block of a quantized product, and its ring of stages."""
 
-    backend: str
+    instruction: str  #: "wgmma" or "mma"
     is_fp8: bool
     columns: int
     depth: int
@@ -224,12 +230,16 @@ class LinearTile:
 
     @cached_property
     def name(self) -> str:
-        return f"halo_linear_{self.backend}_{'fp8' if self.is_fp8 else 'int8'}"
+        return f"halo_linear_{self.instruction}_{'fp8' if self.is_fp8 else 'int8'}"
 
     @cached_property
     def shared_bytes(self) -> int:
-        extra = abi.LINEAR_WGMMA_EXTRA_BYTES if self.backend == "wgmma" else 0
+        extra = abi.LINEAR_WGMMA_EXTRA_BYTES if self.instruction == "wgmma" else 0
         return extra + self.stages * self.depth * (LINEAR_TILE_ROWS + self.columns)
+
+    def __str__(self) -> str:
+        sizes = f"{LINEAR_TILE_ROWS}x{self.columns}x{self.depth}"
+        return f"{self.instruction} {sizes}, {self.stages} stages"
 
 
 LINEAR_TILES = (
@@ -244,11 +254,11 @@ def _linear_variant(tile: LinearTile) -> Variant:
     shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
     constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
     make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants)
-    if tile.backend == "wgmma":
+    if tile.instruction == "wgmma":
         header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
         return make("linear_wgmma", header, kernel, 90, True, threads=_WGMMA_THREADS)
-    family, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
-    return make(family, "linear/sm80_mma.cuh", f"halo::LinearMma<{shape}>", capability, threads=256)
+    group, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
+    return make(group, "linear/sm80_mma.cuh", f"halo::LinearMma<{shape}>", capability, threads=256)
 
 
 #: By whether the codes are fp8, and whether the rows are 16-bit and aligned.
@@ -261,10 +271,10 @@ QUANTIZE_KERNELS = {
 
 
 def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
-    family, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
+    group, capability = ("linear_quantize_fp8", 89) if is_fp8 else ("linear_passes", 80)
     return Variant(
         QUANTIZE_KERNELS[is_fp8, vectorised],
-        family,
+        group,
         "linear/quantize.cuh",
         f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>",
         capability,
@@ -304,4 +314,8 @@ VARIANTS: dict[str, Variant] = {
     )
 }
 
-FAMILIES = tuple(dict.fromkeys(variant.family for variant in VARIANTS.values()))
+KERNEL_GROUPS = tuple(dict.fromkeys(variant.group for variant in VARIANTS.values()))
+
+
+def variants_in(*groups: str) -> tuple[str, ...]:
+    return tuple(name for name, variant in VARIANTS.items() if variant.group in groups)

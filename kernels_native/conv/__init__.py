@@ -1,17 +1,18 @@
 """Convolution as an implicit GEMM, direct or with Winograd's transform along time."""
 
-from . import launch, packing, reference, selftest, tiles, winograd
-from .spec import ConvJob, Filter, FilterShape, FilterValues
+from . import winograd
+from .configs import TorchConv
+from .op import CONVOLUTION
+from .spec import ConvConfig, ConvJob, ConvProblem, Filter, FilterShape, FilterValues
 
 __all__ = [
+    "CONVOLUTION",
+    "ConvConfig",
     "ConvJob",
+    "ConvProblem",
     "Filter",
     "FilterShape",
     "FilterValues",
-    "launch",
-    "packing",
-    "reference",
-    "selftest",
-    "tiles",
+    "TorchConv",
     "winograd",
 ]

@@ -1,4 +1,4 @@
-"""Turns convolution jobs into launches, on either back end (csrc/conv/params.cuh)."""
+"""Turns convolution jobs into launches, of either kernel (csrc/conv/params.cuh)."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..catalog import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILE_COLUMNS, abi
 from ..runtime import DTYPE_CODES, addresses, card, launch, layout, tensor_map
 from ..util import ceil_div, first_frame
-from .packing import Layout, packed_layout
+from .packing import Layout
 from .spec import ConvJob
 from .winograd import FAR, NEAR
 
@@ -26,42 +26,46 @@ class _Source(NamedTuple):
     base: int
     shift: int
     packed: bytes
-    #: What makes its tensor map; empty on the back end that has none.
+    #: What makes its tensor map; empty for the mma kernel, which has none.
     map_arguments: tuple[Any, ...]
 
 
 _NO_SOURCE = _Source(0, 0, b"", ())
 
 
-def convolve(jobs: Sequence[ConvJob]) -> None:
-    where = packed_layout(jobs[0].filter.shape)
+def convolve(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
+    """``layouts`` has that of each job's filter. They share one tile."""
     skips = len(jobs[0].skips)
-    most = max(len(job.inputs) for job in jobs) * len(where.planes) + skips
+    most = max(len(job.inputs) for job in jobs) * len(layouts[0].planes) + skips
     launches = ceil_div(len(jobs), min(abi.CONV_MAX_JOBS, abi.CONV_MAX_SEGMENTS // most))
     size = ceil_div(len(jobs), launches)
     for start in range(0, len(jobs), size):
-        _launch_jobs(jobs[start : start + size], where)
+        _launch_jobs(jobs[start : start + size], layouts[start : start + size])
 
 
-def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
+def _launch_jobs(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
+    where = layouts[0]
     model, tile, pipeline = jobs[0], where.tile, where.pipeline
     out = first_frame(model.outputs)
     height, width, channels = out.shape
     inputs = [frame for job in jobs for frame in job.inputs if frame is not None]
     skips = [frame for job in jobs for frame in job.skips if frame is not None]
     box_rows = tile.rows + where.planes[0][0].rows - 1
+    is_wgmma = tile.instruction == "wgmma"
     sources = (
-        _source(inputs, model.filter.shape.stride, box_rows, tile.backend),
-        _source(skips, (1, 1), tile.rows, tile.backend),
+        _source(inputs, model.filter.shape.stride, box_rows, is_wgmma),
+        _source(skips, (1, 1), tile.rows, is_wgmma),
     )
     segments: list[bytes] = []
-    packed_jobs = [_pack_job(job, sources, segments) for job in jobs]
+    packed_jobs = [
+        _pack_job(job, own, sources, segments) for job, own in zip(jobs, layouts, strict=True)
+    ]
 
     column_tiles = ceil_div(width, CONV_TILE_COLUMNS)
     pixel_tiles = column_tiles * ceil_div(height, tile.rows)
-    cluster = _CLUSTER if tile.backend == "wgmma" else 1
+    cluster = _CLUSTER if is_wgmma else 1
     blocks = where.channel_tiles * len(jobs) * ceil_div(pixel_tiles, cluster) * cluster
-    if tile.backend == "wgmma":
+    if is_wgmma:
         blocks = min(blocks, card(out.device.index).multiprocessors // cluster * cluster)
 
     params = abi.CONV.pack(
@@ -103,7 +107,7 @@ def _launch_jobs(jobs: Sequence[ConvJob], where: Layout) -> None:
     )
 
 
-def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backend: str) -> _Source:
+def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, has_map: bool) -> _Source:
     if not frames:
         return _NO_SOURCE
     starts = [frame.data_ptr() for frame in frames]
@@ -121,7 +125,7 @@ def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, backen
         frame_shift=shift,
         box_rows=box_rows,
     )
-    if backend != "wgmma":
+    if not has_map:
         return _Source(base, shift, packed, ())
     row_stride, pixel_stride = 2 * frames[0].stride(0), 2 * frames[0].stride(1)
     # The outer dimension overlaps the inner ones: it is only a way to reach any frame's start.
@@ -150,20 +154,22 @@ def _addressing(frame: Tensor, starts: list[int]) -> tuple[int, int, int]:
     return base, unit, (max(starts) - base) // unit + 1
 
 
-def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[bytes]) -> bytes:
+def _pack_job(
+    job: ConvJob, where: Layout, sources: tuple[_Source, _Source], segments: list[bytes]
+) -> bytes:
     """Appends the job's segments, phase by phase in the order that run_job takes them."""
     shape, weights = job.filter.shape, job.filter.data.data_ptr()
-    where, dtype = packed_layout(shape), DTYPE_CODES[shape.dtype]
+    dtype = DTYPE_CODES[shape.dtype]
     top, left = job.padding
 
-    def add_slice(index: int) -> None:
+    def add_input(index: int) -> None:
         frame = job.inputs[index]
         if frame is None:
             return
         for plane, offset in where.planes:
             segments.append(
                 abi.CONV_SEGMENT.pack(
-                    weights=weights + index * where.slice_pitch + offset,
+                    weights=weights + index * where.frame_pitch + offset,
                     tile_pitch=where.tile_pitch,
                     frame=(frame.data_ptr() - sources[0].base) >> sources[0].shift,
                     y=plane.first_row - top,
@@ -196,18 +202,18 @@ def _pack_job(job: ConvJob, sources: tuple[_Source, _Source], segments: list[byt
         )
 
     begins = [len(segments)]
-    if shape.frames == 1:
-        for index in range(shape.slices):
-            add_slice(index)
+    if shape.winograd_m == 1:
+        for index in range(shape.input_tile):
+            add_input(index)
         add_skip(0)
         begins.append(len(segments))
     else:
-        for index in range(1, shape.frames + 1):
-            add_slice(index)
+        for index in range(1, shape.winograd_m + 1):
+            add_input(index)
             begins.append(len(segments))
-        for frame in range(shape.frames):
-            if frame in (0, shape.frames - 1) and job.outputs[frame] is not None:
-                add_slice(0 if frame == 0 else shape.frames + 1)
+        for frame in range(shape.winograd_m):
+            if frame in (0, shape.winograd_m - 1) and job.outputs[frame] is not None:
+                add_input(0 if frame == 0 else shape.winograd_m + 1)
             add_skip(frame)
             begins.append(len(segments))
 

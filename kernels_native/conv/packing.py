@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,34 +12,32 @@ from ..runtime import DTYPE_CODES, address, launch
 from ..util import ceil_div
 from . import winograd
 from .spec import FilterShape, FilterValues
-from .tiles import Pipeline, Plane, choose_tile, pipeline, planes
+from .tiles import Pipeline, Plane, pipeline, planes
 
 
 class Layout(NamedTuple):
-    """Offsets in bytes. Each channel tile holds its slices, plane by plane, and then its skip."""
+    """Offsets in bytes. A channel tile holds each input frame's taps by plane, then its skip."""
 
     tile: ConvTile
     pipeline: Pipeline
     channel_tiles: int
     chunks: int
     planes: tuple[tuple[Plane, int], ...]
-    slice_pitch: int
+    frame_pitch: int
     skip_offset: int
     tile_pitch: int
     affine_offset: int
     size: int
 
 
-@cache
-def packed_layout(shape: FilterShape) -> Layout:
-    tile = choose_tile(shape)
+def packed_layout(shape: FilterShape, tile: ConvTile) -> Layout:
     channel_tiles = ceil_div(shape.out_channels, tile.channels)
     chunks, tap_bytes = ceil_div(shape.in_channels, CONV_CHUNK), 2 * CONV_CHUNK * tile.channels
-    placed, slice_pitch = [], 0
+    placed, frame_pitch = [], 0
     for plane in planes(shape):
-        placed.append((plane, slice_pitch))
-        slice_pitch += chunks * plane.rows * plane.columns * tap_bytes
-    skip_offset = shape.slices * slice_pitch
+        placed.append((plane, frame_pitch))
+        frame_pitch += chunks * plane.rows * plane.columns * tap_bytes
+    skip_offset = shape.input_tile * frame_pitch
     tile_pitch = skip_offset + ceil_div(shape.skip_channels, CONV_CHUNK) * tap_bytes
     affine_offset = channel_tiles * tile_pitch
     return Layout(
@@ -48,7 +46,7 @@ def packed_layout(shape: FilterShape) -> Layout:
         channel_tiles,
         chunks,
         tuple(placed),
-        slice_pitch,
+        frame_pitch,
         skip_offset,
         tile_pitch,
         affine_offset,
@@ -56,10 +54,9 @@ def packed_layout(shape: FilterShape) -> Layout:
     )
 
 
-def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
-    where = packed_layout(shape)
+def pack(shape: FilterShape, where: Layout, values: FilterValues, data: Tensor) -> None:
     bias = None if values.bias is None else values.bias.contiguous()
-    rows = winograd.transforms(shape.frames).filter if shape.frames > 1 else ()
+    rows = winograd.transforms(shape.winograd_m).filter if shape.winograd_m > 1 else ()
     params = abi.PACK.pack(
         sources=(
             _filter_source(shape, values.weight, where),
@@ -73,7 +70,7 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
         channels=shape.out_channels,
         tile_channels=where.tile.channels,
         tile_pitch=where.tile_pitch,
-        transformed=shape.frames > 1,
+        transformed=shape.winograd_m > 1,
         transform=[entry for row in rows for entry in row],
     )
     blocks = where.channel_tiles * where.tile.channels
@@ -81,14 +78,15 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[bytes, ...]:
-    where = packed_layout(shape)
+def _taps(
+    stride: tuple[int, int], where: Layout, row_stride: int, column_stride: int
+) -> tuple[bytes, ...]:
     tap_bytes = 2 * CONV_CHUNK * where.tile.channels
     taps = []
     for plane, offset in where.planes:
         for index in range(plane.rows * plane.columns):
-            row = plane.first_row + index % plane.rows * shape.stride[0]
-            column = plane.first_column + index // plane.rows * shape.stride[1]
+            row = plane.first_row + index % plane.rows * stride[0]
+            column = plane.first_column + index // plane.rows * stride[1]
             taps.append(
                 abi.PACK_TAP.pack(
                     offset=row * row_stride + column * column_stride,
@@ -100,20 +98,20 @@ def _taps(shape: FilterShape, row_stride: int, column_stride: int) -> tuple[byte
 
 
 def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
-    out_stride, in_stride, slice_stride, row_stride, column_stride = weight.stride()
-    taps = _taps(shape, row_stride, column_stride)
+    out_stride, in_stride, time_stride, row_stride, column_stride = weight.stride()
+    taps = _taps(shape.stride, where, row_stride, column_stride)
     return abi.PACK_SOURCE.pack(
         weights=weight.data_ptr(),
         out_stride=out_stride,
         in_stride=in_stride,
-        slice_stride=slice_stride,
+        time_stride=time_stride,
         channels=shape.in_channels,
         dtype=DTYPE_CODES[weight.dtype],
         packed_dtype=DTYPE_CODES[shape.dtype],
         taps=len(taps),
-        slices=shape.kernel[0],
-        packed_slices=shape.slices,
-        slice_pitch=where.slice_pitch,
+        time_taps=shape.kernel[0],
+        input_tile=shape.input_tile,
+        frame_pitch=where.frame_pitch,
         tap=taps,
     )
 
@@ -125,13 +123,13 @@ def _skip_source(shape: FilterShape, skip: Tensor, where: Layout) -> bytes:
         weights=skip.data_ptr(),
         out_stride=out_stride,
         in_stride=in_stride,
-        slice_stride=0,
+        time_stride=0,
         channels=shape.skip_channels,
         dtype=DTYPE_CODES[skip.dtype],
         packed_dtype=DTYPE_CODES[shape.skip_dtype],
         taps=1,
-        slices=1,
-        packed_slices=1,
-        slice_pitch=0,
+        time_taps=1,
+        input_tile=1,
+        frame_pitch=0,
         tap=[abi.PACK_TAP.pack(offset=0, packed_offset=where.skip_offset, chunk_pitch=tap_bytes)],
     )

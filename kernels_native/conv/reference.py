@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..util import Frames, first_frame, round_up
 from . import winograd
-from .spec import ConvJob, Filter, FilterShape, FilterValues
+from .spec import ConvJob, FilterShape, FilterValues
 
 
 def _part_bytes(shape: FilterShape) -> list[int]:
-    weights = shape.out_channels * shape.in_channels * shape.slices
+    weights = shape.out_channels * shape.in_channels * shape.input_tile
     return [
         weights * shape.kernel[1] * shape.kernel[2] * shape.dtype.itemsize,
         4 * shape.out_channels * torch.float32.itemsize,
@@ -26,13 +26,13 @@ def packed_bytes(shape: FilterShape) -> int:
     return sum(round_up(size, 256) for size in _part_bytes(shape))
 
 
-def _parts(packed: Filter) -> tuple[Tensor, Tensor, Tensor]:
+def _parts(shape: FilterShape, data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The channels-last weight, the four rows of bias, and the skip."""
-    shape, start, parts = packed.shape, 0, []
+    start, parts = 0, []
     for size in _part_bytes(shape):
-        parts.append(packed.data[start : start + size])
+        parts.append(data[start : start + size])
         start += round_up(size, 256)
-    size5 = (shape.out_channels, shape.slices, *shape.kernel[1:], shape.in_channels)
+    size5 = (shape.out_channels, shape.input_tile, *shape.kernel[1:], shape.in_channels)
     return (
         parts[0].view(shape.dtype).view(size5).permute(0, 4, 1, 2, 3),
         parts[1].view(torch.float32).view(4, shape.out_channels),
@@ -41,10 +41,10 @@ def _parts(packed: Filter) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
-    weight, bias, skip = _parts(Filter(shape, data))
+    weight, bias, skip = _parts(shape, data)
     source = values.weight
-    if shape.frames > 1:
-        transform = torch.tensor(winograd.transforms(shape.frames).filter, device=data.device)
+    if shape.winograd_m > 1:
+        transform = torch.tensor(winograd.transforms(shape.winograd_m).filter, device=data.device)
         source = torch.einsum("st,oithw->oishw", transform, source.float())
     weight.copy_(source)
     bias.zero_()
@@ -60,8 +60,8 @@ def convolve(jobs: Sequence[ConvJob]) -> None:
     for job in jobs:
         by_filter.setdefault(job.filter.data.data_ptr(), []).append(job)
     for same in by_filter.values():
-        weight, bias, skip = _parts(same[0].filter)
-        if same[0].filter.shape.frames > 1:
+        weight, bias, skip = _parts(same[0].filter.shape, same[0].filter.data)
+        if same[0].filter.shape.winograd_m > 1:
             for job in same:
                 _finish(job, _winograd_sums(job, weight), bias, skip)
             continue
@@ -121,7 +121,7 @@ def _winograd_sums(job: ConvJob, weight: Tensor) -> Tensor:
         _conv3d(job, clip[index : index + 1], weight[:, :, index : index + 1].float())
         for index in range(len(clip))
     ]
-    mix = torch.tensor(winograd.transforms(job.filter.shape.frames).output, device=clip.device)
+    mix = torch.tensor(winograd.transforms(job.filter.shape.winograd_m).output, device=clip.device)
     return torch.einsum("fs,shwc->fhwc", mix, torch.cat(passes))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +17,6 @@ from ..util import Frames
 class FilterShape:
     """All about a packed filter that can be known without its values."""
 
-    backend: str
     in_channels: int
     out_channels: int
     #: Taps along time, rows and columns.
@@ -23,16 +24,16 @@ class FilterShape:
     dtype: torch.dtype
     stride: tuple[int, int] = (1, 1)
     #: Output frames a job makes: 1 is direct, 2 is Winograd F(2,3), 4 is F(4,3).
-    frames: int = 1
+    winograd_m: int = 1
     #: A 1x1 filter over a second input, added in as extra depth.
     skip_channels: int = 0
     skip_dtype: torch.dtype = torch.float16
-    half_accumulate: bool = False
+    fp16_accumulate: bool = False
 
     @property
-    def slices(self) -> int:
+    def input_tile(self) -> int:
         """The input frames a job takes."""
-        return self.kernel[0] + self.frames - 1
+        return self.kernel[0] + self.winograd_m - 1
 
 
 class FilterValues(NamedTuple):
@@ -45,14 +46,52 @@ class FilterValues(NamedTuple):
     skip: Tensor | None = None
 
 
-class Filter(NamedTuple):
+class ConvProblem(NamedTuple):
     shape: FilterShape
-    #: Bytes, in the form that ``shape.backend`` reads.
+    #: Whether the residual or the output is fp32.
+    fp32_epilogue: bool = False
+
+
+@dataclass(frozen=True)
+class ConvConfig(ABC):
+    """How one filter runs. It is chosen from the problem and the card, and kept in the plan."""
+
+    shape: FilterShape
+    #: Whether it is nothing but our own launches, which take frames wherever they lie.
+    is_native: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def packed_bytes(self) -> int: ...
+
+    @abstractmethod
+    def stats_slots(self, height: int, width: int) -> int:
+        """The partial statistics that a job can leave for each four channels, if any."""
+
+    @abstractmethod
+    def transient_bytes(self, jobs: int, inputs: Sequence[int], out: Sequence[int]) -> int:
+        """What a call takes from torch's allocator while it runs, given its frames' sizes."""
+
+    @abstractmethod
+    def pack(self, values: FilterValues, data: Tensor) -> None: ...
+
+    @abstractmethod
+    def convolve(self, jobs: Sequence[ConvJob]) -> None:
+        """The jobs' filters have this configuration, but for their number of time taps."""
+
+
+class Filter(NamedTuple):
+    config: ConvConfig
+    #: Bytes, as ``config`` packs them.
     data: Tensor
+
+    @property
+    def shape(self) -> FilterShape:
+        return self.config.shape
 
 
 class ConvJob(NamedTuple):
-    """``filter.shape.frames`` output frames. The jobs of one call differ only in where they lie."""
+    """The filter's m output frames. The jobs of one call differ only in where they lie."""
 
     filter: Filter
     inputs: Frames

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import NamedTuple
 
-from ..catalog import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILE_COLUMNS, CONV_TILES, ConvTile, abi
+from ..catalog import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILES, ConvTile, abi
 from ..util import ceil_div, round_up
 from .spec import FilterShape
 
+#: A GeForce card's. Cards with more get the same tiles, which are the ones that were measured.
 MMA_SHARED_LIMIT = 99 * 1024
 _WGMMA_SHARED_LIMIT = 227 * 1024
 # A tile costs its channels plus this many, for reading its pixels again.
@@ -46,7 +46,7 @@ def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
     plane = planes(shape)[0]
     pixels = (tile.rows + plane.rows - 1) * CONV_BOX_COLUMNS * 2 * CONV_CHUNK
     column = plane.rows * tile.channels * 2 * CONV_CHUNK
-    if tile.backend == "mma":
+    if tile.instruction == "mma":
         weights = plane.columns * column
         return Pipeline(2, pixels, 2, weights, 2 * (pixels + weights))
 
@@ -59,22 +59,17 @@ def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
     return Pipeline(pixel_stages, pixels, weight_stages, column, used)
 
 
-@cache
-def choose_tile(shape: FilterShape) -> ConvTile:
+def choose_tile(instruction: str, shape: FilterShape, shared_bytes: int) -> ConvTile:
+    """The cheapest tile that fits a card with this much shared memory for a thread block."""
+    limit = min(shared_bytes, MMA_SHARED_LIMIT)
     fitting = [
         tile
         for tile in CONV_TILES
-        if (tile.backend, tile.frames, tile.half_accumulate)
-        == (shape.backend, shape.frames, shape.half_accumulate)
-        and (tile.backend != "mma" or pipeline(shape, tile).shared_bytes <= MMA_SHARED_LIMIT)
+        if (tile.instruction, tile.winograd_m, tile.fp16_accumulate)
+        == (instruction, shape.winograd_m, shape.fp16_accumulate)
+        and (instruction != "mma" or pipeline(shape, tile).shared_bytes <= limit)
     ]
     return min(
         fitting,
         key=lambda t: ceil_div(shape.out_channels, t.channels) * (t.channels + _TILE_OVERHEAD),
     )
-
-
-def stats_slots(shape: FilterShape, height: int, width: int) -> int:
-    """The partial statistics a job leaves for each unit of channels: one a warp and tile."""
-    tiles = ceil_div(height, choose_tile(shape).rows) * ceil_div(width, CONV_TILE_COLUMNS)
-    return abi.CONV_TILE_WARPS * tiles

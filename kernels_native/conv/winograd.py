@@ -25,13 +25,13 @@ class Transforms(NamedTuple):
 
 
 @cache
-def transforms(frames: int) -> Transforms:
+def transforms(m: int) -> Transforms:
     def powers(count: int) -> torch.Tensor:
-        rows = [[point**j for j in range(count)] for point in _POINTS[frames]]
+        rows = [[point**j for j in range(count)] for point in _POINTS[m]]
         return torch.tensor([*rows, [0.0] * (count - 1) + [1.0]], dtype=torch.float64, device="cpu")
 
-    mix = torch.linalg.inv(powers(frames + 2)).T
+    mix = torch.linalg.inv(powers(m + 2)).T
     # A transformed value is then never larger than the largest that went in: it cannot overflow.
     gain = mix.abs().sum(1, keepdim=True)
-    matrices = (mix / gain, powers(3) * gain, powers(frames).T)
+    matrices = (mix / gain, powers(3) * gain, powers(m).T)
     return Transforms(*(tuple(map(tuple, matrix.tolist())) for matrix in matrices))

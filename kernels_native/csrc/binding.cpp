@@ -12,7 +12,7 @@
 namespace nb = nanobind;
 
 // cmake/generate.py writes variants.inc, and these two functions into each variant's unit.
-#define HALO_VARIANT(name, family, ...)  \
+#define HALO_VARIANT(name, group, ...)   \
   extern "C" const void* name##_entry(); \
   extern "C" const char* name##_digest();
 #include "variants.inc"
@@ -22,15 +22,15 @@ namespace {
 
 struct Kernel {
   const char* name;
-  const char* family;
+  const char* group;
   const char* digest;
   const void* entry;
   std::vector<const char*> images;
 };
 
 const Kernel kKernels[] = {
-#define HALO_VARIANT(name, family, ...) \
-  {#name, family, name##_digest(), name##_entry(), {__VA_ARGS__}},
+#define HALO_VARIANT(name, group, ...) \
+  {#name, group, name##_digest(), name##_entry(), {__VA_ARGS__}},
 #include "variants.inc"
 #undef HALO_VARIANT
 };
@@ -50,19 +50,19 @@ std::uintptr_t function(const char* name) {
 
 NB_MODULE(_C, m) {
   nb::list architectures;
-  nb::set families;
+  nb::set groups;
   nb::dict kernels;
   for (int capability : {HALO_ARCHITECTURES}) architectures.append(capability);
   for (const Kernel& kernel : kKernels) {
     nb::list images;
     for (const char* image : kernel.images) images.append(image);
     kernels[kernel.name] = nb::make_tuple(kernel.digest, images);
-    families.add(kernel.family);
+    groups.add(kernel.group);
   }
   m.attr("version") = HALO_VERSION;
   m.attr("cuda_version") = CUDART_VERSION;
   m.attr("architectures") = architectures;
-  m.attr("families") = families;
+  m.attr("families") = groups;  // the name that modules already built have
   m.attr("kernels") = kernels;  // name -> (source digest, images such as "sm_86", "compute_80")
   m.def("function", &function, nb::arg("name"), "A kernel's CUfunction in the current context.");
 }

@@ -1,19 +1,15 @@
 """Chooses where each op runs: back ends, their self-test, and timings on the user's card."""
 
-from . import autotune, backend
-from .autotune import half_accumulate_pays
-from .backend import TENSOR_CORE, Backend
-from .linear_backend import LinearBackend, empty_quantized, select_linear
-from .selection import select
+from . import autotune
+from .autotune import fp16_accumulate_pays
+from .backend import Backend, Selected
+from .selection import select, slower_than_stock
 
 __all__ = [
-    "TENSOR_CORE",
     "Backend",
-    "LinearBackend",
+    "Selected",
     "autotune",
-    "backend",
-    "empty_quantized",
-    "half_accumulate_pays",
+    "fp16_accumulate_pays",
     "select",
-    "select_linear",
+    "slower_than_stock",
 ]

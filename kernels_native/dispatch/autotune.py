@@ -18,17 +18,25 @@ from typing import overload
 import torch
 
 from .. import settings
-from ..catalog import CONV_TILE_COLUMNS, VARIANTS
-from ..conv import ConvJob, Filter, FilterShape, FilterValues
-from ..norm import NormJob, NormShape
+from ..catalog import CONV_TILE_COLUMNS
+from ..conv import (
+    CONVOLUTION,
+    ConvConfig,
+    ConvJob,
+    ConvProblem,
+    Filter,
+    FilterShape,
+    FilterValues,
+    TorchConv,
+)
+from ..norm import NORM, NormJob, NormShape
 from ..runtime import disk_cache, index_of, loader, usable_card
 from ..util import ceil_div
-from . import backend
-from .backend import Backend
+from .selection import select
 from .selftest import TESTED_CAPABILITIES
 
-#: The layer that ``half_accumulate_pays`` times.
-HALF_ACCUMULATE_SHAPE = FilterShape("mma", 256, 256, (3, 3, 3), torch.float16, frames=4)
+#: The layer that ``fp16_accumulate_pays`` times.
+FP16_ACCUMULATE_SHAPE = FilterShape(256, 256, (3, 3, 3), torch.float16, winograd_m=4)
 
 _FRAMES = 4
 #: Whole tiles of both 16 and 24 rows.
@@ -41,7 +49,7 @@ _REPEATS = 3
 _ALLOCATOR_SLACK = 40 << 20
 # cuDNN has to win clearly: in a whole decode it also costs a copy and memory that are not timed.
 _CUDNN_MARGIN = 0.9
-_HALF_MARGIN = 0.85
+_FP16_MARGIN = 0.85
 
 _Question = tuple[object, ...]
 _answers: dict[_Question, bool] = {}
@@ -66,32 +74,33 @@ def _width(shape: FilterShape, index: int) -> int:
 def _sizes(shape: FilterShape, index: int) -> tuple[tuple[int, ...], ...]:
     """Those of a timing's weight, inputs and outputs."""
     width = _width(shape, index)
-    slices = _FRAMES + shape.kernel[0] - 1
-    if shape.frames > 1:
-        slices = _FRAMES // shape.frames * shape.slices
+    inputs = _FRAMES + shape.kernel[0] - 1
+    if shape.winograd_m > 1:
+        inputs = _FRAMES // shape.winograd_m * shape.input_tile
     return (
         (shape.out_channels, shape.in_channels, *shape.kernel),
-        (slices, _ROWS * shape.stride[0], width * shape.stride[1], shape.in_channels),
+        (inputs, _ROWS * shape.stride[0], width * shape.stride[1], shape.in_channels),
         (_FRAMES, _ROWS, width, shape.out_channels),
     )
 
 
-def _contenders(shape: FilterShape) -> tuple[FilterShape, FilterShape]:
+def _contenders(shape: FilterShape, device: torch.device) -> tuple[ConvConfig, ConvConfig]:
     """A layer on cuDNN, and on our kernel."""
-    ours = replace(shape, skip_channels=0)
-    return replace(ours, backend="cudnn", frames=1, half_accumulate=False), ours
+    shape = replace(shape, skip_channels=0)
+    cudnn = TorchConv(replace(shape, winograd_m=1, fp16_accumulate=False))
+    return cudnn, select(device).convolution(shape)
 
 
 def timing_bytes(shape: FilterShape, device: torch.device) -> int:
     """The most VRAM that timing this class of layer takes. All of it is free again afterwards."""
 
-    def needs(each: FilterShape) -> int:
-        sizes = _sizes(each, index_of(device))
-        tensors = sum(map(math.prod, sizes)) * each.dtype.itemsize
-        transient = backend.transient_bytes(each, _FRAMES, sizes[1][1:], sizes[2][1:])
-        return tensors + backend.packed_bytes(each) + transient
+    def needs(config: ConvConfig) -> int:
+        sizes = _sizes(config.shape, index_of(device))
+        tensors = sum(map(math.prod, sizes)) * config.shape.dtype.itemsize
+        transient = config.transient_bytes(_FRAMES, sizes[1][1:], sizes[2][1:])
+        return tensors + config.packed_bytes + transient
 
-    return max(map(needs, _contenders(shape))) + _ALLOCATOR_SLACK
+    return max(map(needs, _contenders(shape, device))) + _ALLOCATOR_SLACK
 
 
 def _best_seconds(work: Callable[[], None], device: torch.device) -> float:
@@ -105,32 +114,33 @@ def _best_seconds(work: Callable[[], None], device: torch.device) -> float:
     return float(min(a.elapsed_time(b) for a, b in itertools.pairwise(marks))) / 1000
 
 
-def _seconds(shape: FilterShape, device: torch.device) -> float:
+def _seconds(config: ConvConfig, device: torch.device) -> float:
     """One step of a layer with its norm pass."""
+    shape, norms = config.shape, select(device).select(NORM).kernels
     generator = torch.Generator(device).manual_seed(0)
     weight, clip, out = (
         torch.randn(size, generator=generator, device=device, dtype=shape.dtype)
         for size in _sizes(shape, device.index)
     )
-    packed = Filter(shape, weight.new_empty(backend.packed_bytes(shape), dtype=torch.uint8))
+    packed = Filter(config, weight.new_empty(config.packed_bytes, dtype=torch.uint8))
     with torch.cuda.device(device):
-        backend.pack(shape, FilterValues(weight.div_(64)), packed.data)
+        config.pack(FilterValues(weight.div_(64)), packed.data)
     inputs, outputs = clip.unbind(), out.unbind()
-    pitch = 1 if shape.frames == 1 else shape.slices
+    pitch = 1 if shape.winograd_m == 1 else shape.input_tile
     jobs = [
         ConvJob(
             packed,
-            inputs[group * pitch : group * pitch + shape.slices],
-            outputs[group * shape.frames : (group + 1) * shape.frames],
+            inputs[group * pitch : group * pitch + shape.input_tile],
+            outputs[group * shape.winograd_m : (group + 1) * shape.winograd_m],
             (shape.kernel[1] // 2, shape.kernel[2] // 2),
         )
-        for group in range(_FRAMES // shape.frames)
+        for group in range(_FRAMES // shape.winograd_m)
     ]
 
     def step() -> None:
         norm = NormShape("rms", silu=True, eps=1e-6)
-        Backend("cudnn").normalise(NormJob(norm, inputs, inputs, frames=shape.frames))
-        backend.convolve(jobs)
+        norms.normalise(NormJob(norm, inputs, inputs, winograd_m=shape.winograd_m))
+        config.convolve(jobs)
 
     return _best_seconds(step, device)
 
@@ -140,14 +150,15 @@ def _refusals(device: torch.device) -> int:
     return int(torch.cuda.memory_stats(device).get("num_ooms", 0))
 
 
-def _key(challenger: FilterShape, holder: FilterShape, index: int) -> str:
-    families = (f"conv_{holder.backend}", "norm")
-    names = [name for name, variant in VARIANTS.items() if variant.family in families]
+def _key(challenger: ConvConfig, holder: ConvConfig, index: int) -> str:
+    backend = select(torch.device("cuda", index))
+    ours = backend.select(CONVOLUTION, ConvProblem(holder.shape)), backend.select(NORM)
+    names = [name for each in ours for name in each.kernels.variants]
     cudnn = None
     with contextlib.suppress(RuntimeError):  # raised when it is not the one torch was built with
         cudnn = torch.backends.cudnn.version()
     rival = f"cuDNN {cudnn} {_cudnn_switches()}"
-    return f"faster/{loader.identity(names, index)}/{rival}/{challenger}/{holder}"
+    return f"faster/{loader.identity(names, index)}/{rival}/{challenger!r}/{holder!r}"
 
 
 def _cudnn_switches() -> tuple[object, ...]:
@@ -155,7 +166,7 @@ def _cudnn_switches() -> tuple[object, ...]:
 
 
 def _is_faster(
-    challenger: FilterShape, holder: FilterShape, margin: float, index: int, room: int | None
+    challenger: ConvConfig, holder: ConvConfig, margin: float, index: int, room: int | None
 ) -> bool | None:
     question = (challenger, holder, index, settings.compile_route(), _cudnn_switches())
     if question in _answers:
@@ -165,7 +176,7 @@ def _is_faster(
         if question in _answers:
             return _answers[question]
         if not isinstance(answer := disk_cache.recall(key), bool):
-            if room is not None and timing_bytes(holder, device) > room:
+            if room is not None and timing_bytes(holder.shape, device) > room:
                 return None
             with _timing:
                 refusals = _refusals(device)
@@ -184,17 +195,21 @@ def cudnn_is_faster(
     """Whether this class of layer should go to cuDNN. Never on a card that we have measured."""
     if usable_card(index_of(device)).capability in TESTED_CAPABILITIES:
         return False
-    return _is_faster(*_contenders(shape), _CUDNN_MARGIN, index_of(device), room)
+    cudnn, ours = _contenders(shape, device)
+    return ours.is_native and _is_faster(cudnn, ours, _CUDNN_MARGIN, index_of(device), room)
 
 
 @overload
-def half_accumulate_pays(device: torch.device) -> bool: ...
+def fp16_accumulate_pays(device: torch.device) -> bool: ...
 @overload
-def half_accumulate_pays(device: torch.device, *, room: int | None) -> bool | None: ...
-def half_accumulate_pays(device: torch.device, *, room: int | None = None) -> bool | None:
-    """Whether the mma.sync kernels gain from fp16 sums on this card, or are forced to use them."""
+def fp16_accumulate_pays(device: torch.device, *, room: int | None) -> bool | None: ...
+def fp16_accumulate_pays(device: torch.device, *, room: int | None = None) -> bool | None:
+    """Whether the card's convolutions can sum in fp16, and gain from it or are forced to."""
+    backend, shape = select(device), FP16_ACCUMULATE_SHAPE
+    if not backend.select(CONVOLUTION).kernels.has_fp16_accumulate:
+        return False
     if settings.force_fp16_accumulate():
         return True
-    full = HALF_ACCUMULATE_SHAPE
-    half = replace(full, half_accumulate=True)
-    return _is_faster(half, full, _HALF_MARGIN, index_of(device), room)
+    fp16, fp32 = map(backend.convolution, (replace(shape, fp16_accumulate=True), shape))
+    can_time = fp16.is_native and fp32.is_native
+    return can_time and _is_faster(fp16, fp32, _FP16_MARGIN, index_of(device), room)

@@ -1,119 +1,124 @@
-"""The frame-level operations on a chosen back end."""
+"""A back end: for each op and problem, the fastest kernels that work, and why none faster do."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic
 
-from torch import Tensor
-
-from ..attention import launch as attention_launch
-from ..attention import reference as attention_reference
-from ..catalog import ATTENTION_KERNELS
-from ..conv import ConvJob, FilterShape, FilterValues
-from ..conv import launch as conv_launch
-from ..conv import packing as conv_packing
-from ..conv import reference as conv_reference
-from ..conv import tiles as conv_tiles
-from ..frame_io import EmitJob, IngestJob
-from ..frame_io import launch as frame_io_launch
-from ..frame_io import reference as frame_io_reference
-from ..norm import NormJob, NormShape
-from ..norm import launch as norm_launch
-from ..norm import reference as norm_reference
+from ..catalog import VARIANTS
+from ..conv import CONVOLUTION, ConvConfig, ConvProblem, FilterShape
+from ..frame_io import FRAME_IO
+from ..norm import NORM
+from ..op import K_co, Kernels, Op
+from ..runtime import driver, loader
 from ..settings import BACKENDS
+from . import selftest
 
-NAMES = BACKENDS
-TENSOR_CORE = NAMES[:2]
-
-
-def packed_bytes(shape: FilterShape) -> int:
-    if shape.backend in TENSOR_CORE:
-        return conv_packing.packed_layout(shape).size
-    return conv_reference.packed_bytes(shape)
+#: What plans are made for when there is no GPU to ask. Every kernel works on it.
+_ANY_CARD = driver.Card("any card", 90, 227 * 1024, 132)
 
 
-def stats_slots(shape: FilterShape, height: int, width: int) -> int:
-    """The partial statistics that a job can leave for each four channels; 0 if it leaves none."""
-    return conv_tiles.stats_slots(shape, height, width) if shape.backend in TENSOR_CORE else 0
+@dataclass(frozen=True)
+class Selected(Generic[K_co]):
+    kernels: K_co
+    #: Why no faster ones; empty if the card has none.
+    reason: str = ""
+    #: Why faster ones that take the problem do not work here: a loss that the user should hear of.
+    failure: str = ""
 
 
-def transient_bytes(
-    shape: FilterShape, jobs: int, inputs: Sequence[int], out: Sequence[int]
-) -> int:
-    """What a call takes from torch's allocator while it runs, given its frames' sizes."""
-    if shape.backend in TENSOR_CORE:
-        return 0
-    stacked = (jobs + shape.kernel[0]) * math.prod(inputs)
-    return (stacked + 2 * jobs * math.prod(out)) * shape.dtype.itemsize
+class Probe:
+    """Finds out which kernels work on one card, when they are first wanted."""
 
+    def __init__(self, index: int) -> None:
+        self.index, self.card = index, loader.usable_card(index)
 
-def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
-    (conv_packing if shape.backend in TENSOR_CORE else conv_reference).pack(shape, values, data)
+    def has_instructions_of(self, kernels: Kernels) -> bool:
+        """False for kernels written for one other architecture, whose absence is no loss."""
+        variants = map(VARIANTS.__getitem__, kernels.variants)
+        return all(v.runs_on(self.card.capability) for v in variants if v.architecture_specific)
 
+    def failure(self, kernels: Kernels, problem: Hashable) -> str | None:
+        if reason := kernels.broken(problem, self.card, self._unavailable(kernels)):
+            return reason
+        with contextlib.suppress(loader.KernelUnavailable):  # the loader keeps each one's reason
+            loader.prepare(kernels.variants, self.index)
+        failed = self._unavailable(kernels)
+        if reason := kernels.broken(problem, self.card, failed):
+            return reason
+        loaded = tuple(name for name in kernels.variants if name not in failed)
+        for name, fault in selftest.failures(self.index, loaded).items():
+            failed[name] = f"{name} failed its self-test on this card ({fault})"
+        return kernels.broken(problem, self.card, failed)
 
-def convolve(jobs: Sequence[ConvJob]) -> None:
-    native = jobs[0].filter.shape.backend in TENSOR_CORE
-    (conv_launch if native else conv_reference).convolve(jobs)
+    def _unavailable(self, kernels: Kernels) -> dict[str, str]:
+        choices = loader.choices(self.index)
+        return {name: choices[name].reason for name in kernels.variants if not choices[name].route}
 
 
 @dataclass(frozen=True)
 class Backend:
-    name: str
-    #: Why no faster back end is in use, when that is a loss the user should hear of.
-    reason: str = ""
+    """``select`` gives a device's. ``Backend("mma")`` takes the kernels to work, which is enough
+    to plan with no GPU."""
+
+    #: The fastest tier that may be taken, and why that is not the fastest of all.
+    ceiling: str
+    ceiling_reason: str = ""
+    probe: Probe | None = None
+    _selected: dict[Hashable, Selected[Any]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    def select(self, op: Op[K_co], problem: Hashable = None) -> Selected[K_co]:
+        """The kernels for a problem, compiled and tested. With no problem, the op's fastest."""
+        key = op, problem
+        return self._selected.get(key) or self._selected.setdefault(key, self._search(op, problem))
+
+    def _search(self, op: Op[K_co], problem: Hashable) -> Selected[K_co]:
+        reason = failure = ""
+        for kernels in op.native:
+            if BACKENDS.index(kernels.tier) < BACKENDS.index(self.ceiling):
+                reason = self.ceiling_reason
+            elif self.probe and not self.probe.has_instructions_of(kernels):
+                continue
+            elif problem is not None and (limit := kernels.unsupported(problem)):
+                reason = limit
+            elif self.probe and (found := self.probe.failure(kernels, problem)):
+                reason = failure = found
+            else:
+                return Selected(kernels, reason, failure)
+        return Selected(op.reference, reason, failure)
+
+    @property
+    def card(self) -> driver.Card:
+        return self.probe.card if self.probe else _ANY_CARD
+
+    def convolution(self, shape: FilterShape) -> ConvConfig:
+        """How a filter runs between 16-bit frames."""
+        return self.select(CONVOLUTION, ConvProblem(shape)).kernels.configure(shape, self.card)
+
+    def _summary(self) -> tuple[str, str]:
+        for op in (NORM, FRAME_IO):
+            if not (found := self.select(op)).kernels.is_native:
+                return "torch", found.reason
+        convolution = self.select(CONVOLUTION)
+        name = convolution.kernels.tier if convolution.kernels.is_native else "cudnn"
+        return name, convolution.reason
+
+    @property
+    def name(self) -> str:
+        """For a VAE's record, in ``HALO_BACKEND``'s words: what runs its convolutions, or "torch"
+        without our kernels around them."""
+        return self._summary()[0]
+
+    @property
+    def reason(self) -> str:
+        """Why ``name`` is no faster one, when that is a loss that the user should hear of."""
+        return self._summary()[1]
 
     @property
     def is_native(self) -> bool:
+        """Whether our kernels do a VAE's work between its convolutions."""
         return self.name != "torch"
-
-    def normalise(self, job: NormJob) -> None:
-        (norm_launch if self.is_native else norm_reference).normalise(job)
-
-    def modulate(self, frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
-        """Scales and shifts frames in place, by the two halves of a coarser pixel's channels.
-        ``top`` is how many rows of ``by``'s first one lie above the frames."""
-        (norm_launch if self.is_native else norm_reference).modulate(frames, by, top)
-
-    def partial_slots(self, height: int, width: int, channels: int) -> int:
-        norms = norm_launch if self.is_native else norm_reference
-        return int(norms.partial_slots(height, width, channels))
-
-    def accumulate(self, frames: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
-        """Sums each frame, or band of one, into its fp32 ``[units, slots, 2]``."""
-        (norm_launch if self.is_native else norm_reference).accumulate(frames, partials)
-
-    def finish(
-        self, shape: NormShape, partials: Sequence[Tensor], stats: Sequence[Tensor], values: int
-    ) -> None:
-        """Turns the contiguous partial sums of frames of ``values`` values into statistics."""
-        (norm_launch if self.is_native else norm_reference).finish(shape, partials, stats, values)
-
-    def measure(self, shape: NormShape, frames: Sequence[Tensor], stats: Sequence[Tensor]) -> None:
-        units = shape.units(frames[0].shape[2])
-        size = (len(frames), units, self.partial_slots(*frames[0].shape), 2)
-        partials = stats[0].new_empty(size).unbind()
-        self.accumulate(frames, partials)
-        self.finish(shape, partials, stats, frames[0].numel())
-
-    def attends(self, channels: int) -> bool:
-        """Whether attention at this width is our kernel, rather than torch's."""
-        return self.name == "wgmma" and channels in ATTENTION_KERNELS
-
-    def attend(
-        self, frames: Sequence[Tensor], contexts: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        """Each frame's queries, over its context. A pixel's channels are query, key and value."""
-        ours = self.attends(outputs[0].shape[2])
-        (attention_launch if ours else attention_reference).attend(frames, contexts, outputs)
-
-    def copy(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Whole rows of contiguous frames, to rows of the same dtype."""
-        (frame_io_launch if self.is_native else frame_io_reference).copy(inputs, outputs)
-
-    def ingest(self, job: IngestJob) -> None:
-        (frame_io_launch if self.is_native else frame_io_reference).ingest(job)
-
-    def emit(self, job: EmitJob) -> None:
-        (frame_io_launch if self.is_native else frame_io_reference).emit(job)

@@ -11,26 +11,16 @@ from collections.abc import Collection
 
 import torch
 
-from ..attention import selftest as attention_selftest
 from ..catalog import VARIANTS
-from ..conv import selftest as conv_selftest
-from ..frame_io import selftest as frame_io_selftest
-from ..linear import selftest as linear_selftest
 from ..log import warn_once
-from ..norm import selftest as norm_selftest
 from ..runtime import DriverError, disk_cache, loader
 from ..selftest_case import Case
+from .registry import OPS
 
 #: The project's GPU tests have been run on these cards, with machine code compiled for them.
 TESTED_CAPABILITIES = (90,)
 
-CASES = (
-    *conv_selftest.CASES,
-    *attention_selftest.CASES,
-    *norm_selftest.CASES,
-    *frame_io_selftest.CASES,
-    *linear_selftest.CASES,
-)
+CASES = tuple(dict.fromkeys(case for op in OPS for case in op.cases))
 
 _verdicts: dict[tuple[object, ...], dict[str, str]] = {}
 
@@ -50,12 +40,15 @@ def run(device_index: int, among: Collection[str] = tuple(VARIANTS)) -> dict[str
     usable = {name for name in among if choices[name].route}
     device = torch.device("cuda", device_index)
     found: dict[str, str | None] = {}
+    passed: set[str] = set()
     with torch.cuda.device(device), torch.no_grad():
         for case in CASES:
             if usable.issuperset(case.kernels) and not found.get(case.kernels[0]):
                 problem = check(case, device)
                 found |= {name: found.get(name) or problem for name in case.kernels}
-    return found
+                passed.update(() if problem else case.kernels)
+    # One that only assists in others' cases is not to blame if any of them passes.
+    return found | dict.fromkeys(passed - {case.kernels[0] for case in CASES})
 
 
 def failures(device_index: int, among: tuple[str, ...]) -> dict[str, str]:

@@ -1,13 +1,11 @@
 """Moves frames into a network, out of it, and between its bands."""
 
-from . import launch, reference, selftest
+from .op import FRAME_IO
 from .spec import EmitJob, IngestJob, ValueMap
 
 __all__ = [
+    "FRAME_IO",
     "EmitJob",
     "IngestJob",
     "ValueMap",
-    "launch",
-    "reference",
-    "selftest",
 ]

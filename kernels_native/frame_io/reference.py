@@ -1,4 +1,4 @@
-"""A network's thin ends in plain torch."""
+"""Ingest, emit and copy in plain torch."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ class ValueMap(NamedTuple):
 
 
 class IngestJob(NamedTuple):
-    """Makes frames of a clip in the host's form, zero-padding their channels."""
+    """Makes frames of a clip in ComfyUI's layout, zero-padding their channels."""
 
     #: ``[frames, H, W, C]``, with any strides.
     clip: Tensor

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..catalog import (
     DEQUANTIZE,
     LINEAR_TILE_ROWS,
-    LINEAR_TILES,
     PIECE_COLUMNS,
     QUANTIZE_KERNELS,
     VARIANTS,
@@ -29,12 +28,6 @@ _BAND_ROWS = 2048
 _PREFETCH_BYTES = 2 << 20
 #: The mma kernel reaches a tile's rows by 32-bit offsets.
 _MAX_WEIGHT_STRIDE = 1 << 23
-
-_TILES = {(tile.backend, tile.is_fp8): tile for tile in LINEAR_TILES}
-
-
-def tile_for(backend: str, is_fp8: bool) -> LinearTile:
-    return _TILES[backend, is_fp8]
 
 
 def _announce_copy(what: str) -> None:
@@ -111,7 +104,7 @@ def _matrix_map(start: int, rows: int, depth: int, stride: int, box_rows: int) -
 
 
 def multiply(
-    backend: str, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor
+    tile: LinearTile, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor
 ) -> None:
     """``layer`` is one that ``aligned`` returned."""
     added, gate = residual or (None, None)
@@ -124,7 +117,7 @@ def multiply(
         _announce_copy("out, whose rows are not aligned runs of 8")
         target = _padded_like(out, out.dtype)
     gate = None if gate is None else gate.contiguous()
-    _launch_product(tile_for(backend, layer.is_fp8), x, layer, added, gate, target)
+    _launch_product(tile, x, layer, added, gate, target)
     if target is not out:
         out.copy_(target)
 
@@ -140,7 +133,7 @@ def _launch_product(
     codes, weight, device = x.codes, layer.weight, out.device
     rows, columns = out.shape
     depth = round_up(weight.shape[1], 16)
-    is_wgmma = tile.backend == "wgmma"
+    is_wgmma = tile.instruction == "wgmma"
     cluster = 2 if is_wgmma and rows > LINEAR_TILE_ROWS else 1
     row_tiles = ceil_div(rows, cluster * LINEAR_TILE_ROWS)
     column_tiles = ceil_div(columns, tile.columns)

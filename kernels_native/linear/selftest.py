@@ -67,7 +67,7 @@ def _multiply(tile: LinearTile, form: _Product, trial: Trial) -> None:
         residual = Residual(trial.random(rows, columns, dtype=form.out), vector(form.gate))
     out = trial.output(rows, columns, dtype=form.out)
     if trial.native:
-        launch.multiply(tile.backend, x, layer, residual, out)
+        launch.multiply(tile, x, layer, residual, out)
     else:
         reference.multiply(x, layer, residual, out)
 

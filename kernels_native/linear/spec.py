@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..util import round_up
+
 FP8 = torch.float8_e4m3fn
 #: In the order of the kernels' codes, under comfy-kitchen's names.
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
@@ -57,3 +59,11 @@ class Residual(NamedTuple):
 
     values: Tensor
     gate: Tensor | None = None
+
+
+def empty_quantized(like: Tensor, rows: int, layer: Layer) -> Quantized:
+    depth = layer.weight.shape[1]
+    pitch = round_up(depth, CODE_ALIGNMENT)
+    codes = like.new_empty(rows, pitch, dtype=layer.weight.dtype)
+    scales = like.new_empty(rows, dtype=torch.float32)
+    return Quantized(codes if pitch == depth else codes[:, :depth], scales)

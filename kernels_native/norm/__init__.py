@@ -1,16 +1,6 @@
 """Group and RMS norms, their statistics, and modulation."""
 
-from . import launch, reference, selftest
-from .launch import MAX_CHANNELS, MAX_ROWS
+from .op import NORM, NormKernels, NormProblem
 from .spec import Border, NormJob, NormShape
 
-__all__ = [
-    "MAX_CHANNELS",
-    "MAX_ROWS",
-    "Border",
-    "NormJob",
-    "NormShape",
-    "launch",
-    "reference",
-    "selftest",
-]
+__all__ = ["NORM", "Border", "NormJob", "NormKernels", "NormProblem", "NormShape"]

@@ -42,7 +42,7 @@ def _block(channels: int, threads: int) -> tuple[int, int]:
 def normalise(job: NormJob) -> None:
     source, out = first_frame(job.inputs), first_frame(job.outputs)
     height, width, channels = source.shape
-    shape, winograd_m = job.shape, job.frames
+    shape, winograd_m = job.shape, job.winograd_m
     if winograd_m > 1 and not shape.silu:
         raise ValueError("the Winograd form of the norm always applies SiLU")
     pixels, threads = _block(round_up(channels, 32), _NORM_THREADS)

@@ -38,12 +38,12 @@ def finish(
 
 
 def normalise(job: NormJob) -> None:
-    run = job.frames + 2 if job.frames > 1 else 1
+    run = job.winograd_m + 2 if job.winograd_m > 1 else 1
     size = first_frame(job.outputs).shape
     for start in range(0, len(job.inputs), run):
         frames = [_normalised(job, index, size) for index in range(start, start + run)]
         if run > 1:
-            mix = torch.tensor(winograd.transforms(job.frames).input, device=frames[0].device)
+            mix = torch.tensor(winograd.transforms(job.winograd_m).input, device=frames[0].device)
             frames = list(torch.einsum("sf,fhwc->shwc", mix, torch.stack(frames)))
         for frame, out in zip(frames, job.outputs[start : start + run], strict=True):
             if out is not None:

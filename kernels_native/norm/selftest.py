@@ -18,7 +18,7 @@ _GROUP = NormShape("group", silu=True, groups=32, eps=1e-6)
 _STATISTICS_TOLERANCE = 1e-3
 
 
-class _Layer(NamedTuple):
+class _Form(NamedTuple):
     label: str
     shape: NormShape
     #: 24 leaves threads spare, 96 and 512 spread a pixel over warps, and 128 keeps it in one.
@@ -33,40 +33,40 @@ class _Layer(NamedTuple):
 
 
 _EITHER_FORM = (
-    _Layer("RMS norm", _RMS, 96, shift=False),
-    _Layer("bf16 RMS norm with gaps", _RMS, 128, BF16, gaps=True),
-    _Layer("wide RMS norm, reflected", _RMS, 512, border="reflect", gain=False),
-    _Layer("GroupNorm, replicated", _GROUP, 128, border="replicate"),
-    _Layer("bf16 GroupNorm with gaps, zero-padded", _GROUP, 256, BF16, border="zero", gaps=True),
-    _Layer("SiLU alone", NormShape("none", silu=True), 24, gain=False, shift=False),
+    _Form("RMS norm", _RMS, 96, shift=False),
+    _Form("bf16 RMS norm with gaps", _RMS, 128, BF16, gaps=True),
+    _Form("wide RMS norm, reflected", _RMS, 512, border="reflect", gain=False),
+    _Form("GroupNorm, replicated", _GROUP, 128, border="replicate"),
+    _Form("bf16 GroupNorm with gaps, zero-padded", _GROUP, 256, BF16, border="zero", gaps=True),
+    _Form("SiLU alone", NormShape("none", silu=True), 24, gain=False, shift=False),
 )
 _DIRECT = (
-    _Layer("GroupNorm of 3 channels", NormShape("group", groups=32), 96, BF16, BF16, "reflect"),
-    _Layer("RMS norm with a floor", NormShape("rms", eps=0.3, floor=1.2), 24, FP16, BF16),
-    _Layer("padding alone", NormShape("none"), 40, BF16, BF16, "replicate", False, False),
+    _Form("GroupNorm of 3 channels", NormShape("group", groups=32), 96, BF16, BF16, "reflect"),
+    _Form("RMS norm with a floor", NormShape("rms", eps=0.3, floor=1.2), 24, FP16, BF16),
+    _Form("padding alone", NormShape("none"), 40, BF16, BF16, "replicate", False, False),
 )
 
 
-def _normalise(frames: int, layer: _Layer, trial: Trial) -> None:
-    count, channels = frames + 2, layer.channels
+def _normalise(winograd_m: int, form: _Form, trial: Trial) -> None:
+    count, channels = winograd_m + 2, form.channels
     inputs: list[Tensor | None]
-    inputs = [*trial.random(count, *_SIZE, channels, dtype=layer.source, mean=0.3)]
-    size = (_SIZE[0] + 2, _SIZE[1] + 3) if layer.border else _SIZE
-    outputs: list[Tensor | None] = [*trial.output(count, *size, channels, dtype=layer.out)]
+    inputs = [*trial.random(count, *_SIZE, channels, dtype=form.source, mean=0.3)]
+    size = (_SIZE[0] + 2, _SIZE[1] + 3) if form.border else _SIZE
+    outputs: list[Tensor | None] = [*trial.output(count, *size, channels, dtype=form.out)]
     stats: list[Tensor | None]
-    stats = [*trial.random(count, layer.shape.groups, 2, dtype=FP32, deviation=0.3, mean=1)]
-    if layer.gaps:
+    stats = [*trial.random(count, form.shape.groups, 2, dtype=FP32, deviation=0.3, mean=1)]
+    if form.gaps:
         inputs[0] = stats[0] = outputs[-1] = None
     job = NormJob(
-        layer.shape,
+        form.shape,
         inputs,
         outputs,
-        trial.random(channels, dtype=FP32) if layer.gain else None,
-        trial.random(channels, dtype=FP32) if layer.shift else None,
-        stats if layer.shape.kind == "group" else (),
-        frames,
-        (1, 2) if layer.border else (0, 0),
-        layer.border or "zero",
+        trial.random(channels, dtype=FP32) if form.gain else None,
+        trial.random(channels, dtype=FP32) if form.shift else None,
+        stats if form.shape.kind == "group" else (),
+        winograd_m,
+        (1, 2) if form.border else (0, 0),
+        form.border or "zero",
     )
     (launch if trial.native else reference).normalise(job)
 
@@ -99,13 +99,13 @@ def _modulate(dtype: torch.dtype, by_dtype: torch.dtype, side: int, trial: Trial
 
 CASES = [
     *(
-        Case((name,), layer.label, partial(_normalise, frames, layer))
-        for name, frames, layers in (
+        Case((name,), form.label, partial(_normalise, winograd_m, form))
+        for name, winograd_m, forms in (
             ("halo_norm_f1", 1, _EITHER_FORM + _DIRECT),
             ("halo_norm_f2", 2, _EITHER_FORM),
             ("halo_norm_f4", 4, _EITHER_FORM),
         )
-        for layer in layers
+        for form in forms
     ),
     *(
         Case(

@@ -39,8 +39,8 @@ class NormJob(NamedTuple):
     shift: Tensor | None = None
     #: For a group norm, each input's contiguous fp32 ``[groups, 2]`` of mean and 1 / deviation.
     stats: Frames = ()
-    #: Above 1, each run of ``frames + 2`` frames is put through Winograd's input transform.
-    frames: int = 1
+    #: Above 1, each run of ``m + 2`` frames is put through Winograd's input transform.
+    winograd_m: int = 1
     #: Rows and columns before the input; the output's size decides those after it.
     padding: tuple[int, int] = (0, 0)
     border: Border = "zero"

@@ -87,7 +87,7 @@ class _Device:
         capability = self.card.capability
         if not variant.runs_on(capability):
             later = "" if variant.architecture_specific else " or later"
-            need = f"the {variant.family} kernels need sm_{variant.min_capability}{later}"
+            need = f"the {variant.group} kernels need sm_{variant.min_capability}{later}"
             return Choice(None, reason=f"{need}, and {self.card.name} is sm_{capability}")
         if self.forced_route == "nvrtc":
             return self._choose_nvrtc(variant, "HALO_COMPILE_ROUTE is nvrtc")
@@ -113,15 +113,15 @@ class _Device:
     def load(self, names: Iterable[str]) -> None:
         """Loads all of ``names`` that can be loaded. ``choices`` then says why any other is not."""
         with self._lock:
-            wanted = [name for name in dict.fromkeys(names) if name not in self.functions]
-            wanted = [name for name in wanted if self.choices[name].route]
-            if not wanted:
+            pending = [name for name in dict.fromkeys(names) if name not in self.functions]
+            pending = [name for name in pending if self.choices[name].route]
+            if not pending:
                 return
             with driver.context(self.index):
-                for name in wanted:
+                for name in pending:
                     if self.choices[name].route == _BUILT:
                         self._load_built(VARIANTS[name])
-                left = [n for n in wanted if n not in self.functions and self.choices[n].route]
+                left = [n for n in pending if n not in self.functions and self.choices[n].route]
                 if left:
                     self._load_compiled(left)
 
@@ -242,26 +242,6 @@ def choices(device_index: int) -> dict[str, Choice]:
         return dict(_device(device_index).choices)
     except KernelUnavailable as error:
         return dict.fromkeys(VARIANTS, Choice(None, reason=str(error)))
-
-
-@functools.cache
-def _members(family: str) -> tuple[str, ...]:
-    names = tuple(name for name, variant in VARIANTS.items() if variant.family == family)
-    if not names:
-        raise ValueError(f"there is no kernel family named {family!r}")
-    return names
-
-
-def unavailable(family: str, device_index: int) -> str | None:
-    """Why a family cannot run on a card, or None if it can. Compiles and loads nothing.
-
-    A variant that fails to compile or load later makes its family unavailable from then on.
-    """
-    chosen = choices(device_index)
-    for name in _members(family):
-        if chosen[name].route is None:
-            return chosen[name].reason
-    return None
 
 
 def route(device_index: int) -> str:

@@ -59,16 +59,16 @@ def architecture(variant: Variant, capability: int, driver_version: int) -> str:
     if driver_version // 1000 < built.cuda_version // 1000:
         major = built.cuda_version // 1000
         raise BuiltModuleError(f"the built module needs a driver for CUDA {major} or later")
-    if variant.family not in built.families:
-        raise BuiltModuleError(f"the built module leaves out the {variant.family} kernels")
+    if variant.group not in built.families:
+        raise BuiltModuleError(f"the built module leaves out the {variant.group} kernels")
     if variant.name not in built.kernels:
         raise BuiltModuleError(f"the built module lacks {variant.name}")
     digest, images = built.kernels[variant.name]
     if digest != sources.digest(variant.source()):
-        raise BuiltModuleError(f"the built module's {variant.family} kernels are out of date")
+        raise BuiltModuleError(f"the built module's {variant.group} kernels are out of date")
     image = _best_image(images, capability)
     if image is None:
-        raise BuiltModuleError(f"the built module has no {variant.family} code for sm_{capability}")
+        raise BuiltModuleError(f"the built module has no {variant.group} code for sm_{capability}")
     return image
 
 

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..conv import ConvJob, Filter, FilterShape, FilterValues
-from ..dispatch import backend as backend_module
-from ..dispatch import half_accumulate_pays, select
+from ..conv import (
+    CONVOLUTION,
+    ConvConfig,
+    ConvJob,
+    ConvProblem,
+    Filter,
+    FilterShape,
+    FilterValues,
+    TorchConv,
+)
+from ..dispatch import fp16_accumulate_pays, select
 from ..log import warn_once
 from ..util import on_device
 from .checks import (
@@ -25,6 +34,7 @@ from .checks import (
 from .registration import register
 from .staging import staged_input, staged_output
 
+# The last argument's name is the released one for fp16 accumulation.
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, "
     "bool half_accumulate"
@@ -160,51 +170,40 @@ def _run(
 
     # Autocast would change the dtype that torch's convolution sums and stores in.
     with on_device(x.device), torch.autocast(x.device.type, enabled=False):
-        backend = _backend_for(x, weight, residual, stride, out)
-        is_kernel = backend in backend_module.TENSOR_CORE
-        in_fp16 = half_accumulate and backend == "mma" and half_accumulate_pays(x.device)
-        kernel = (weight.shape[2], weight.shape[3], weight.shape[4])
-        # One output column needs no stride. With one, and a single input channel, torch's
-        # channels-last convolution on a CPU returns garbage.
-        steps = (stride[1], stride[2] if is_kernel or size[4] > 1 else 1)
-        shape = FilterShape(
-            backend, x.shape[1], size[1], kernel, x.dtype, steps, half_accumulate=in_fp16
-        )
-        packed = Filter(shape, x.new_empty(backend_module.packed_bytes(shape), dtype=torch.uint8))
-        backend_module.pack(shape, FilterValues(weight, bias), packed.data)
+        in_fp16 = half_accumulate and fp16_accumulate_pays(x.device)
+        kernel, steps = (weight.shape[2], weight.shape[3], weight.shape[4]), (stride[1], stride[2])
+        shape = FilterShape(x.shape[1], size[1], kernel, x.dtype, steps, fp16_accumulate=in_fp16)
+        has_fp32 = any(t is not None and t.dtype == torch.float32 for t in (residual, out))
+        config = _configure(ConvProblem(shape, has_fp32), x.device, size[4])
+        packed = Filter(config, x.new_empty(config.packed_bytes, dtype=torch.uint8))
+        config.pack(FilterValues(weight, bias), packed.data)
 
-        if is_kernel:
+        if config.is_native:
             x = staged_input("conv3d", "x", x)
             residual = None if residual is None else staged_input("conv3d", "residual", residual)
         inputs, residuals = frames_of(x), [] if residual is None else frames_of(residual)
         # The weight and bias are packed by now, so they may be overwritten.
         still_read = {"x": x, "residual": residual}
-        with staged_output("conv3d", out, still_read, "residual", is_kernel) as result:
+        with staged_output("conv3d", out, still_read, "residual", config.is_native) as result:
             jobs = []
             for index, frame in enumerate(frames_of(result)):
                 clip, time = divmod(index, size[2])
                 first = clip * x.shape[2] + time * stride[0]
                 window, added = inputs[first : first + kernel[0]], residuals[index : index + 1]
                 jobs.append(ConvJob(packed, window, [frame], (padding[2], padding[0]), added))
-            backend_module.convolve(jobs)
+            config.convolve(jobs)
 
 
-def _backend_for(
-    x: Tensor, weight: Tensor, residual: Tensor | None, stride: Sequence[int], out: Tensor
-) -> str:
-    backend = select(x.device, x.dtype)
-    name, reason = backend.name, backend.reason
-    if name in backend_module.TENSOR_CORE:
-        if max(weight.shape[2:]) > 3 or max(stride[1:]) > 2:
-            name, reason = (
-                "torch",
-                "the kernels take up to 3 taps an axis and a spatial stride of 2",
-            )
-        elif any(t is not None and t.dtype == torch.float32 for t in (residual, out)):
-            name, reason = "torch", "the kernels take no fp32 residual or output"
-    if name not in backend_module.TENSOR_CORE and x.is_cuda:
-        warn_once(f"conv3d runs on torch, because {reason}")
-    return name
+def _configure(problem: ConvProblem, device: torch.device, out_width: int) -> ConvConfig:
+    shape, backend = problem.shape, select(device, problem.shape.dtype)
+    selected = backend.select(CONVOLUTION, problem)
+    if selected.kernels.is_native:
+        return selected.kernels.configure(shape, backend.card)
+    if device.type == "cuda":
+        warn_once(f"conv3d runs on torch, because {selected.reason}")
+    # One output column needs no stride. With one, and a single input channel, torch's
+    # channels-last convolution on a CPU returns garbage.
+    return TorchConv(shape if out_width > 1 else replace(shape, stride=(shape.stride[0], 1)))
 
 
 register("conv3d", _ARGUMENTS, _allocate, _run, allocation="ScalarType out_dtype")

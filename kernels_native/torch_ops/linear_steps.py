@@ -9,8 +9,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..dispatch import LinearBackend, empty_quantized, select_linear
-from ..linear import ACTIVATIONS, GROUPS, Activation, Layer, Quantized, Residual, activate, rotate
+from ..dispatch import select
+from ..linear import (
+    ACTIVATIONS,
+    FP8_LINEAR,
+    GROUPS,
+    INT8_LINEAR,
+    Activation,
+    Layer,
+    LinearKernels,
+    Quantized,
+    Residual,
+    activate,
+    empty_quantized,
+    rotate,
+)
 from ..log import warn_once
 from ..util import FLOAT_DTYPES, on_device
 from .linear_checks import as_vector
@@ -19,11 +32,11 @@ from .linear_checks import as_vector
 _CHUNK_VALUES = 1 << 23
 
 
-def backend_for(device: torch.device, layer: Layer) -> LinearBackend:
-    backend = select_linear(device, layer.is_fp8)
-    if device.type == "cuda" and not backend.is_native:
-        warn_once(f"quantized linear layers run on torch, because {backend.reason}")
-    return backend
+def kernels_for(device: torch.device, layer: Layer) -> LinearKernels:
+    selected = select(device).select(FP8_LINEAR if layer.is_fp8 else INT8_LINEAR)
+    if not selected.kernels.is_native and device.type == "cuda":
+        warn_once(f"quantized linear layers run on torch, because {selected.reason}")
+    return selected.kernels
 
 
 def kernels_rotate(group: int) -> bool:
@@ -38,13 +51,13 @@ def kernels_rotate(group: int) -> bool:
 
 
 def quantize(
-    backend: LinearBackend, x: Tensor, activation: Activation, layer: Layer, out: Quantized
+    kernels: LinearKernels, x: Tensor, activation: Activation, layer: Layer, out: Quantized
 ) -> None:
     torch_group = 0 if kernels_rotate(layer.group) else layer.group
     if activation.name not in ACTIVATIONS:
         warn_once(f"input_act {activation.name} is applied by torch, because no kernel has it")
     elif not torch_group:
-        backend.quantize(x, activation, layer, out)
+        kernels.quantize(x, activation, layer, out)
         return
     if torch_group:
         layer = layer._replace(group=0)
@@ -52,7 +65,7 @@ def quantize(
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
         values = rotate(activate(x[rows].float(), activation), torch_group).contiguous()
-        backend.quantize(values, Activation(), layer, Quantized(out.codes[rows], out.scales[rows]))
+        kernels.quantize(values, Activation(), layer, Quantized(out.codes[rows], out.scales[rows]))
 
 
 def linear(
@@ -98,13 +111,13 @@ def _fused(
             gate = as_vector(gate, out.shape[-1])
         residual = Residual(_as_matrix(values), gate)
     with on_device(device):
-        backend = backend_for(device, layer) if depth else LinearBackend("torch")
-        layer = backend.prepare(layer)
+        kernels = kernels_for(device, layer) if depth else INT8_LINEAR.reference
+        layer = kernels.prepare(layer)
         quantized = empty_quantized(x, matrix.shape[0], layer)
         if depth:
-            quantize(backend, _as_matrix(x), activation, layer, quantized)
+            quantize(kernels, _as_matrix(x), activation, layer, quantized)
         else:
             quantized.scales.zero_()
-        backend.multiply(quantized, layer, residual, matrix)
+        kernels.multiply(quantized, layer, residual, matrix)
     if matrix is not out and matrix.data_ptr() != out.data_ptr():
         out.copy_(matrix.view(out.shape))

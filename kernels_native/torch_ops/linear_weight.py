@@ -5,13 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..dispatch import LinearBackend
-from ..linear import Layer, rotate
+from ..linear import INT8_LINEAR, Layer, rotate
 from ..log import warn_once
 from ..util import on_device
 from .checks import broadcast, check_dtype, check_no_overlap, check_out, check_out_dtype
 from .linear_checks import as_floats, check_group, check_weight, checked_layer
-from .linear_steps import backend_for, kernels_rotate
+from .linear_steps import kernels_for, kernels_rotate
 from .registration import register
 
 #: comfy-kitchen's ``weight_tiled`` layout stores a weight as contiguous tiles of this size.
@@ -62,10 +61,8 @@ def _dequantize(weight: Tensor, weight_scale: Tensor, group: int, out: Tensor) -
     layer = checked_layer(Layer(weight, weight_scale, None, group), device)
     if out.numel():
         with on_device(device):
-            backend = (
-                backend_for(device, layer) if kernels_rotate(group) else LinearBackend("torch")
-            )
-            backend.dequantize(backend.prepare(layer), out)
+            kernels = kernels_for(device, layer) if kernels_rotate(group) else INT8_LINEAR.reference
+            kernels.dequantize(kernels.prepare(layer), out)
 
 
 def _untile(weight: Tensor, out: Tensor) -> None:

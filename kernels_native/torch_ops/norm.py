@@ -8,9 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..dispatch import Backend, select
+from ..dispatch import select
 from ..log import warn_once
-from ..norm import MAX_CHANNELS, MAX_ROWS, Border, NormJob, NormShape
+from ..norm import NORM, Border, NormJob, NormKernels, NormProblem, NormShape
 from ..util import on_device
 from .checks import (
     broadcast,
@@ -135,20 +135,12 @@ def _checked_affine(name: str, values: Tensor, x: Tensor) -> Tensor:
     return x.new_empty((rows, channels), dtype=torch.float32).copy_(values)
 
 
-def _backend_for(*views: Tensor) -> Backend:
-    x = views[0]
-    backend, channels = select(x.device, x.dtype), x.shape[1]
-    if backend.is_native:
-        if channels % 8 or channels > MAX_CHANNELS:
-            limit = f"up to {MAX_CHANNELS} channels, in multiples of 8"
-            backend = Backend("torch", f"the kernels take {limit}")
-        elif any(view.shape[3] > MAX_ROWS for view in views):
-            backend = Backend("torch", f"the kernels take up to {MAX_ROWS} rows")
-        elif any(view.dtype == torch.float32 for view in views):
-            backend = Backend("torch", "the kernels take no fp32 output")
-    if not backend.is_native and x.is_cuda:
-        warn_once(f"a norm runs on torch, because {backend.reason}")
-    return backend
+def _kernels_for(x: Tensor, out: Tensor) -> NormKernels:
+    problem = NormProblem(x.shape[1], max(x.shape[3], out.shape[3]), out.dtype == torch.float32)
+    selected = select(x.device, x.dtype).select(NORM, problem)
+    if not selected.kernels.is_native and x.is_cuda:
+        warn_once(f"a norm runs on torch, because {selected.reason}")
+    return selected.kernels
 
 
 def _run_stats(x: Tensor, num_groups: int, eps: float, out: Tensor) -> None:
@@ -161,9 +153,9 @@ def _run_stats(x: Tensor, num_groups: int, eps: float, out: Tensor) -> None:
         out.fill_(torch.nan)
         return
     with on_device(x.device):
-        backend = _backend_for(x)
-        x = staged_input("a norm", "x", x) if backend.is_native else x
-        backend.measure(NormShape("group", groups=num_groups, eps=eps), frames_of(x), out.unbind())
+        kernels = _kernels_for(x, x)
+        x = staged_input("a norm", "x", x) if kernels.is_native else x
+        kernels.measure(NormShape("group", groups=num_groups, eps=eps), frames_of(x), out.unbind())
 
 
 def _run(
@@ -192,12 +184,12 @@ def _run(
 
     left, _, top, _, front = pad
     with on_device(x.device):
-        backend = _backend_for(x, out)
-        x = staged_input("a norm", "x", x) if backend.is_native else x
+        kernels = _kernels_for(x, out)
+        x = staged_input("a norm", "x", x) if kernels.is_native else x
         if shape.kind == "group" and stats is None:
             stats = group_norm_stats3d(x, shape.groups, shape.eps)
         moments = () if stats is None else stats.unbind()
-        with staged_output("a norm", out, {"x": x}, "x", backend.is_native) as result:
+        with staged_output("a norm", out, {"x": x}, "x", kernels.is_native) as result:
             result[:, :, :front].zero_()
             inputs, outputs = frames_of(x), frames_of(result[:, :, front:])
             # A job has one gain and one shift.
@@ -215,7 +207,7 @@ def _run(
                     padding=(top, left),
                     border=border,
                 )
-                backend.normalise(job)
+                kernels.normalise(job)
 
 
 def _run_group(

@@ -16,7 +16,7 @@ from ..runtime import card
 from ..util import ceil_div, on_device, round_up
 from .checks import check_dtype, check_no_overlap, check_out
 from .linear_checks import checked_activation, checked_layer
-from .linear_steps import backend_for, quantize
+from .linear_steps import kernels_for, quantize
 from .registration import register
 
 WORKSPACE_BYTES = 256 << 20
@@ -109,7 +109,7 @@ def _in_tiles(x: Tensor, up: Layer, activation: Activation, down: Layer, out: Te
     x, out = x.reshape(-1, depth), out.view(-1, columns)
 
     with on_device(device):
-        first, second = backend_for(device, up), backend_for(device, down)
+        first, second = kernels_for(device, up), kernels_for(device, down)
         up, down = first.prepare(up), second.prepare(down)
         hidden_pitch = round_up(width * x.element_size(), 16)
         code_pitch = round_up(max(depth, hidden_depth), CODE_ALIGNMENT)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from ...kernels_native.dispatch import select_linear
+from ...kernels_native.dispatch import select, slower_than_stock
+from ...kernels_native.linear import FP8_LINEAR, INT8_LINEAR
 from .forwards import FORMATS, BlockForward, LayerForward, format_obstacle
 from .recognition import is_linear, recognise
 from .report import REPLACED, Entry, ModelReport, Path, stock
@@ -117,13 +117,13 @@ def _layers(
         reason = REPLACED.reason if name in taken else format_obstacle(module)
         if reason is None:
             kind = FORMATS[module.quant_format]
-            backend = select_linear(patcher.load_device, kind == "fp8")
-            # The reference is slower than stock, so it runs only on request.
-            if backend.is_native or os.environ.get("HALO_BACKEND") == "torch":
-                why = f" ({backend.reason})" if backend.reason else ""
-                kernels = f"{kind} on {backend.name}{why}"
+            op = FP8_LINEAR if kind == "fp8" else INT8_LINEAR
+            selected = select(patcher.load_device).select(op)
+            if not slower_than_stock(selected.kernels.is_native):
+                why = f" ({selected.reason})" if selected.reason else ""
+                kernels = f"{kind} on {selected.kernels.tier}{why}"
                 layers[name] = LayerForward(name, module, kernels, Entry(Path(kernels)))
-            reason = backend.reason
+            reason = selected.reason
         report.entries[name] = layers[name].entry if name in layers else Entry(stock(reason))
     return layers
 

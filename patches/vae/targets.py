@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from ...engine.ir import Conv, Program, Target
-from ...kernels_native import settings
-from ...kernels_native.dispatch import TENSOR_CORE, autotune, select
+from ...engine.ir import Attention, Conv, Program, Target
+from ...kernels_native import dispatch
+from ...kernels_native.attention import ATTENTION
+from ...kernels_native.conv import CONVOLUTION, ConvProblem
+from ...kernels_native.dispatch import autotune, select
+from ...kernels_native.op import Kernels, Op
 from ..memory import is_out_of_memory
 
 
@@ -32,17 +35,11 @@ class Choice(NamedTuple):
 
 
 def slower_than_stock(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why stock is the better choice, if it is.
-
-    Without kernels the engine is slower even than stock's tiles, so it runs only when
-    ``HALO_BACKEND=torch`` asks for it.
-    """
+    """Why stock is the better choice, if it is."""
     if device.type not in ("cuda", "cpu"):
         return f"the kernels need an NVIDIA GPU, and the device is {device.type}"
     backend = select(device, dtype)
-    if backend.is_native or settings.backend() == "torch":
-        return None
-    return backend.reason
+    return backend.reason if dispatch.slower_than_stock(backend.is_native) else None
 
 
 def choose(
@@ -52,24 +49,45 @@ def choose(
     backend = select(device, dtype)
     notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
     target, is_settled = Target(backend, dtype, dtype), True
-    if backend.name in TENSOR_CORE:
+    on_tensor_cores = backend.select(CONVOLUTION).kernels.is_native
+    if on_tensor_cores:
         target = replace(target, narrow=torch.float16, winograd=4)
 
     if precision == "fp16_accumulate":
-        pays = backend.name == "mma" and _timed(autotune.half_accumulate_pays, device, room=room)
-        target, is_settled = replace(target, half_accumulate=bool(pays)), pays is not None
+        pays = on_tensor_cores and _timed(autotune.fp16_accumulate_pays, device, room=room)
+        target, is_settled = replace(target, fp16_accumulate=bool(pays)), pays is not None
         if not pays:
             why = "is no faster here" if is_settled else "could not be timed in so little VRAM"
             notes.append(f"full precision is used, because fp16 accumulation {why}")
 
-    if backend.name in TENSOR_CORE:
+    if on_tensor_cores:
         convs = [s for index in program.live if isinstance(s := program.stages[index], Conv)]
         # The rest are thin or small, and not worth the seconds that timing them would take.
         shapes = {target.filter_shape(program, c) for c in convs if c.norm and c.kernel[2] == 3}
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
-    return Choice(target, tuple(notes), is_settled)
+    return Choice(target, (*notes, *_losses(program, target)), is_settled)
+
+
+def _losses(program: Program, target: Target) -> list[str]:
+    """The layers that a failed kernel has cost, beyond what the back end's own reason tells."""
+    backend, notes = target.backend, []
+    for stage in (program.stages[index] for index in program.live):
+        op: Op[Kernels]
+        problem: Hashable
+        if isinstance(stage, Conv):
+            op, problem = CONVOLUTION, ConvProblem(target.filter_shape(program, stage))
+        elif isinstance(stage, Attention):
+            op, problem = ATTENTION, stage.channels
+        else:
+            continue
+        found = backend.select(op, problem)
+        is_told = op is CONVOLUTION and found.kernels is backend.select(op).kernels
+        if found.failure and not is_told:
+            where = found.kernels.tier
+            notes.append(f"some {op.name} layers run on {where}, because {found.failure}")
+    return list(dict.fromkeys(notes))
 
 
 def _timed(verdict: Callable[..., bool | None], *arguments: object, room: int) -> bool | None:

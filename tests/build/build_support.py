@@ -1,7 +1,5 @@
 """Helpers for the tests of the build and of the two routes to a kernel."""
 
-import ctypes
-import json
 import os
 import re
 import shutil
@@ -9,7 +7,6 @@ import site
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
@@ -17,16 +14,6 @@ from halo_support import ROOT
 
 NVCC = shutil.which("nvcc")
 needs_nvcc = pytest.mark.skipif(not NVCC, reason="needs nvcc on the PATH")
-
-#: A kernel that compiles in an instant, for tests of everything around the kernels.
-TOY_HEADER = """#include "common.cuh"
-template <int kValue>
-struct Fill {
-  struct Params { int* out; };
-  static constexpr int kThreads = 32, kMinBlocks = 1;
-  static HALO_DEVICE void run(const Params& p) { *p.out = kValue; }
-};
-"""
 
 
 def run(*command: object, cwd: Path | None = None, status: int = 0, **variables: str | None) -> str:
@@ -102,26 +89,3 @@ def images_in(binary: Path) -> dict[str, set[str]]:
             for name in re.findall(entry, text):
                 found.setdefault(name, set()).add(prefix + architecture)
     return found
-
-
-class FakeDriver:
-    """The controls and the record of one private copy of fake_driver.c."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.library = ctypes.CDLL(str(path))
-
-    def set(self, **values: int) -> None:
-        """Sets the C file's variables; ``capabilities`` sets that of device 0."""
-        for name, value in values.items():
-            ctypes.c_int.in_dll(self.library, name).value = value
-
-    def calls(self, kind: str) -> list[dict[str, Any]]:
-        text = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(self.library, "calls")))
-        records = map(json.loads, text.splitlines())
-        return [record for record in records if record.pop("call") == kind]
-
-    def has_context(self) -> bool:
-        context = ctypes.c_void_p()
-        self.library.cuCtxGetCurrent(ctypes.byref(context))
-        return bool(context)

@@ -14,7 +14,8 @@ def main(root: Path, device: torch.device) -> None:
     spec.loader.exec_module(sys.modules["comfy_halo"])
     from comfy_halo.kernels_native import fp8_linear, int8_linear
     from comfy_halo.kernels_native.catalog.variants import QUANTIZE_KERNELS
-    from comfy_halo.kernels_native.dispatch import linear_backend
+    from comfy_halo.kernels_native.dispatch import select
+    from comfy_halo.kernels_native.linear import FP8_LINEAR, INT8_LINEAR
     from comfy_halo.kernels_native.runtime import loader
 
     torch.manual_seed(0)
@@ -28,11 +29,11 @@ def main(root: Path, device: torch.device) -> None:
         ("fp8", fp8_linear, torch.float8_e4m3fn),
     ):
         out = linear(x, weight.to(dtype), scale)
-        backend = linear_backend.select_linear(device, kind == "fp8")
+        backend = select(device).select(FP8_LINEAR if kind == "fp8" else INT8_LINEAR)
         quantizer = loader.choices(0)[QUANTIZE_KERNELS[kind == "fp8", True]]
         report[kind] = {
             "error": float((out - exact).abs().max() / exact.abs().max()),
-            "backend": backend.name,
+            "backend": backend.kernels.tier,
             "reason": backend.reason,
             "quantizer": f"{quantizer.route} for {quantizer.architecture}",
         }

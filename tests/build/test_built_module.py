@@ -28,7 +28,7 @@ def test_it_holds_each_kernel_for_each_architecture(module):
     expected = {
         name: set(images)
         for name, variant in VARIANTS.items()
-        if variant.family in module.families
+        if variant.group in module.families
         and (
             images := architectures.images(
                 module.architectures, variant.min_capability, variant.architecture_specific

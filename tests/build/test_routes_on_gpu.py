@@ -13,7 +13,7 @@ import torch
 from build_support import needs_nvcc, run, without_nvcc
 from halo_support import ROOT, comfyui_path
 
-from comfy_halo.kernels_native.catalog.variants import FAMILIES
+from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS
 from comfy_halo.kernels_native.runtime import loader
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -88,8 +88,8 @@ def build_int8_for_sm_80(clone):
         shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("_C.*"))
     for file in ("__init__.py", "_version.py", "CMakeLists.txt"):
         shutil.copy(ROOT / file, clone)
-    unused = [family for family in FAMILIES if not family.startswith("linear")]
-    options = [f"-DHALO_WITH_{family.upper()}=OFF" for family in unused]
+    unused = [group for group in KERNEL_GROUPS if not group.startswith("linear")]
+    options = [f"-DHALO_WITH_{group.upper()}=OFF" for group in unused]
     run(sys.executable, clone / "scripts/build_module.py", "-DHALO_COMPUTE_CAPS=80", *options)
 
 

@@ -18,16 +18,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from halo_support import ROOT, result_psnr, seeded_latent, seeded_vae
+from halo_support.kernels import linears_on
 
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
 from comfy_halo.kernels_native.conv.spec import FilterShape
-from comfy_halo.kernels_native.dispatch import autotune, linear_backend
+from comfy_halo.kernels_native.dispatch import autotune
 from comfy_halo.kernels_native.dispatch.selection import select
 from comfy_halo.kernels_native.runtime import loader, nvrtc
 from comfy_halo.patches import patch_vae, records
 
 CPU, HALF = torch.device("cpu", 0), torch.float16
-LAYER = FilterShape("mma", 32, 32, (3, 3, 3), HALF, frames=4)
+LAYER = FilterShape(32, 32, (3, 3, 3), HALF, winograd_m=4)
 
 
 @contextlib.contextmanager
@@ -51,15 +52,15 @@ def restarted(capability, ours=100, fp16_sums=100, cudnn=100):
         patch.delenv("HALO_BACKEND", raising=False)
         patch.setattr(F, "conv3d", timed_conv3d)
         patch.setattr(nvrtc.Nvrtc, "compile", noted_compile)
-        patch.setattr(autotune, "HALF_ACCUMULATE_SHAPE", LAYER)
+        patch.setattr(autotune, "FP16_ACCUMULATE_SHAPE", LAYER)
         yield card
 
 
 def verdicts():
     return {
-        "back end": list(dataclasses.astuple(select(CPU, HALF))),
+        "back end": [select(CPU, HALF).name, select(CPU, HALF).reason],
         "cuDNN is faster": autotune.cudnn_is_faster(LAYER, CPU),
-        "fp16 sums pay": autotune.half_accumulate_pays(CPU),
+        "fp16 sums pay": autotune.fp16_accumulate_pays(CPU),
     }
 
 
@@ -86,7 +87,7 @@ def _own_copy_of_the_cache(first_use, tmp_path, monkeypatch):
 def test_every_kernel_is_compiled_once_and_run(first_use):
     card, found, _ = first_use
     assert found == {"back end": ["mma", ""], "cuDNN is faster": True, "fp16 sums pay": True}
-    needed = [n for n, each in VARIANTS.items() if each.runs_on(86) and "linear" not in each.family]
+    needed = [n for n, each in VARIANTS.items() if each.runs_on(86) and "linear" not in each.group]
     assert sorted(card.compiled) == sorted(set(card.launched)) == sorted(needed)
     assert all(card.images[name].startswith(b"\x7fELF") for name in needed)
 
@@ -132,17 +133,17 @@ def test_a_decode_leaves_to_cudnn_the_layers_that_it_wins():
 @pytest.mark.parametrize(("capability", "fp8"), [(86, "torch"), (89, "mma")])
 def test_linears_run_where_the_card_has_their_instructions(capability, fp8):
     with restarted(capability) as card:
-        chosen = [linear_backend.select_linear(CPU, is_fp8) for is_fp8 in (False, True)]
+        chosen = [linears_on(CPU, is_fp8) for is_fp8 in (False, True)]
     assert [each.name for each in chosen] == ["mma", fp8]
     assert fp8 == "mma" or "sm_89" in chosen[1].reason
-    needed = {n for n, v in VARIANTS.items() if v.runs_on(capability) and "linear" in v.family}
+    needed = {n for n, v in VARIANTS.items() if v.runs_on(capability) and "linear" in v.group}
     assert set(card.launched) == needed
 
 
 def test_turing_runs_our_norms_around_cudnn():
     with restarted(75) as card:
         backend = select(CPU, HALF)
-    assert backend.name == "cudnn" and "sm_80" in backend.reason
+        assert backend.name == "cudnn" and "sm_80" in backend.reason
     assert set(card.launched) == {name for name, each in VARIANTS.items() if each.runs_on(75)}
 
 
@@ -151,8 +152,8 @@ def test_a_kernel_that_a_card_gets_wrong_is_off_until_a_restart(tmp_path):
         card.headers = Path(shutil.copytree(card.headers, tmp_path / "csrc"))
         header = card.headers / "linear" / "sm80_mma.cuh"
         header.write_text(header.read_text().replace("b[0], b[1]", "b[1], b[0]"))
-        backend = linear_backend.select_linear(CPU, is_fp8=False)
+        backend = linears_on(CPU, is_fp8=False)
         assert backend.name == "torch" and "mma_int8 failed its self-test" in backend.reason
     with restarted(86) as card:
-        assert linear_backend.select_linear(CPU, is_fp8=False).name == "mma"
+        assert linears_on(CPU, is_fp8=False).name == "mma"
         assert card.launched and not card.compiled

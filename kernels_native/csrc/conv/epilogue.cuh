@@ -83,7 +83,7 @@ struct ConvEpilogue {
 
   HALO_DEVICE int first_channel() const { return channel + thread % 4 * 8; }
 
-  HALO_DEVICE bool wanted(const ConvParams& p, int group, int pixel) const {
+  HALO_DEVICE bool in_frame(const ConvParams& p, int group, int pixel) const {
     return inside(p, pixel) && first_channel() + 32 * group < p.channels;
   }
 
@@ -140,7 +140,7 @@ struct ConvEpilogue {
     HALO_UNROLL for (int pixel = 0; pixel < kPixels; ++pixel) {
       HALO_UNROLL for (int group = kFrom; group < kTo; ++group)
         vectors[group][pixel] =
-            load_vector(address(frame, p.residual, group, pixel), wanted(p, group, pixel));
+            load_vector(address(frame, p.residual, group, pixel), in_frame(p, group, pixel));
     }
     if (p.residual.dtype == kBFloat)
       add_vectors<kFrom, kTo, true>(vectors, sum);
@@ -156,7 +156,7 @@ struct ConvEpilogue {
         HALO_UNROLL for (int i = 0; i < 8; i += 2)
           vector.pair[i / 2] =
               pack_pair<kIsBFloat>(sum[at(group, pixel, i)], sum[at(group, pixel, i + 1)]);
-        store_vector(address(frame, p.out, group, pixel), vector, wanted(p, group, pixel));
+        store_vector(address(frame, p.out, group, pixel), vector, in_frame(p, group, pixel));
       }
     }
   }

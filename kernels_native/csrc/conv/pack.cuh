@@ -16,12 +16,12 @@ struct PackTap {
 
 struct PackSource {
   u64 weights;
-  i64 out_stride, in_stride, slice_stride;  // in elements
+  i64 out_stride, in_stride, time_stride;  // in elements
   i32 channels, dtype;
   i32 packed_dtype;
   i32 taps;
-  i32 slices, packed_slices;
-  u32 slice_pitch;
+  i32 time_taps, input_tile;
+  u32 frame_pitch;
   PackTap tap[9];
 };
 
@@ -39,10 +39,10 @@ struct ConvPack {
   using Params = PackParams;
   static constexpr int kThreads = 256, kMinBlocks = 2;
 
-  HALO_DEVICE static float read(const PackSource& s, int in_channel, int slice, int tap) {
+  HALO_DEVICE static float read(const PackSource& s, int in_channel, int time, int tap) {
     return load_element(s.weights,
                         blockIdx.x * s.out_stride + in_channel * s.in_stride +
-                            slice * s.slice_stride + s.tap[tap].offset,
+                            time * s.time_stride + s.tap[tap].offset,
                         s.dtype);
   }
 
@@ -51,8 +51,8 @@ struct ConvPack {
     float largest = 0;
     for (const PackSource& s : p.sources) {
       for (int i = threadIdx.x; i < s.channels * s.taps; i += kThreads) {
-        for (int slice = 0; slice < s.slices; ++slice)
-          largest = fmaxf(largest, fabsf(read(s, i / s.taps, slice, i % s.taps)));
+        for (int time = 0; time < s.time_taps; ++time)
+          largest = fmaxf(largest, fabsf(read(s, i / s.taps, time, i % s.taps)));
       }
     }
     for (int step = 16; step; step /= 2)
@@ -88,24 +88,24 @@ struct ConvPack {
       for (int item = threadIdx.x; item < octets * s.taps; item += kThreads) {
         const int octet = item / s.taps, tap = item % s.taps;
         float values[3][8];
-        HALO_UNROLL for (int slice = 0; slice < 3; ++slice) {
+        HALO_UNROLL for (int time = 0; time < 3; ++time) {
           HALO_UNROLL for (int i = 0; i < 8; ++i) {
-            const bool exists = real && slice < s.slices && 8 * octet + i < s.channels;
-            values[slice][i] = exists ? scale * read(s, 8 * octet + i, slice, tap) : 0;
+            const bool exists = real && time < s.time_taps && 8 * octet + i < s.channels;
+            values[time][i] = exists ? scale * read(s, 8 * octet + i, time, tap) : 0;
           }
         }
         const u64 to = tile + s.tap[tap].packed_offset + octet / 4 * s.tap[tap].chunk_pitch +
                        octet % 4 * 16 * p.tile_channels;
-        for (int slice = 0; slice < s.packed_slices; ++slice) {
-          float mixed[8];
+        for (int time = 0; time < s.input_tile; ++time) {
+          float taps[8];
           HALO_UNROLL for (int i = 0; i < 8; ++i) {
-            mixed[i] = slice == 0 ? values[0][i] : slice == 1 ? values[1][i] : values[2][i];
+            taps[i] = time == 0 ? values[0][i] : time == 1 ? values[1][i] : values[2][i];
             if (p.transformed && index == 0) {
-              const float(&row)[3] = p.transform[slice];
-              mixed[i] = row[0] * values[0][i] + row[1] * values[1][i] + row[2] * values[2][i];
+              const float(&row)[3] = p.transform[time];
+              taps[i] = row[0] * values[0][i] + row[1] * values[1][i] + row[2] * values[2][i];
             }
           }
-          store_vector(to + slice * s.slice_pitch, pack(mixed, s.packed_dtype), true);
+          store_vector(to + time * s.frame_pitch, pack(taps, s.packed_dtype), true);
         }
       }
     }

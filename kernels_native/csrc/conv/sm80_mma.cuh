@@ -6,7 +6,7 @@
 // while the other computes. A pixel row is read from shared memory once for all three tap rows,
 // which is why a narrow, tall tile keeps the tensor cores fed; it also fits every model's widths.
 //
-// With kHalfAccumulate, a stage (at most 288 products) is summed in fp16 and then added into fp32,
+// With kFp16Accumulate, a stage (at most 288 products) is summed in fp16 and then added into fp32,
 // so the error does not grow with the depth of the reduction.
 #pragma once
 #include "conv/epilogue.cuh"
@@ -15,7 +15,7 @@
 
 namespace halo {
 
-template <int kChannels, int kRows, int kWinogradM, bool kHalfAccumulate>
+template <int kChannels, int kRows, int kWinogradM, bool kFp16Accumulate>
 struct ConvMma {
   using Params = ConvParams;
   static constexpr int kThreads = 256, kMinBlocks = 1;
@@ -137,7 +137,7 @@ struct ConvMma {
           with_taps<decltype(kinds)::value>(segment, [&](auto taps) {
             using Shape = decltype(taps);
             // One row of taps may be a skip, whose operands are unbounded: that keeps fp32.
-            if constexpr (kHalfAccumulate && Shape::kRows > 1 && !Shape::kIsBFloat)
+            if constexpr (kFp16Accumulate && Shape::kRows > 1 && !Shape::kIsBFloat)
               add_in_half<Shape::kRows>(p, stage, segment.columns, sum);
             else
               add_in_float<Shape::kRows, Shape::kIsBFloat>(p, stage, segment.columns, sum);

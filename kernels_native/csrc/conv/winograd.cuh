@@ -50,7 +50,7 @@ HALO_DEVICE void with_taps(const ConvSegment& segment, Add add) {
 //   F(2,3), a = 1:  s, d
 //   F(4,3):         s_a + s_b,  a d_a + b d_b,  a^2 s_a + b^2 s_b,  a^3 d_a + b^3 d_b
 //
-// So the first m phases are the inner passes, which are then mixed in place, using
+// So the first m phases are the inner passes, which are then combined in place, using
 // a^2 x + b^2 y = a^2 (x + y) + (b^2 - a^2) y. Each frame then takes a phase of its own on top: an
 // outer pass for the first and the last, and any skip. That needs only m sets of accumulators.
 template <int kWinogradM, int kSize, class Accumulate, class Store>

@@ -2,7 +2,7 @@
 //
 // A thread owns eight channels and keeps four or six vectors in flight. Without Winograd (m = 1)
 // they are different pixels of one frame, which may be padded. For F(m,3) they are one pixel of the
-// m + 2 frames of an input tile, which are normalised, put through SiLU, and mixed by `transform`
+// m + 2 frames of an input tile, which are normalised, put through SiLU, and turned by `transform`
 // into as many fp16 frames.
 // A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
 #pragma once
@@ -168,7 +168,8 @@ struct Norm {
         }
         HALO_UNROLL for (int item = 0; item < kItems; ++item)
           vectors[item].pair[2 * quad + pair] =
-              pack_pair<kOutBFloat>(mixed(p, values, item, 0), mixed(p, values, item, 1));
+              pack_pair<kOutBFloat>(transformed(p, values, item, 0),
+                                    transformed(p, values, item, 1));
       }
     }
 
@@ -187,8 +188,8 @@ struct Norm {
 
   // Row 0 of the transform reads only the even frames and the last row only the odd ones; the
   // rows between never read the first frame or the last.
-  HALO_DEVICE static float mixed(const Params& p, const float (&values)[kItems][2], int row,
-                                 int i) {
+  HALO_DEVICE static float transformed(const Params& p, const float (&values)[kItems][2],
+                                       int row, int i) {
     if constexpr (kWinogradM == 1) return values[row][i];
     float sum = 0;
     HALO_UNROLL for (int f = 0; f < kItems; ++f) {

@@ -11,7 +11,7 @@ import torch
 from comfy_halo.engine.execute import replay
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, linear_backend, selection, selftest
+from comfy_halo.kernels_native.dispatch import autotune, selection, selftest
 from comfy_halo.kernels_native.runtime import driver, launcher, loader
 
 from .card import EmulatedCard, expose
@@ -100,9 +100,8 @@ class _TorchOnCpu:
 
 
 def _take_cpu_for_card(patch: pytest.MonkeyPatch) -> None:
-    fastest, device = selection.fastest, loader._device
-    for module in (selection, linear_backend):
-        patch.setattr(module, "fastest", lambda _, *rest: fastest(torch.device("cuda", 0), *rest))
+    open_backend, device = selection._open, loader._device
+    patch.setattr(selection, "_open", lambda _, dtype: open_backend(torch.device("cuda", 0), dtype))
     # A CPU tensor's device has no index.
     patch.setattr(loader, "_device", lambda index: device(0))
     for module in (selftest, autotune):
@@ -111,7 +110,7 @@ def _take_cpu_for_card(patch: pytest.MonkeyPatch) -> None:
 
 def _forget_cards(patch: pytest.MonkeyPatch) -> None:
     """Empties the private dicts and cached functions in which a process keeps what it has found."""
-    for module in (launcher, loader, selftest, autotune, linear_backend, replay):
+    for module in (launcher, loader, selftest, autotune, selection, replay):
         for name, value in list(vars(module).items()):
             if re.match("_[a-z]", name) and isinstance(value, dict | set):
                 patch.setattr(module, name, type(value)())

@@ -56,7 +56,7 @@ def no_driver(monkeypatch):
 @pytest.mark.parametrize(("limit", "expected"), [(-1, 0), (4, 0), (8, 4), (11, 8), (99, 8)])
 def test_as_much_is_pinned_as_the_limit_allows(management, pinning, registered, limit, expected):
     management.MAX_PINNED_MEMORY = limit * MIB
-    memory = pinned.HostMemory(8 * MIB, CUDA, 4, pinning)
+    memory = pinned.PinnedMemory(8 * MIB, CUDA, 4, pinning)
     assert sum(size for _, size in memory.pieces(0, 8 * MIB)) == 8 * MIB
     assert sum(registered.values()) == management.TOTAL_PINNED_MEMORY - OTHERS == expected * MIB
     memory.close()
@@ -83,7 +83,7 @@ def test_a_refusal_is_cleared_on_the_thread_that_met_it(
     monkeypatch.setattr(
         pinned, "_clear_last_error", lambda _: threads.append(threading.get_ident())
     )
-    memory = pinned.HostMemory(MIB, CUDA, 1, pinning)
+    memory = pinned.PinnedMemory(MIB, CUDA, 1, pinning)
     assert len(memory.whole()) == MIB
     memory.close()
     assert len(threads) == 2 and threads[0] == threads[1]

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from comfy_halo.kernels_native.dispatch.backend import Backend
+from comfy_halo.kernels_native.attention import ATTENTION
+from comfy_halo.kernels_native.dispatch import Backend, select
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 WIDTHS = (384, 512)
@@ -16,7 +17,8 @@ def attend(backend, frames, contexts):
     """Into every other row of a poisoned tensor, whose other rows must stay so."""
     height, width, depth = frames[0].shape
     whole = frames[0].new_full((len(frames), 2, height, width, depth // 3), torch.nan)
-    Backend(backend).attend(frames, contexts, whole[:, 0].unbind())
+    kernels = Backend(backend).select(ATTENTION, whole.shape[-1]).kernels
+    kernels.attend(frames, contexts, whole[:, 0].unbind())
     assert whole[:, 1].isnan().all()
     return whole[:, 0]
 
@@ -83,8 +85,8 @@ def test_a_nan_spreads_within_its_frame_only(backend, device, part):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", WIDTHS)
-def test_a_4k_frame_is_right_and_repeats_its_bits(channels, select_on_gpu):
-    backend = select_on_gpu().name
+def test_a_4k_frame_is_right_and_repeats_its_bits(channels):
+    backend = select(torch.device("cuda", 0)).name
     torch.manual_seed(0)
     frame = (torch.randn(270, 480, 3 * channels, device="cuda") * 1.5).half()
     frame[..., 2 * channels :] += 3  # a bias in the long sums would show

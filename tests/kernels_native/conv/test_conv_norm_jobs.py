@@ -6,17 +6,18 @@ import torch.nn.functional as F
 from halo_support.tensors import assert_rounded
 
 from comfy_halo.kernels_native.conv.spec import ConvJob, Filter, FilterShape, FilterValues
-from comfy_halo.kernels_native.dispatch import backend as backend_module
 from comfy_halo.kernels_native.dispatch.backend import Backend
-from comfy_halo.kernels_native.norm.spec import NormJob, NormShape
+from comfy_halo.kernels_native.norm import NORM, NormJob, NormShape
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 
 
-def _pack(shape, values):
-    size = backend_module.packed_bytes(shape)
-    packed = Filter(shape, torch.full((size,), 255, dtype=torch.uint8, device=values.weight.device))
-    backend_module.pack(shape, values, packed.data)
+def _pack(config, values):
+    size = config.packed_bytes
+    packed = Filter(
+        config, torch.full((size,), 255, dtype=torch.uint8, device=values.weight.device)
+    )
+    config.pack(values, packed.data)
     return packed
 
 
@@ -26,15 +27,16 @@ def _convolved(frames, weight):
     return result.permute(1, 2, 3, 0)
 
 
-@pytest.mark.parametrize(("frames", "wanted"), [(1, 1), (2, 2), (4, 4), (4, 3), (4, 2)])
+@pytest.mark.parametrize(("m", "made"), [(1, 1), (2, 2), (4, 4), (4, 3), (4, 2)])
 @pytest.mark.parametrize(("kind", "channels"), [("rms", 96), ("rms", 192), ("group", 128)])
-@pytest.mark.parametrize("half_accumulate", [False, True])
-def test_norm_and_convolution(backend, device, frames, wanted, kind, channels, half_accumulate):
-    if half_accumulate and backend != "mma":
+@pytest.mark.parametrize("fp16_accumulate", [False, True])
+def test_norm_and_convolution(backend, device, m, made, kind, channels, fp16_accumulate):
+    if fp16_accumulate and backend != "mma":
         pytest.skip("only the mma.sync kernels accumulate in fp16")
     # Emulated, only the narrowest layer is worth more than one tile.
-    on_cpu = (25, 18) if (backend, channels, wanted) == ("mma", 96, frames) else (4, 5)
-    ops, size = Backend(backend), (29, 37) if device.type == "cuda" else on_cpu
+    on_cpu = (25, 18) if (backend, channels, made) == ("mma", 96, m) else (4, 5)
+    ops = Backend(backend).select(NORM).kernels
+    size = (29, 37) if device.type == "cuda" else on_cpu
 
     def random(*shape):
         return torch.randn(shape, device=device)
@@ -42,35 +44,32 @@ def test_norm_and_convolution(backend, device, frames, wanted, kind, channels, h
     def poison(*shape, dtype=HALF):
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
-    x, gain, shift = (random(wanted + 2, *size, channels) + 1).bfloat16(), *random(2, channels)
+    x, gain, shift = (random(made + 2, *size, channels) + 1).bfloat16(), *random(2, channels)
     groups = 32 if kind == "group" else 8
     norm, stats = (
         NormShape(kind, True, groups, 1e-6),
         poison(len(x), groups, 2, dtype=torch.float32),
     )
     ops.measure(norm, x.unbind(), stats.unbind())
-    missing = [None] * (frames - wanted)
-    scratch = list(poison(frames + 2, *size, channels))
+    missing = [None] * (m - made)
+    scratch = list(poison(m + 2, *size, channels))
     scratch[-1] = None if missing else scratch[-1]
     # The first frame stands for a clip's start, where the history is zeros.
     inputs, moments = [None, *x[1:], *missing], [None, *stats[1:], *missing]
-    ops.normalise(NormJob(norm, inputs, scratch, gain, shift, moments, frames))
+    ops.normalise(NormJob(norm, inputs, scratch, gain, shift, moments, m))
 
     weight = (random(channels, channels, 3, 3, 3) / (27 * channels) ** 0.5).bfloat16()
     values = FilterValues(weight, random(channels), (random(channels, 64) / 8).bfloat16())
-    shape = FilterShape(
-        backend, channels, channels, (3, 3, 3), HALF, (1, 1), frames, 64, BFLOAT, half_accumulate
-    )
+    shape = FilterShape(channels, channels, (3, 3, 3), HALF, (1, 1), m, 64, BFLOAT, fp16_accumulate)
+    config = Backend(backend).convolution(shape)
     skips, residuals = (
-        random(wanted, *size, 64).bfloat16(),
-        random(wanted, *size, channels).bfloat16(),
+        random(made, *size, 64).bfloat16(),
+        random(made, *size, channels).bfloat16(),
     )
-    out, slots = poison(wanted, *size, channels), backend_module.stats_slots(shape, *size)
-    partials = (
-        poison(wanted, channels // 4, slots, 2, dtype=torch.float32).unbind() if slots else ()
-    )
-    job = ConvJob(_pack(shape, values), scratch, [*out, *missing], (1, 1))
-    backend_module.convolve(
+    out, slots = poison(made, *size, channels), config.stats_slots(*size)
+    partials = poison(made, channels // 4, slots, 2, dtype=torch.float32).unbind() if slots else ()
+    job = ConvJob(_pack(config, values), scratch, [*out, *missing], (1, 1))
+    config.convolve(
         [job._replace(residuals=[*residuals], skips=[*skips, *missing], partials=partials)]
     )
 
@@ -87,12 +86,12 @@ def test_norm_and_convolution(backend, device, frames, wanted, kind, channels, h
         + residuals
         + skips.double() @ values.skip.double().T
     )
-    assert_rounded(out, exact, 1e-2 if half_accumulate else 4e-3)
+    assert_rounded(out, exact, 1e-2 if fp16_accumulate else 4e-3)
     if partials:
-        ops.finish(norm, partials, stats[:wanted].unbind(), out[0].numel())
-        values = exact.movedim(-1, 1).reshape(wanted, groups, -1)
+        ops.finish(norm, partials, stats[:made].unbind(), out[0].numel())
+        values = exact.movedim(-1, 1).reshape(made, groups, -1)
         expected = torch.stack((values.mean(2), values.var(2, correction=0).rsqrt()), dim=2)
-        torch.testing.assert_close(stats[:wanted].double(), expected, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(stats[:made].double(), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_bias_on_an_edge_and_interleaved_output(backend, device):
@@ -101,8 +100,9 @@ def test_bias_on_an_edge_and_interleaved_output(backend, device):
         torch.randn(40, 32, 1, 3, 3, device=device).half() / 16, torch.randn(4, 40, device=device)
     )
     whole = torch.full((38, 42, 40), torch.nan, dtype=HALF, device=device)
-    packed = _pack(FilterShape(backend, 32, 40, (1, 3, 3), HALF), values)
-    backend_module.convolve([ConvJob(packed, [x[0]], [whole[1::2, ::2]], (1, 1), edge=(18, 0))])
+    config = Backend(backend).convolution(FilterShape(32, 40, (1, 3, 3), HALF))
+    packed = _pack(config, values)
+    config.convolve([ConvJob(packed, [x[0]], [whole[1::2, ::2]], (1, 1), edge=(18, 0))])
     exact = _convolved(x, values.weight)[0] + values.bias[0]
     exact[18, 1:] += values.bias[1]
     exact[:18, 0] += values.bias[2]

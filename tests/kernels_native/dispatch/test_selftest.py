@@ -90,7 +90,8 @@ def as_fp16(frames):
 
 
 def without_stride(job):
-    return {"filter": job.filter._replace(shape=replace(job.filter.shape, stride=(1, 1)))}
+    config = replace(job.filter.config, shape=replace(job.filter.shape, stride=(1, 1)))
+    return {"filter": job.filter._replace(config=config)}
 
 
 def truncating(function, x, activation, layer, out):

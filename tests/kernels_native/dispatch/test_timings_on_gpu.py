@@ -10,14 +10,14 @@ from comfy_halo.kernels_native.dispatch import autotune
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("channels", "frames", "stride"), [(96, 4, 1), (512, 4, 1), (128, 1, 2)])
-def test_a_timing_fits_its_room(channels, frames, stride, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("channels", "m", "stride"), [(96, 4, 1), (512, 4, 1), (128, 1, 2)])
+def test_a_timing_fits_its_room(channels, m, stride, monkeypatch, tmp_path):
     monkeypatch.setenv("HALO_KERNEL_CACHE", str(tmp_path))
     monkeypatch.setattr(autotune, "TESTED_CAPABILITIES", ())
     monkeypatch.setattr(autotune, "_answers", {})
     device = torch.device("cuda", 0)
     sizes = {"in_channels": channels, "out_channels": channels, "stride": (stride, stride)}
-    shape = replace(autotune.HALF_ACCUMULATE_SHAPE, frames=frames, **sizes)
+    shape = replace(autotune.FP16_ACCUMULATE_SHAPE, winograd_m=m, **sizes)
     room = autotune.timing_bytes(shape, device)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -5,6 +5,7 @@ import torch
 from halo_support.tensors import assert_only_view_written, assert_rounded
 
 from comfy_halo.kernels_native.dispatch.backend import Backend
+from comfy_halo.kernels_native.norm import NORM
 
 
 @pytest.mark.parametrize("by_dtype", [torch.float16, torch.bfloat16])
@@ -18,6 +19,6 @@ def test_a_band_is_modulated_in_place(backend, device, side, top, channels, by_d
     fine = by.double().repeat_interleave(side, 1).repeat_interleave(side, 2)
     scale, shift = fine[:, top : top + height].chunk(2, dim=3)
     exact = band * scale + shift
-    Backend(backend).modulate(band.unbind(), by.unbind(), top)
+    Backend(backend).select(NORM).kernels.modulate(band.unbind(), by.unbind(), top)
     assert_rounded(band, exact)
     assert_only_view_written(whole, band)

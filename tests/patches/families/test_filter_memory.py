@@ -49,10 +49,10 @@ def test_the_widest_layers(family, operation):
     known = {StorageWeakRef(value.untyped_storage()) for value in model.parameters()}
     target = Target(Backend("wgmma"), spec.dtype, torch.float16, 4)
     done = schedule(half.program, Size(*half.probe[1:]), 1, target, Tiling())
-    packs = [s for s in done if isinstance(s, steps.Pack) and s.shape.in_channels >= 512]
-    declared = max(derive_bytes(step.conv, step.shape) for step in packs)
-    for conv, recipe, shape, _ in packs:
+    packs = [s for s in done if isinstance(s, steps.Pack) and s.config.shape.in_channels >= 512]
+    declared = max(derive_bytes(step.conv, step.config.shape) for step in packs)
+    for conv, recipe, config, _ in packs:
         with _Peak(known) as peak, ExitStack() as held:
-            for _values in derive(conv, recipe, shape, borrow(conv, weights, held)):
+            for _values in derive(conv, recipe, config.shape, borrow(conv, weights, held)):
                 pass
         assert peak.bytes <= declared, conv.layers

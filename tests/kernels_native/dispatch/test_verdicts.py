@@ -9,17 +9,19 @@ from types import SimpleNamespace
 import architectures
 import pytest
 import torch
+from halo_support.kernels import linears_on
 
 from comfy_halo.kernels_native import settings
 from comfy_halo.kernels_native.catalog import sources
-from comfy_halo.kernels_native.catalog.variants import FAMILIES, QUANTIZE_KERNELS, VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, linear_backend, selection, selftest
+from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS, QUANTIZE_KERNELS, VARIANTS
+from comfy_halo.kernels_native.dispatch import autotune, selection, selftest
+from comfy_halo.kernels_native.norm import NORM
 from comfy_halo.kernels_native.runtime import disk_cache, loader, nvrtc, prebuilt
 from comfy_halo.kernels_native.runtime import driver as driver_module
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 CARD, SECOND_CARD = torch.device("cuda", 0), torch.device("cuda", 1)
-LAYER = replace(autotune.HALF_ACCUMULATE_SHAPE, in_channels=96, out_channels=96)
+LAYER = replace(autotune.FP16_ACCUMULATE_SHAPE, in_channels=96, out_channels=96)
 FP8_QUANTIZERS = [QUANTIZE_KERNELS[True, vectorised] for vectorised in (False, True)]
 
 
@@ -54,13 +56,16 @@ class Machine:
             )
         }
         self.module = SimpleNamespace(
-            cuda_version=cuda_version, families=FAMILIES, kernels=kernels, function=lambda name: 1
+            cuda_version=cuda_version,
+            families=KERNEL_GROUPS,
+            kernels=kernels,
+            function=lambda name: 1,
         )
         self.patch.setattr(prebuilt, "_import", lambda: self.module)
 
     def restart(self):
         self.patch.setattr(loader, "_devices", {})
-        self.patch.setattr(linear_backend, "_chosen", {})
+        self.patch.setattr(selection, "_backends", {})
         self.patch.setattr(selftest, "_verdicts", {})
         self.patch.setattr(autotune, "_answers", {})
         self.patch.setattr(autotune, "_starved", set())
@@ -74,10 +79,10 @@ class Machine:
         self.checked.append((device.index, case))
         return self.during_check(case)
 
-    def _seconds(self, shape, device):
+    def _seconds(self, config, device):
         self.timed.append(device.index)
         self.during_timing()
-        return 1 if shape.backend == "cudnn" or shape.half_accumulate else 2
+        return 1 if not config.is_native or config.shape.fp16_accumulate else 2
 
 
 @pytest.fixture
@@ -151,7 +156,7 @@ def test_hopper_is_spared_the_self_test_only_on_its_own_machine_code(machine, bu
 def test_a_passing_error_is_no_verdict(machine, error):
     def calls():
         yield lambda: selection.select(CARD, torch.float16).name == "mma"
-        yield lambda: linear_backend.select_linear(CARD, True).name == "mma"
+        yield lambda: linears_on(CARD, True).name == "mma"
         yield lambda: autotune.cudnn_is_faster(LAYER, CARD)
 
     machine.during_check = machine.during_timing = raising(error)
@@ -174,7 +179,7 @@ def test_only_a_refused_launch_is_an_error_that_fails_a_case():
 def test_a_module_that_finds_no_memory_to_load_into_is_asked_again(machine):
     machine.module.function = raising(RuntimeError("cudaErrorMemoryAllocation"))
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        selection.select(CARD, torch.float16)
+        selection.select(CARD, torch.float16).select(NORM)
     machine.module.function = lambda name: 1
     assert selection.select(CARD, torch.float16).name == "mma"
     assert loader.route(0) == "built module"
@@ -184,8 +189,8 @@ def test_a_timing_is_taken_only_where_there_is_room(machine):
     for shape, ask in (
         (LAYER, lambda room: autotune.cudnn_is_faster(LAYER, CARD, room=room)),
         (
-            autotune.HALF_ACCUMULATE_SHAPE,
-            lambda room: autotune.half_accumulate_pays(CARD, room=room),
+            autotune.FP16_ACCUMULATE_SHAPE,
+            lambda room: autotune.fp16_accumulate_pays(CARD, room=room),
         ),
     ):
         needed = autotune.timing_bytes(shape, CARD)
@@ -208,30 +213,30 @@ def test_a_timing_in_which_cudnn_was_refused_memory_is_not_kept(machine):
 def test_a_module_for_sm_80_never_quantizes_to_fp8_on_hopper(machine):
     machine.driver.set(capabilities=90)
     machine.build(80)
-    assert linear_backend.select_linear(CARD, True).name == "wgmma"
+    assert linears_on(CARD, True).name == "wgmma"
     tested = {name for _, case in machine.checked for name in case.kernels}
     for name in FP8_QUANTIZERS:
         assert loader.choices(0)[name].route.startswith("NVRTC") and name in tested
         assert loader.choices(0)[name].architecture == "sm_90"
 
     machine.patch.setenv("HALO_COMPILE_ROUTE", "module")
-    fp8 = linear_backend.select_linear(CARD, True)
+    fp8 = linears_on(CARD, True)
     assert fp8.name == "torch" and "the built module lacks" in fp8.reason
-    assert linear_backend.select_linear(CARD, False).name == "mma"
+    assert linears_on(CARD, False).name == "mma"
 
 
 def test_a_wrong_fp8_quantizer_costs_only_fp8(machine):
     machine.during_check = lambda case: "wrong" if FP8_QUANTIZERS[0] in case.kernels else None
-    assert [linear_backend.select_linear(CARD, fp8).name for fp8 in (False, True)] == [
+    assert [linears_on(CARD, fp8).name for fp8 in (False, True)] == [
         "mma",
         "torch",
     ]
 
 
 def test_plain_cuda_is_the_calling_threads_card(machine):
-    assert linear_backend.select_linear(torch.device("cuda"), True).name == "mma"
+    assert linears_on(torch.device("cuda"), True).name == "mma"
     machine.patch.setattr(torch.cuda, "current_device", lambda: 1)
-    assert "Card 1 is sm_86" in linear_backend.select_linear(torch.device("cuda"), True).reason
+    assert "Card 1 is sm_86" in linears_on(torch.device("cuda"), True).reason
 
 
 @pytest.mark.parametrize("platform", ["ROCm", "ZLUDA"])
@@ -246,7 +251,7 @@ def test_other_makers_cards_never_reach_nvidias_libraries(machine, platform):
     patch.setattr(prebuilt, "_import", raising(AssertionError("the module was imported")))
     for backend in (
         selection.select(CARD, torch.float16),
-        linear_backend.select_linear(CARD, False),
+        linears_on(CARD, False),
     ):
         assert backend.name == "torch" and platform in backend.reason
     with pytest.raises(driver_module.DriverError, match=platform):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from build_support import TOY_HEADER
+from halo_support.fake_driver import TOY_HEADER
 
 from comfy_halo.kernels_native.catalog import sources as sources_module
 from comfy_halo.kernels_native.catalog.variants import Variant
@@ -26,6 +26,13 @@ TOYS = {
     )
 }
 BUILT_FUNCTION = 0x7F00_1234_5678
+
+
+def unavailable(group, index):
+    """Why a kernel of this group has no route to a card, if one has none."""
+    choices = [each for name, each in loader.choices(index).items() if TOYS[name].group == group]
+    assert choices
+    return next((each.reason for each in choices if not each.route), None)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +55,7 @@ def module(monkeypatch, sources):
     kernels["hopper"] = (kernels["hopper"][0], ["sm_90a"])
     built = SimpleNamespace(
         cuda_version=13000,
-        families=[toy.family for toy in TOYS.values()],
+        families=[toy.group for toy in TOYS.values()],
         kernels=kernels,
         function=lambda name: BUILT_FUNCTION,
     )
@@ -165,19 +172,19 @@ def test_a_card_newer_than_nvrtc_gets_ptx(driver):
     ("capability", "available"),
     [(70, []), (75, ["plain"]), (89, ["plain", "later"]), (90, ["plain", "later", "exact"])],
 )
-def test_families_follow_the_card(driver, capability, available):
+def test_groups_follow_the_card(driver, capability, available):
     driver.set(capabilities=capability)
-    for family in ("plain", "later", "exact"):
-        reason = loader.unavailable(family, 0)
-        assert reason is None if family in available else f"Card 0 is sm_{capability}" in reason
+    for group in ("plain", "later", "exact"):
+        reason = unavailable(group, 0)
+        assert reason is None if group in available else f"Card 0 is sm_{capability}" in reason
     assert not driver.calls("load")
 
 
-def test_a_compile_error_turns_off_its_own_family_only():
+def test_a_compile_error_turns_off_its_own_group_only():
     with pytest.raises(loader.KernelUnavailable, match="did not compile typo for sm_90"):
         loader.prepare(["typo", "one"], 0)
-    assert "Fil" in loader.unavailable("broken", 0)
-    assert loader.unavailable("plain", 0) is None
+    assert "Fil" in unavailable("broken", 0)
+    assert unavailable("plain", 0) is None
     assert loader.function("one", 0)
 
 
@@ -185,11 +192,11 @@ def test_a_refused_image_is_final_but_lack_of_memory_is_not(driver):
     driver.set(load_result=2)
     with pytest.raises(torch.cuda.OutOfMemoryError):
         loader.function("one", 0)
-    assert loader.unavailable("plain", 0) is None
+    assert unavailable("plain", 0) is None
     driver.set(load_result=200)
     with pytest.raises(loader.KernelUnavailable, match=r"INVALID_IMAGE.*update the NVIDIA driver"):
         loader.function("one", 0)
-    assert "INVALID_IMAGE" in loader.unavailable("plain", 0)
+    assert "INVALID_IMAGE" in unavailable("plain", 0)
 
 
 @pytest.mark.parametrize(
@@ -237,8 +244,8 @@ def test_nvrtc_covers_for_a_module_that_does_not_fit(
 
 def test_a_slim_module_without_nvrtc_serves_what_it_has(module, no_nvrtc):
     module.families.remove("later")
-    assert loader.unavailable("plain", 0) is None
-    reason = loader.unavailable("later", 0)
+    assert unavailable("plain", 0) is None
+    reason = unavailable("later", 0)
     assert "leaves out the later kernels, and NVRTC did not load" in reason
     assert "reinstall a CUDA build of torch" in reason
 
@@ -248,9 +255,9 @@ def test_the_switch_turns_off_even_loaded_kernels(monkeypatch):
     monkeypatch.setenv("HALO_DISABLE_KERNELS", "1")
     with pytest.raises(loader.KernelUnavailable, match="HALO_DISABLE_KERNELS"):
         loader.function("one", 0)
-    assert "HALO_DISABLE_KERNELS" in loader.unavailable("plain", 0)
+    assert "HALO_DISABLE_KERNELS" in unavailable("plain", 0)
     monkeypatch.setenv("HALO_DISABLE_KERNELS", "0")
-    assert loader.unavailable("plain", 0) is None
+    assert unavailable("plain", 0) is None
 
 
 @pytest.mark.parametrize(
@@ -275,7 +282,7 @@ def test_with_no_route_the_reason_is_given(driver, monkeypatch, fault, reason):
         "forced": lambda: monkeypatch.setenv("HALO_COMPILE_ROUTE", "module"),
         "misspelt": lambda: monkeypatch.setenv("HALO_COMPILE_ROUTE", "jit"),
     }[fault]()
-    assert reason in loader.unavailable("plain", 0)
+    assert reason in unavailable("plain", 0)
     assert loader.route(0) == "none"
     with pytest.raises(loader.KernelUnavailable, match=reason):
         loader.function("one", 0)

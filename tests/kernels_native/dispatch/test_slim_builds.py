@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from halo_support.kernels import linears_on
 
-from comfy_halo.kernels_native.catalog import sources
-from comfy_halo.kernels_native.catalog.variants import FAMILIES, VARIANTS
-from comfy_halo.kernels_native.dispatch import linear_backend, selection, selftest
+from comfy_halo.kernels_native.catalog import sources, variants_in
+from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS, VARIANTS
+from comfy_halo.kernels_native.dispatch import selection, selftest
 from comfy_halo.kernels_native.runtime import loader, nvrtc, prebuilt
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
@@ -20,15 +21,13 @@ def build_without(driver, monkeypatch):
         kernels = {name: (sources.digest(v.source()), ["sm_90a"]) for name, v in VARIANTS.items()}
         module = SimpleNamespace(
             cuda_version=13000,
-            families=set(FAMILIES) - set(left_out),
+            families=set(KERNEL_GROUPS) - set(left_out),
             kernels=kernels,
             function=lambda name: 1,
         )
         monkeypatch.delenv("HALO_BACKEND", raising=False)
         monkeypatch.setattr(prebuilt, "_import", lambda: module)
         monkeypatch.setattr(loader, "compiler", lambda: nvrtc.Nvrtc(["libnvrtc.so.0"]))
-        monkeypatch.setattr(selection, "usable_card", lambda index: SimpleNamespace(capability=90))
-        monkeypatch.setattr(linear_backend, "_chosen", {})
         monkeypatch.setattr(
             selftest, "failures", lambda _, among: {n: "wrong" for n in among if n in failing}
         )
@@ -57,16 +56,16 @@ def test_the_next_back_end_takes_over(build_without, left_out, expected):
 )
 def test_linear_layers_need_only_their_own_kernels(build_without, left_out, int8, fp8):
     build_without(left_out)
-    assert [linear_backend.select_linear(CARD, is_fp8).name for is_fp8 in (False, True)] == [
+    assert [linears_on(CARD, is_fp8).name for is_fp8 in (False, True)] == [
         int8,
         fp8,
     ]
 
 
 def test_a_kernel_that_fails_its_self_test_is_not_used(build_without):
-    build_without([], failing=["halo_conv_wgmma_n96_r8_f4", "halo_linear_wgmma_int8"])
+    build_without([], failing=[*variants_in("conv_wgmma"), "halo_linear_wgmma_int8"])
     for backend in (
         selection.select(CARD, torch.float16),
-        linear_backend.select_linear(CARD, False),
+        linears_on(CARD, False),
     ):
         assert backend.name == "mma" and "failed its self-test" in backend.reason
