@@ -77,7 +77,7 @@ halo_use_ccache()
 
 add_subdirectory(cmake/kernels kernels)
 if(NOT HALO_KERNEL_LIBRARIES)
-  halo_skip_module("no group that is switched on runs on ${architectures}")
+  halo_skip_module("no kernel group that is switched on runs on ${architectures}")
 endif()
 
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})

@@ -19,7 +19,7 @@ VARIANTS = {
     "toy_ampere": Variant("toy_ampere", "plain", "toy/ampere.cuh", "Fill<2>", 80),
     "toy_hopper": Variant("toy_hopper", "exact", "hopper.cuh", "Fill<3>", 90, True),
 }
-FAMILIES = ("plain", "exact")
+KERNEL_GROUPS = ("plain", "exact")
 """
 IMAGES = {
     "toy_turing": ["sm_75", "sm_86", "sm_90", "compute_75"],
@@ -98,7 +98,7 @@ def test_the_inventory_of_a_ninja_build(built):
     (module,) = report["modules"]
     assert (module["name"], module["total_units"], report["not_configured"]) == ("_C", 4, {})
     assert [unit["source"] for unit in module["direct"]["units"]] == ["binding.cpp"]
-    units = [unit for family in module["families"].values() for unit in family["units"]]
+    units = [unit for group in module["families"].values() for unit in group["units"]]
     assert {unit["source"].removesuffix(".cu"): unit["architectures"] for unit in units} == IMAGES
     assert all(unit["seconds"] > 0 for unit in units)
     assert re.search(r"exact, from halo_exact: 1 +[\d.]+ s  sm_90a", inventory(folder))
