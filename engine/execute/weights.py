@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels_native.conv import FilterShape, FilterValues
-from ..ir import Conv, Pick, Recipe, derive_bytes, time_runs
+from ..ir import ChannelMap, Conv, Recipe, derive_bytes, time_runs
 from .subpixel import expanded_subpixel_filters, subpixel_filters
 
 __all__ = ["Layers", "Weights", "borrow", "derive", "derive_bytes"]
@@ -28,7 +28,8 @@ Layers = Mapping[str, tuple[Tensor, Tensor | None]]
 
 def borrow(conv: Conv, weights: Weights, held: ExitStack) -> Layers:
     """Every layer that goes into a convolution's filters, until ``held`` closes."""
-    others = conv.upsample and conv.upsample.expansion, conv.skip and conv.skip.layer
+    upsample, skip = conv.prologue.upsample, conv.epilogue.skip
+    others = upsample and upsample.expansion, skip and skip.layer
     names = dict.fromkeys(name for name in (*conv.layers, *others) if name)
     return {name: held.enter_context(weights.layer(name)) for name in names}
 
@@ -37,6 +38,7 @@ def derive(
     conv: Conv, recipe: Recipe, shape: FilterShape, layers: Layers
 ) -> Iterator[FilterValues]:
     """One filter for each output phase in space."""
+    upsample, skip = conv.prologue.upsample, conv.epilogue.skip
     parts = [layers[name] for name in conv.layers]
     weight, bias = parts[0]
     if len(parts) > 1:
@@ -50,43 +52,45 @@ def derive(
     elif conv.arrangement == "taps":
         weight, bias = _taps_as_channels(conv, weight), None
 
-    if conv.upsample and conv.upsample.expansion:
-        expansion = layers[conv.upsample.expansion]
+    if upsample and upsample.expansion:
+        expansion = layers[upsample.expansion]
         filters = iter(expanded_subpixel_filters(weight, bias, recipe, *expansion))
-    elif conv.upsample:
+    elif upsample:
         filters = iter(subpixel_filters(_merge_time(weight, recipe), bias))
     else:
-        picks = conv.picks[recipe.part] if conv.picks else (Pick(recipe.part * conv.channels),)
-        rows = [slice(start, start + step * conv.channels, step) for start, step, _ in picks]
+        table = conv.shuffle.maps
+        maps = table[recipe.part] if table else (ChannelMap(recipe.part * conv.channels),)
+        rows = [slice(start, start + step * conv.channels, step) for start, step, _ in maps]
         filters = (
             FilterValues(_merge_time(weight[own], recipe), None if bias is None else bias[own])
             for own in rows
         )
     for phase, values in enumerate(filters):
-        if conv.skip and conv.skip.layer:
-            skip, skip_bias = layers[conv.skip.layer]
+        if skip and skip.layer:
+            matrix, skip_bias = layers[skip.layer]
             if skip_bias is not None and values.bias is not None:
                 skip_bias = values.bias.float() + skip_bias
             either = values.bias if skip_bias is None else skip_bias
-            values = FilterValues(values.weight, either, skip.flatten(1))
-        elif conv.skip:
-            pick = conv.skip.picks[recipe.skip_part][phase]
-            values = values._replace(skip=_selection(pick, shape, weight))
+            values = FilterValues(values.weight, either, matrix.flatten(1))
+        elif skip:
+            channel_map = skip.maps[recipe.skip_part][phase]
+            values = values._replace(skip=_selection(channel_map, shape, weight))
         yield _padded(values, shape)
 
 
 def _taps_as_channels(conv: Conv, weight: Tensor) -> Tensor:
     """The outputs become (time tap, column tap, channel), or (time tap, channel)."""
-    if conv.kernel[2] == 1:
+    if conv.window.kernel[2] == 1:
         weight = weight[: conv.channels // (3 * weight.shape[2])]
         return weight.permute(2, 4, 0, 1, 3).flatten(0, 2)[:, :, None, :, None]
     return weight[: conv.channels // weight.shape[2]].movedim(2, 0).flatten(0, 1)[:, :, None]
 
 
-def _selection(pick: Pick, shape: FilterShape, like: Tensor) -> Tensor:
-    """The 0/1 matrix that makes a choice of channels."""
+def _selection(channel_map: ChannelMap, shape: FilterShape, like: Tensor) -> Tensor:
+    """The 0/1 matrix of a channel map."""
     outputs = torch.arange(shape.out_channels, device=like.device)
-    chosen = (pick.start + outputs * pick.step) // pick.repeat % shape.skip_channels
+    start, step, repeat = channel_map
+    chosen = (start + outputs * step) // repeat % shape.skip_channels
     return like.new_zeros((len(chosen), shape.skip_channels)).scatter_(1, chosen[:, None], 1)
 
 

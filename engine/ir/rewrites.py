@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .program import Program
-from .stages import Conv, Input, Skip, Upsample
+from .stages import Conv, Epilogue, Input, Prologue, Skip, Upsample
 
 # The most channels that a thin input or output may grow to.
 _THIN_LIMIT = 64
@@ -26,12 +26,12 @@ def _convs(program: Program) -> list[tuple[int, Conv]]:
 
 def _is_plain(conv: Conv) -> bool:
     """No resampling, and no rule for the first frame."""
-    resamples = (conv.stride, conv.split, conv.scale) != ((1, 1), 1, 1)
-    return not resamples and conv.first_frame == "convolve"
+    resamples = (conv.window.stride, conv.shuffle.time_factor, conv.scale) != ((1, 1), 1, 1)
+    return not resamples and conv.time.first_frame == "convolve"
 
 
 def _is_3x3(conv: Conv) -> bool:
-    return _is_plain(conv) and conv.kernel[1:] == (3, 3) and conv.padding == _SAME
+    return _is_plain(conv) and conv.window.kernel[1:] == (3, 3) and conv.window.padding == _SAME
 
 
 def _fold_upsamples(program: Program) -> Program:
@@ -40,26 +40,28 @@ def _fold_upsamples(program: Program) -> Program:
     for index, conv in _convs(program):
         source = program.stages[conv.source]
         if isinstance(source, Upsample):
-            if not _is_3x3(conv) or conv.norm:
+            if not _is_3x3(conv) or conv.prologue.norm:
                 raise ValueError(f"{conv.layers[0]} follows an upsample, and is not a plain 3x3")
-            program = _with(program, index, replace(conv, source=source.source, upsample=source))
+            folded = replace(conv, source=source.source, prologue=Prologue(upsample=source))
+            program = _with(program, index, folded)
     return program
 
 
 def _absorb_skips(program: Program) -> Program:
     """A 1x1 convolution that only makes a residual is extra depth for the one that adds it."""
     for index, conv in _convs(program):
-        added = None if conv.residual is None else program.stages[conv.residual]
+        added = None if conv.epilogue.residual is None else program.stages[conv.epilogue.residual]
         if (
             isinstance(added, Conv)
             and _is_plain(conv)
             and _is_plain(added)
-            and (added.kernel, added.norm, added.residual) == ((1, 1, 1), None, None)
+            and (added.window.kernel, added.prologue.norm) == ((1, 1, 1), None)
             and len(added.layers) == 1
-            and not (conv.skip or added.skip)
+            and added.epilogue == Epilogue()
+            and not conv.epilogue.skip
         ):
             skip = Skip(added.source, added.layers[0])
-            program = _with(program, index, replace(conv, residual=None, skip=skip))
+            program = _with(program, index, replace(conv, epilogue=Epilogue(skip=skip)))
     return program
 
 
@@ -72,14 +74,14 @@ def _unfold_thin_input(program: Program) -> Program:
         or 9 * program.input.channels > _THIN_LIMIT
         or program.input.patch > 1
         or not isinstance(conv, Conv)
-        or conv.norm
-        or conv.skip
-        or conv.border != "zero"
+        or conv.prologue.norm
+        or conv.epilogue.skip
+        or conv.window.border != "zero"
         or not _is_3x3(conv)
     ):
         return program
-    kernel, padding = (conv.kernel[0], 1, 1), ((0, 0), (0, 0))
-    unfolded = replace(conv, kernel=kernel, padding=padding, arrangement="unfolded")
+    window = conv.window._replace(kernel=(conv.window.kernel[0], 1, 1), padding=((0, 0), (0, 0)))
+    unfolded = replace(conv, window=window, arrangement="unfolded")
     return _with(_with(program, 0, replace(program.input, taps=3)), index, unfolded)
 
 
@@ -87,22 +89,23 @@ def _split_thin_output(program: Program) -> Program:
     """With its time and column taps as output channels, a last convolution reads each frame once,
     and its temporal halo shrinks to those few channels."""
     conv = program.stages[program.output.source]
-    if not isinstance(conv, Conv) or not _is_3x3(conv) or conv.residual is not None or conv.skip:
+    if not isinstance(conv, Conv) or not _is_3x3(conv) or conv.epilogue != Epilogue():
         return program
-    channels = conv.kernel[0] * conv.channels
+    channels = conv.window.kernel[0] * conv.channels
     # The Output knows no border but zeros, and no frame but earlier ones.
-    columns = 3 if 3 * channels <= _THIN_LIMIT and conv.border == "zero" else 1
+    columns = 3 if 3 * channels <= _THIN_LIMIT and conv.window.border == "zero" else 1
     thin = conv.channels < _THIN_LIMIT // 4 and channels * columns > conv.channels
-    if not thin or conv.ahead or conv.restart or conv.arrangement != "plain":
+    if not thin or conv.time.ahead or conv.time.restart or conv.arrangement != "plain":
         return program
-    taps = replace(conv, channels=channels * columns, kernel=(1, 3, 3), arrangement="taps")
+    window = conv.window._replace(kernel=(1, 3, 3))
     if columns == 3:
-        taps = replace(taps, kernel=(1, 3, 1), padding=((1, 1), (0, 0)))
+        window = window._replace(kernel=(1, 3, 1), padding=((1, 1), (0, 0)))
+    taps = replace(conv, channels=channels * columns, window=window, arrangement="taps")
     output = replace(
         program.output,
-        time_taps=conv.kernel[0],
+        time_taps=conv.window.kernel[0],
         column_taps=columns,
-        history=conv.history,
+        history=conv.time.history,
         bias_layer=conv.layers[0],
     )
     return replace(_with(program, program.output.source, taps), output=output)

@@ -14,7 +14,7 @@ from ...kernels_native.norm import Border, NormShape
 from .axes import History, Size, Span, causal_window, coarser, finer, origin
 
 
-class Pick(NamedTuple):
+class ChannelMap(NamedTuple):
     """Channel ``c`` is channel ``(start + c * step) // repeat`` of another, wrapping round."""
 
     start: int = 0
@@ -24,7 +24,11 @@ class Pick(NamedTuple):
 
 #: By phase in time, then by phase in space. Frame 0 is the last phase in time; a table with one
 #: row more than there are phases so gives it a rule of its own.
-Picks = tuple[tuple[Pick, ...], ...]
+ChannelMaps = tuple[tuple[ChannelMap, ...], ...]
+#: Before and after the rows, and the columns.
+Padding = tuple[tuple[int, int], tuple[int, int]]
+#: "pass": frame 0 comes through unchanged. "detach": and later frames see zeros in its place.
+FirstFrame = Literal["convolve", "pass", "detach"]
 
 
 @dataclass(frozen=True)
@@ -88,11 +92,11 @@ class Input(StageBase):
 
 @dataclass(frozen=True)
 class Upsample(StageBase):
-    """Doubles rows and columns, and time if ``frames`` is 2. Always folded into its consumer."""
+    """Doubles rows and columns, and may double time. Always folded into its consumer."""
 
     source: int
     channels: int
-    frames: int = 1
+    time_factor: int = 1
     #: A 1x1 layer whose outputs are (row, column, time, channel); None repeats each pixel.
     expansion: str | None = None
 
@@ -100,13 +104,13 @@ class Upsample(StageBase):
         return (self.source,)
 
     def size(self, source: Size) -> Size:
-        return Size((source.frames - 1) * self.frames + 1, 2 * source.height, 2 * source.width)
+        return Size((source.frames - 1) * self.time_factor + 1, 2 * source.height, 2 * source.width)
 
     def rows_read(self, rows: range) -> tuple[range, ...]:
         return (coarser(rows, 2),)
 
     def frames_read(self, frame: int, source_frames: int) -> tuple[int, ...]:
-        return (origin(frame, self.frames)[0],)
+        return (origin(frame, self.time_factor)[0],)
 
     def source_norm(self) -> Norm | None:
         return None
@@ -121,97 +125,134 @@ class Skip:
 
     source: int
     layer: str | None = None
-    picks: Picks = ()
+    maps: ChannelMaps = ()
     #: The output frames that each of its frames serves.
-    frames: int = 1
+    time_factor: int = 1
 
 
-@dataclass(frozen=True)
-class Conv(StageBase):
-    """``convolve(norm(source)) + residual``."""
+class Window(NamedTuple):
+    """The taps of a convolution, and where they fall in space."""
 
-    source: int
-    #: Their outputs are laid end to end; those past ``channels * split`` are not used.
-    layers: tuple[str, ...]
-    channels: int
     kernel: tuple[int, int, int]
     #: In time and in space.
     stride: tuple[int, int] = (1, 1)
-    #: Before and after the rows, and the columns.
-    padding: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
+    padding: Padding = ((0, 0), (0, 0))
     border: Border = "zero"
+
+
+class TimeRule(NamedTuple):
+    """Which frames a convolution's time taps fall on."""
+
+    #: What lies before the first frame.
+    history: History = "zero"
     #: How far the last time tap lies past the causal one. The clip's last frame is repeated.
     ahead: int = 0
     #: Where this leaves frame 0 in a run of its own, the clip starts afresh at frame 1.
     restart: Span | None = None
-    #: What lies before the first frame.
-    history: History = "zero"
-    norm: Norm | None = None
-    residual: int | None = None
-    #: "pass": frame 0 comes through unchanged. "detach": and later frames see zeros in its place.
-    first_frame: Literal["convolve", "pass", "detach"] = "convolve"
-    #: The layers' outputs become this many consecutive frames, and a square of pixels of this side.
-    split: int = 1
+    first_frame: FirstFrame = "convolve"
+
+
+class DepthToSpace(NamedTuple):
+    """A convolution's outputs become this many consecutive frames, and a square of pixels."""
+
+    time_factor: int = 1
     side: int = 1
     #: Which outputs go where; by default, consecutive runs of them go to consecutive frames.
-    picks: Picks = ()
+    maps: ChannelMaps = ()
+
+
+class Prologue(NamedTuple):
+    """What is done to the source on its way in."""
+
+    norm: Norm | None = None
+    #: Set by a rewrite.
+    upsample: Upsample | None = None
+
+    @property
+    def time_factor(self) -> int:
+        return self.upsample.time_factor if self.upsample else 1
+
+
+class Epilogue(NamedTuple):
+    """What is added to the sums."""
+
+    residual: int | None = None
     skip: Skip | None = None
 
-    # Set by rewrites.
-    upsample: Upsample | None = None
-    #: "unfolded": the 3x3 taps are in the input's channels (im2col). "taps": the time taps, and the
-    #: column taps if ``kernel`` has none left, are in the output's channels, for the Output to add.
+
+@dataclass(frozen=True)
+class Conv(StageBase):
+    """``shuffle(convolve(prologue(source))) + epilogue``."""
+
+    source: int
+    #: Their outputs are laid end to end; any that the shuffle does not take are not used.
+    layers: tuple[str, ...]
+    channels: int
+    window: Window
+    time: TimeRule
+    shuffle: DepthToSpace
+    prologue: Prologue
+    epilogue: Epilogue
+    #: Set by rewrites. "unfolded": the 3x3 taps are in the input's channels (im2col). "taps": the
+    #: time taps, and the column taps if the window has none left, are in the output's channels, for
+    #: the Output to add.
     arrangement: Literal["plain", "unfolded", "taps"] = "plain"
+
+    @property
+    def border(self) -> Border:
+        return self.window.border
 
     @property
     def scale(self) -> int:
         """The output rows that each row of sums becomes."""
-        return 2 if self.upsample else self.side
+        return 2 if self.prologue.upsample else self.shuffle.side
 
     def sources(self) -> tuple[int, ...]:
-        residual = () if self.residual is None else (self.residual,)
-        return (*residual, self.skip.source, self.source) if self.skip else (*residual, self.source)
+        residual, skip = self.epilogue
+        added = () if residual is None else (residual,)
+        return (*added, skip.source, self.source) if skip else (*added, self.source)
 
     def size(self, source: Size) -> Size:
-        frames, *sides = self.upsample.size(source) if self.upsample else source
+        (kernel, stride, padding, _), upsample = self.window, self.prologue.upsample
+        frames, *sides = upsample.size(source) if upsample else source
         height, width = (
-            ((side + sum(padding) - taps) // self.stride[1] + 1) * self.side
-            for side, padding, taps in zip(sides, self.padding, self.kernel[1:], strict=True)
+            ((side + sum(zeros) - taps) // stride[1] + 1) * self.shuffle.side
+            for side, zeros, taps in zip(sides, padding, kernel[1:], strict=True)
         )
-        return Size((frames - 1) // self.stride[0] * self.split + 1, height, width)
+        return Size((frames - 1) // stride[0] * self.shuffle.time_factor + 1, height, width)
 
     def rows_read(self, rows: range) -> tuple[range, ...]:
-        residual = () if self.residual is None else (rows,)
-        skip = (coarser(rows, self.scale),) if self.skip else ()
+        residual = () if self.epilogue.residual is None else (rows,)
+        skip = (coarser(rows, self.scale),) if self.epilogue.skip else ()
         return (*residual, *skip, self.source_rows(rows))
 
     def frames_read(self, frame: int, source_frames: int) -> tuple[int, ...]:
-        residual = () if self.residual is None else (frame,)
-        skip = (origin(frame, self.skip.frames)[0],) if self.skip else ()
-        (last,) = self.window(origin(frame, self.split)[0], 1, source_frames)
+        residual, skip = self.epilogue
+        (last,) = self.tapped_frames(origin(frame, self.shuffle.time_factor)[0], 1, source_frames)
         return (
-            *residual,
-            *skip,
-            origin(last or 0, self.upsample.frames if self.upsample else 1)[0],
+            *(() if residual is None else (frame,)),
+            *((origin(frame, skip.time_factor)[0],) if skip else ()),
+            origin(last or 0, self.prologue.time_factor)[0],
         )
 
     def source_norm(self) -> Norm | None:
-        return self.norm
+        return self.prologue.norm
 
     def source_rows(self, rows: range) -> range:
         """The main source's rows under ``rows``, padding included."""
-        if self.upsample:
+        if self.prologue.upsample:
             return range(rows.start // 2 - 1, rows.stop // 2 + 1)
-        rows = coarser(rows, self.side)
-        step, top = self.stride[1], self.padding[0][0]
-        return range(rows.start * step - top, (rows.stop - 1) * step - top + self.kernel[1])
+        rows = coarser(rows, self.shuffle.side)
+        step, top = self.window.stride[1], self.window.padding[0][0]
+        return range(rows.start * step - top, (rows.stop - 1) * step - top + self.window.kernel[1])
 
-    def window(self, time: int, length: int, source_frames: int) -> list[int | None]:
+    def tapped_frames(self, time: int, length: int, source_frames: int) -> list[int | None]:
         """The ``length`` frames that end with the last one read at ``time``, which is counted
-        before the split. The frames are counted after the upsample; None is zeros."""
-        total = 1 + (source_frames - 1) * (self.upsample.frames if self.upsample else 1)
-        frames = causal_window(time * self.stride[0] + self.ahead, length, self.history)
-        first = int(bool(time and self.restart and len(self.restart.around(0, total)) == 1))
+        before the shuffle. The frames are counted after the upsample; None is zeros."""
+        history, ahead, restart, _ = self.time
+        total = 1 + (source_frames - 1) * self.prologue.time_factor
+        frames = causal_window(time * self.window.stride[0] + ahead, length, history)
+        first = int(bool(time and restart and len(restart.around(0, total)) == 1))
         return [frame if frame is None else min(max(frame, first), total - 1) for frame in frames]
 
 
@@ -250,7 +291,7 @@ class Pool(StageBase):
     channels: int
     groups: int
     #: A cell's size.
-    frames: int = 1
+    time_factor: int = 1
     side: int = 1
     #: A cell's order is (channel, time, row, column); otherwise the channel comes last.
     channel_major: bool = True
@@ -262,7 +303,7 @@ class Pool(StageBase):
         return (self.source,) if self.residual is None else (self.residual, self.source)
 
     def size(self, source: Size) -> Size:
-        frames = (source.frames - 1) // self.frames + 1
+        frames = (source.frames - 1) // self.time_factor + 1
         return Size(frames, source.height // self.side, source.width // self.side)
 
     def rows_read(self, rows: range) -> tuple[range, ...]:
@@ -270,7 +311,7 @@ class Pool(StageBase):
         return (cells,) if self.residual is None else (rows, cells)
 
     def frames_read(self, frame: int, source_frames: int) -> tuple[int, ...]:
-        last = frame * self.frames
+        last = frame * self.time_factor
         return (last,) if self.residual is None else (frame, last)
 
     def source_norm(self) -> Norm | None:
@@ -280,13 +321,13 @@ class Pool(StageBase):
 @dataclass(frozen=True)
 class Modulate(StageBase):
     """``norm(source) * scale + shift``, where each pixel of ``by`` holds the scale, then the shift,
-    for a cell of ``frames`` by ``side`` by ``side``."""
+    for a cell of ``time_factor`` by ``side`` by ``side``."""
 
     source: int
     channels: int
     norm: Norm
     by: int
-    frames: int = 1
+    time_factor: int = 1
     side: int = 1
 
     def sources(self) -> tuple[int, ...]:
@@ -299,7 +340,7 @@ class Modulate(StageBase):
         return coarser(rows, self.side), rows
 
     def frames_read(self, frame: int, source_frames: int) -> tuple[int, ...]:
-        return origin(frame, self.frames)[0], frame
+        return origin(frame, self.time_factor)[0], frame
 
     def source_norm(self) -> Norm | None:
         return self.norm

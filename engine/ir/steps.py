@@ -52,7 +52,7 @@ class Pack(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Brings a block of the input into the arena."""
+    """Brings a tile of the input into the arena."""
 
     clip: int
     frames: range
@@ -212,7 +212,7 @@ class Average(NamedTuple):
         return _buffers(self.outputs)
 
     def workspace(self, target: Target) -> int:
-        cell = first_view(self.inputs[0]).buffer.bytes * self.pool.frames
+        cell = first_view(self.inputs[0]).buffer.bytes * self.pool.time_factor
         return cell + self.outputs[0].buffer.bytes
 
     def recordable(self) -> bool:
@@ -272,7 +272,7 @@ class Attend(NamedTuple):
 
 
 class Emit(NamedTuple):
-    """Sends a block of the result out of the arena. Each frame is the sum of its time taps."""
+    """Sends a tile of the result out of the arena. Each frame is the sum of its time taps."""
 
     clip: int
     frames: range
@@ -314,15 +314,17 @@ def _buffers(*groups: Iterable[View | None]) -> list[Buffer]:
 
 def derive_bytes(conv: Conv, shape: FilterShape) -> int:
     """A bound on the memory that deriving a filter takes from torch, a layer's cast included."""
+    (time, rows, columns), shuffle = conv.window.kernel, conv.shuffle
+    upsample, skip = conv.prologue.upsample, conv.epilogue.skip
     matrix = 4 * shape.in_channels * shape.out_channels
-    taps = conv.kernel[0] * conv.kernel[1] * conv.kernel[2] * conv.split
-    selections = 8 * shape.out_channels * shape.skip_channels * bool(conv.skip and conv.skip.picks)
-    if conv.upsample:
-        taps += 16 * shape.kernel[0] + (150 if conv.upsample.expansion else 9)
-    elif conv.side > 1:
+    taps = time * rows * columns * shuffle.time_factor
+    selections = 8 * shape.out_channels * shape.skip_channels * bool(skip and skip.maps)
+    if upsample:
+        taps += 16 * shape.kernel[0] + (150 if upsample.expansion else 9)
+    elif shuffle.side > 1:
         # All phases in 16 bits, and the merged taps of two.
-        taps = taps * conv.side**2 // 2 + 2 * taps // conv.split
-    if conv.history == "replicate":
+        taps = taps * shuffle.side**2 // 2 + 2 * taps // shuffle.time_factor
+    if conv.time.history == "replicate":
         # Merged taps in fp32 outgrow the room that a 16-bit cast leaves.
-        taps += conv.kernel[1] * conv.kernel[2] // 2 + 1
+        taps += rows * columns // 2 + 1
     return matrix * taps + selections

@@ -38,22 +38,25 @@ class Target:
     def filter_shape(self, program: Program, conv: Conv) -> FilterShape:
         """The filter of a layer's steady state; a clip's first frames have fewer time taps."""
         in_channels = stored_channels(program, conv.source)
+        kernel, stride = conv.window.kernel, conv.window.stride
+        (norm, upsample), skip = conv.prologue, conv.epilogue.skip
         winograd = (
-            conv.norm is not None
-            and conv.norm.shape.in_quads(in_channels)
-            and (conv.kernel, conv.stride, conv.split, conv.side) == ((3, 3, 3), (1, 1), 1, 1)
+            norm is not None
+            and norm.shape.in_quads(in_channels)
+            and (kernel, stride) == ((3, 3, 3), (1, 1))
+            and conv.shuffle.time_factor == conv.shuffle.side == 1
         )
         return FilterShape(
             in_channels,
             round_up(conv.channels, 8),
-            (conv.kernel[0], 2, 2) if conv.upsample else conv.kernel,
-            self.narrow if conv.norm else self.stage_dtype(program, conv.source),
-            (conv.stride[1], conv.stride[1]),
+            (kernel[0], 2, 2) if upsample else kernel,
+            self.narrow if norm else self.stage_dtype(program, conv.source),
+            (stride[1], stride[1]),
             self.winograd if winograd else 1,
-            stored_channels(program, conv.skip.source) if conv.skip else 0,
-            self.stage_dtype(program, conv.skip.source) if conv.skip else self.dtype,
+            stored_channels(program, skip.source) if skip else 0,
+            self.stage_dtype(program, skip.source) if skip else self.dtype,
             # The last layer is cheap, and its error goes straight into the picture.
-            self.fp16_accumulate and conv.norm is not None and conv.arrangement == "plain",
+            self.fp16_accumulate and norm is not None and conv.arrangement == "plain",
         )
 
     def convolution(self, program: Program, conv: Conv) -> ConvConfig:
@@ -65,7 +68,7 @@ class Target:
                 return config
         # One layer on cuDNN among ours. Its output has its operands' dtype, so that must be the
         # residual stream's.
-        dtype = self.dtype if conv.norm else shape.dtype
+        dtype = self.dtype if conv.prologue.norm else shape.dtype
         return TorchConv(replace(shape, dtype=dtype, winograd_m=1, fp16_accumulate=False))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .axes import origin
-from .stages import Conv, Picks
+from .stages import ChannelMaps, Conv
 
 
 class Tap(NamedTuple):
@@ -22,38 +22,40 @@ class Tap(NamedTuple):
 class Recipe(NamedTuple):
     #: Where each of the layer's time taps falls; None is on zeros.
     taps: tuple[Tap | None, ...]
-    #: Which part of the layer's output channels, and which row of its skip's picks.
+    #: Which part of the layer's output channels, and which row of its skip's channel maps.
     part: int = 0
     skip_part: int = 0
 
 
 def whole_recipe(conv: Conv) -> Recipe:
-    return Recipe(tuple(Tap(slot) for slot in range(conv.kernel[0])))
+    return Recipe(tuple(Tap(slot) for slot in range(conv.window.kernel[0])))
 
 
 def recipe_for(conv: Conv, frame: int, source_frames: int) -> tuple[Recipe, list[int]]:
     """The recipe of one output frame, and the input frame in each of its slots."""
-    time, part = _picked_origin(frame, conv.split, conv.picks)
+    time, part = _mapped_origin(frame, conv.shuffle.time_factor, conv.shuffle.maps)
     skip_part = 0
-    if conv.skip and (picks := conv.skip.picks):
-        skip_part = picks.index(picks[_picked_origin(frame, conv.skip.frames, picks)[1]])
+    if (skip := conv.epilogue.skip) and (maps := skip.maps):
+        skip_part = maps.index(maps[_mapped_origin(frame, skip.time_factor, maps)[1]])
     frames: list[int] = []
     taps: list[Tap | None] = []
-    for tapped in conv.window(time, conv.kernel[0], source_frames):
-        if tapped is None or (tapped == 0 and conv.first_frame == "detach"):
+    for tapped in conv.tapped_frames(time, conv.window.kernel[0], source_frames):
+        if tapped is None or (tapped == 0 and conv.time.first_frame == "detach"):
             taps.append(None)
             continue
-        upsample = conv.upsample
-        source, phase = _undoubled(tapped) if upsample and upsample.frames == 2 else (tapped, 0)
+        upsample = conv.prologue.upsample
+        source, phase = (
+            _undoubled(tapped) if upsample and upsample.time_factor == 2 else (tapped, 0)
+        )
         if source not in frames:
             frames.append(source)
         taps.append(Tap(frames.index(source), phase if upsample and upsample.expansion else 0))
     return Recipe(tuple(taps), part, skip_part), frames
 
 
-def _picked_origin(frame: int, factor: int, picks: Picks) -> tuple[int, int]:
-    """As ``origin``, with the phase as a row of ``picks``, whose last row is frame 0's."""
-    return (0, len(picks) - 1) if picks and not frame else origin(frame, factor)
+def _mapped_origin(frame: int, factor: int, maps: ChannelMaps) -> tuple[int, int]:
+    """As ``origin``, with the phase as a row of ``maps``, whose last row is frame 0's."""
+    return (0, len(maps) - 1) if maps and not frame else origin(frame, factor)
 
 
 def _undoubled(frame: int) -> tuple[int, int]:

@@ -82,14 +82,15 @@ class ConvLowering:
         real = range(max(read.start, 0), min(read.stop, self._sizes[conv.source].height))
         under = _Rows(real, real.start - read.start, read.stop - real.stop)
         # The convolution kernels pad with zeros; any other border is written by the norm pass.
-        padding = (under.above, conv.padding[1][0]) if conv.border == "zero" else (0, 0)
+        window, (residual, skip) = conv.window, conv.epilogue
+        padding = (under.above, window.padding[1][0]) if window.border == "zero" else (0, 0)
         residuals: Views = ()
-        if conv.residual is not None:
-            residuals = self._pieces.views(conv.residual, frames, band, rows)
+        if residual is not None:
+            residuals = self._pieces.views(residual, frames, band, rows)
         skips: Views = ()
-        if conv.skip:
-            times = [origin(frame, conv.skip.frames)[0] for frame in frames]
-            skips = self._pieces.views(conv.skip.source, times, band, coarser(rows, conv.scale))
+        if skip:
+            times = [origin(frame, skip.time_factor)[0] for frame in frames]
+            skips = self._pieces.views(skip.source, times, band, coarser(rows, conv.scale))
 
         winograd_m = steady.shape.winograd_m if len(frames) > 1 else 1
         work, operands = (self._winograd if winograd_m > 1 else self._direct)(tile, under)
@@ -119,7 +120,7 @@ class ConvLowering:
         ]
         read = sorted({frame for _, tapped in recipes for frame in tapped})
         views, work = self._pieces.taps(conv.source, read, tile.band, under.real), list[Step]()
-        if conv.norm or conv.border != "zero":
+        if conv.prologue.norm or conv.window.border != "zero":
             norm = self._normalise(tile.stage, read, views, 1, len(read), under)
             views, work = norm.outputs, [norm]
         by_frame = dict(zip(read, views, strict=True))
@@ -135,9 +136,8 @@ class ConvLowering:
         for first in tile.frames[:: shape.winograd_m]:
             made = min(shape.winograd_m, tile.frames.stop - first)
             missing = shape.winograd_m - made
-            tapped = (
-                conv.window(first + made - 1, shape.input_tile - missing, total) + [None] * missing
-            )
+            tapped = conv.tapped_frames(first + made - 1, shape.input_tile - missing, total)
+            tapped += [None] * missing
             views = self._pieces.taps(conv.source, tapped, tile.band, under.real)
             passes = shape.input_tile - bool(missing)
             norm = self._normalise(tile.stage, tapped, views, shape.winograd_m, passes, under)
@@ -155,12 +155,12 @@ class ConvLowering:
         under: _Rows,
     ) -> steps.Normalise:
         conv, steady = self._layers[index]
-        norm = conv.norm or _ONLY_PAD
+        norm = conv.prologue.norm or _ONLY_PAD
         height, width, channels = first_view(views).shape
         padding = (0, 0)
-        if conv.border != "zero":
-            height, width = height + under.above + under.below, width + sum(conv.padding[1])
-            padding = (under.above, conv.padding[1][0])
+        if conv.window.border != "zero":
+            height, width = height + under.above + under.below, width + sum(conv.window.padding[1])
+            padding = (under.above, conv.window.padding[1][0])
         outputs = [
             View(Buffer((height, width, channels), steady.shape.dtype)) if n < passes else None
             for n in range(len(views))
@@ -171,7 +171,7 @@ class ConvLowering:
             stats = [None if frame is None else finished[conv.source, frame] for frame in tapped]
         together = not steady.is_native
         return steps.Normalise(
-            norm, winograd_m, views, stats, outputs, together, padding, conv.border
+            norm, winograd_m, views, stats, outputs, together, padding, conv.window.border
         )
 
     def _pack(self, index: int, recipe: Recipe, winograd_m: int, inputs: int) -> steps.Pack:
@@ -186,7 +186,7 @@ class ConvLowering:
     def _in_phase(self, job: Job, index: int, rows: range, phase: int) -> Job:
         """Aims one job of a sub-pixel convolution at every other row and column of its frame."""
         (y, x), size, out = divmod(phase, 2), self._sizes[index], job.outputs[0]
-        upsample = self._layers[index][0].upsample
+        upsample = self._layers[index][0].prologue.upsample
         assert out is not None
         start = out.slices[0][0] if out.slices else 0
         view = View(out.buffer, ((start + y, start + len(rows), 2), (x, size.width, 2)))

@@ -84,7 +84,7 @@ class Lowering:
         return [steps.Copy(inputs, outputs), *self.pieces.carry(tile)]
 
     def gather(self, source: int, frames: range) -> Step:
-        """Copies a block of frames into their context."""
+        """Copies a run of frames into their context."""
         inputs = self.pieces.views(source, frames, 0, range(self._sizes[source].height))
         return steps.Copy(inputs, self._in_context(source, frames))
 
@@ -119,14 +119,14 @@ class Lowering:
         )
         inputs = []
         for frame in frames:
-            length = stage.frames if frame or stage.history else 1
-            cell = causal_window(frame * stage.frames, length, stage.history or "zero")
+            length = stage.time_factor if frame or stage.history else 1
+            cell = causal_window(frame * stage.time_factor, length, stage.history or "zero")
             inputs.append(self.pieces.taps(stage.source, cell, band, finer(rows, stage.side)))
         return [steps.Average(stage, inputs, residuals, outputs)]
 
     def _modulate(self, stage: Modulate, tile: Tile, outputs: list[View]) -> list[Step]:
         _, frames, band, rows = tile
-        times = [origin(frame, stage.frames)[0] for frame in frames]
+        times = [origin(frame, stage.time_factor)[0] for frame in frames]
         by = self.pieces.views(stage.by, times, band, coarser(rows, stage.side))
         inputs = self.pieces.views(stage.source, frames, band, rows)
         stats = [self.statistics.finished[stage.source, frame] for frame in frames]

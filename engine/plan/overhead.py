@@ -21,19 +21,20 @@ _MOST_SLACK_PARTS = 20
 
 
 class Staging(NamedTuple):
-    """The blocks of frames that cross between host and device in one direction."""
+    """The transfers of frames that cross between host and device in one direction."""
 
-    #: In the largest block.
+    #: In the largest.
     values: int
-    blocks: int
+    transfers: int
 
     @property
     def block_bytes(self) -> int:
+        """Of one staging slot."""
         return _VALUE_BYTES * self.values
 
     @property
     def host_slots(self) -> int:
-        return min(self.blocks, HOST_SLOTS)
+        return min(self.transfers, HOST_SLOTS)
 
 
 class Overhead(NamedTuple):
@@ -67,7 +68,7 @@ def overhead_of(program: Program, size: Size, target: Target, schedule: Sequence
     loads = Staging(max(rows_in) * size.width * program.input.channels, len(rows_in))
     emits = Staging(max(rows_out) * row_out, len(rows_out))
     if max(program.input.patch, program.output.patch) > 1:
-        # Patches are rearranged in a copy of the block.
+        # Patches are rearranged in a copy of the tile.
         workspace = max(workspace, loads.block_bytes, emits.block_bytes)
     total = DEVICE_SLOTS * (loads.block_bytes + emits.block_bytes) + workspace + _SUNDRY_BYTES
     return Overhead(loads, emits, round_up(total, 2 * _MIB), workspace)

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The unit of scheduling: one band of one block of a stage's frames."""
+    """The unit of scheduling: one band of one run of a stage's frames."""
 
     stage: int
     frames: range
@@ -76,7 +76,7 @@ class Pieces:
             copies.append(Copy(inputs, outputs))
             inputs, outputs = [], []
         if below:
-            # One buffer for the block, so that it goes to the host and back as one transfer.
+            # One buffer for the run, so that it goes to the host and back as one transfer.
             count = len(below)
             kept = Piece(Buffer((len(frames) * count, *self._rows[index]), self._dtypes[index]), 0)
             inputs += self.views(index, frames, band, below)

@@ -14,7 +14,7 @@ from ..ir import Attention, Buffer, Conv, Program, Size, Stage, Step, Target, si
 from .lower_conv import Filters
 from .lowering import Lowering
 from .pieces import Tile
-from .tiling import Blocks, Tiling, cut_bands, repeated_bands
+from .tiling import FrameRuns, Tiling, cut_bands, repeated_bands
 
 
 def schedule(
@@ -50,7 +50,7 @@ class _Scheduler:
         self._program, self._target, self._tiling = program, target, tiling
         self._sizes = sizes(program, size)
         self.bands = cut_bands(program, self._sizes, tiling.band_rows)
-        self._blocks = Blocks(program, self._sizes, tiling.step)
+        self._runs = FrameRuns(program, self._sizes, tiling.step)
         self._lowering = Lowering(program, self._sizes, self.bands, target, clip, filters)
         self._statistics = self._lowering.statistics
         #: Whether a band can go through many frames before the next band starts.
@@ -73,7 +73,7 @@ class _Scheduler:
                 self._demand_unbanded_stages(last, stop)
             for band in range(bands.last + 1):
                 if (rows := bands.rows(band)) and band not in self.left_out:
-                    for frames in self._blocks.within(last, start, stop):
+                    for frames in self._runs.within(last, start, stop):
                         self._demand(last, frames[-1], band)
                         self._steps.append(self._lowering.emit(Tile(last, frames, band, rows)))
             start = stop
@@ -85,7 +85,7 @@ class _Scheduler:
 
     def _segment_end(self, index: int, start: int) -> int:
         if not (self.bands[index].last and self._band_major):
-            return self._blocks.end(index, start)
+            return self._runs.end(index, start)
         length = round_up(self._tiling.segment * self._rate(index), self._tiling.step)
         return min((start or 1) + length, self._sizes[index].frames)
 
@@ -104,7 +104,7 @@ class _Scheduler:
             while (start := self._made.get((index, 0), 0)) <= frame:
                 stop = self._made[index, 0] = self._segment_end(index, start)
                 for each in range(bands.last + 1):
-                    for frames in self._blocks.within(index, start, stop):
+                    for frames in self._runs.within(index, start, stop):
                         self._make(Tile(index, frames, each, bands.rows(each)))
             return
         # A band's halo comes from the one before.
@@ -112,7 +112,7 @@ class _Scheduler:
             for earlier in range(band):
                 self._demand(index, frame, earlier)
         while (start := self._made.get((index, band), 0)) <= frame:
-            stop = self._made[index, band] = self._blocks.end(index, start)
+            stop = self._made[index, band] = self._runs.end(index, start)
             self._make(Tile(index, range(start, stop), band, bands.rows(band)))
 
     def _make(self, tile: Tile) -> None:
@@ -120,7 +120,7 @@ class _Scheduler:
             return
         poll()
         stage = self._program.stages[tile.stage]
-        if isinstance(stage, Conv) and stage.first_frame != "convolve" and tile.frames[0] == 0:
+        if isinstance(stage, Conv) and stage.time.first_frame != "convolve" and tile.frames[0] == 0:
             if tile.rows:
                 self._demand(stage.source, 0, tile.band)
             self._steps += self._lowering.pass_through(stage, tile)
@@ -146,10 +146,10 @@ class _Scheduler:
             self._demand(source, frame, tile.band)
 
     def _gather_context(self, source: int) -> None:
-        """Each block is copied as soon as it is made, so that the clip is never held twice."""
+        """Frames are copied as soon as they are made, so that the clip is never held twice."""
         frames, height, width = self.clip_sizes[source]
         shape = (frames * height, width, stored_channels(self._program, source))
         self._lowering.contexts[source] = Buffer(shape, self._target.dtype)
-        for block in self._blocks.within(source, 0, self._sizes[source].frames):
-            self._demand(source, block[-1], 0)
-            self._steps.append(self._lowering.gather(source, block))
+        for run in self._runs.within(source, 0, self._sizes[source].frames):
+            self._demand(source, run[-1], 0)
+            self._steps.append(self._lowering.gather(source, run))

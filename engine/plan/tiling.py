@@ -1,4 +1,4 @@
-"""How a clip is cut: into bands of rows, and blocks of frames.
+"""How a clip is cut: into bands of rows, and runs of frames.
 
 No row is ever computed twice, because the cuts are skewed: a stage's band stops exactly where its
 readers' same band needs it to. A reader's halo above is the last few rows of the band before, which
@@ -110,26 +110,26 @@ def repeated_bands(stages: dict[int, Bands]) -> set[int]:
     return {band for band in range(2, count - 1) if len(set(shapes[band - 2 : band + 2])) == 1}
 
 
-class Blocks:
+class FrameRuns:
     """Which frames a stage makes together.
 
-    A stage that is asked for one frame past the end of a block makes the whole next block, and asks
-    its own source for one frame past that. So blocks end where their readers' needs do: otherwise
-    every layer would run a block ahead of the next, and hold that many more frames.
+    A stage that is asked for one frame past the end of a run makes the whole next run, and asks
+    its own source for one frame past that. So runs end where their readers' needs do: otherwise
+    every layer would be a run ahead of the next, and hold that many more frames.
     """
 
     def __init__(self, program: Program, sizes: Sequence[Size], step: int) -> None:
         self._sizes, self._step = sizes, step
-        #: The frames that share statistics, which a block does not straddle.
+        #: The frames that share statistics, which a run does not straddle.
         self._spans: dict[int, Span] = {}
         for index, source, norm in reversed(program.norms):
             if norm.span:
                 self._spans[source] = norm.span
                 self._spans.setdefault(index, norm.span)
-        #: A frame at which one of the stage's blocks starts; by default frame 0 is alone.
+        #: A frame at which one of the stage's runs starts; by default frame 0 is alone.
         self._starts: dict[int, int] = {}
         convs = {i: s for i in reversed(program.live) if isinstance(s := program.stages[i], Conv)}
-        if any(conv.ahead > 0 for conv in convs.values()):
+        if any(conv.time.ahead > 0 for conv in convs.values()):
             for index, conv in convs.items():
                 last = self._starts.get(index, 1) - 1
                 self._starts[conv.source] = conv.frames_read(last, _ENDLESS)[-1] + 1
@@ -144,8 +144,8 @@ class Blocks:
         return min(stop, total)
 
     def within(self, index: int, start: int, stop: int) -> list[range]:
-        blocks = []
+        runs = []
         while start < stop:
-            blocks.append(range(start, min(self.end(index, start), stop)))
-            start = blocks[-1].stop
-        return blocks
+            runs.append(range(start, min(self.end(index, start), stop)))
+            start = runs[-1].stop
+        return runs

@@ -5,7 +5,19 @@ from __future__ import annotations
 import torch
 
 from . import cogvideox, hunyuan, hunyuan15, kl, ltx, minimax, mochi, seedvr2, wan21, wan22
-from .reader import Derivation, Family, Layer, Network, Reader, Tree, Unrecognised, Unsupported
+from .reader import (
+    Derivation,
+    Family,
+    Network,
+    Reader,
+    Tree,
+    Unrecognised,
+    Unsupported,
+    WeightAndBias,
+)
+
+#: Another name for it.
+Layer = WeightAndBias
 
 __all__ = [
     "Derivation",
@@ -14,6 +26,7 @@ __all__ = [
     "Tree",
     "Unrecognised",
     "Unsupported",
+    "WeightAndBias",
     "read",
     "reader_for",
     "recognise",

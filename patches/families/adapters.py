@@ -1,4 +1,4 @@
-"""What several hosts' ``decode`` and ``encode`` do around their networks."""
+"""What several of ComfyUI's ``decode`` and ``encode`` do around their networks."""
 
 from __future__ import annotations
 

@@ -88,14 +88,14 @@ def check_conv(tree: Tree, layer: str, conv: Conv) -> None:
         return
     if not isinstance(module, nn.Conv2d | nn.Conv3d):
         raise Unrecognised(f"{layer} is a {type(module).__name__}, not a convolution")
-    frames, side = conv.stride
+    frames, side = conv.window.stride
     tree.expect(layer, "stride", (frames, side, side)[-len(module.kernel_size) :])
     if len(module.padding) == 3 and module.padding[0]:
         raise Unrecognised(f"{layer} pads time on both sides")
-    mode, sides = _MODES[conv.border], tuple(module.padding[-2:])
+    mode, sides = _MODES[conv.window.border], tuple(module.padding[-2:])
     if sides == (0, 0):
         return
     if module.padding_mode != mode:
         raise Unrecognised(f"{layer} has {module.padding_mode} padding")
-    if tuple((side, side) for side in sides) != conv.padding:
+    if tuple((side, side) for side in sides) != conv.window.padding:
         raise Unrecognised(f"{layer} has the padding {module.padding}")

@@ -8,19 +8,27 @@ from torch import nn
 
 from ...engine.ir import (
     Attention,
+    ChannelMap,
+    ChannelMaps,
     Conv,
+    DepthToSpace,
+    Epilogue,
+    FirstFrame,
     History,
     Input,
     Modulate,
     Norm,
     Output,
-    Pick,
-    Picks,
+    Padding,
     Pool,
     Program,
+    Prologue,
+    Skip,
     Span,
     Stage,
+    TimeRule,
     Upsample,
+    Window,
     depth,
     rewrite,
 )
@@ -31,26 +39,29 @@ from .reader import Derivation, Tree, Unrecognised
 #: Padding after the last row and column only, as strided convolutions have it.
 TRAILING = ((0, 1), (0, 1))
 _WIDEST_NORM = 2048
+_NO_SHUFFLE = DepthToSpace()
 
 
-def channel_major(frames: int, side: int, repeat: int = 1) -> Picks:
+def channel_major(time_factor: int, side: int, repeat: int = 1) -> ChannelMaps:
     """Channels, each repeated, are read as (channel, time, row, column)."""
-    phases = frames * side**2
+    phases = time_factor * side**2
 
-    def pick(phase: int) -> Pick:
-        # In lowest terms, so that phases that pick alike share a filter.
+    def of_phase(phase: int) -> ChannelMap:
+        # In lowest terms, so that phases with the same channels share a filter.
         if phases % repeat == 0:
-            return Pick(phase // repeat, phases // repeat)
-        return Pick(phase, phases, repeat)
+            return ChannelMap(phase // repeat, phases // repeat)
+        return ChannelMap(phase, phases, repeat)
 
-    return tuple(tuple(pick(t * side**2 + p) for p in range(side**2)) for t in range(frames))
+    return tuple(
+        tuple(of_phase(t * side**2 + p) for p in range(side**2)) for t in range(time_factor)
+    )
 
 
-def phase_major(frames: int, side: int, channels: int, repeat: int = 1) -> Picks:
+def phase_major(time_factor: int, side: int, channels: int, repeat: int = 1) -> ChannelMaps:
     """Channels, each repeated, are read as (time, row, column, channel)."""
     return tuple(
-        tuple(Pick((t * side**2 + p) * channels, 1, repeat) for p in range(side**2))
-        for t in range(frames)
+        tuple(ChannelMap((t * side**2 + p) * channels, 1, repeat) for p in range(side**2))
+        for t in range(time_factor)
     )
 
 
@@ -80,7 +91,7 @@ class Builder:
         return layer
 
     def ignore(self, layer: str) -> None:
-        """For a layer that the host builds and never runs."""
+        """For a layer that ComfyUI builds and never runs."""
         self._used.update((f"{layer}.weight", f"{layer}.bias"))
 
     def norm(self, layer: str | None, source: int, shape: NormShape, gain: str = "weight") -> Norm:
@@ -101,65 +112,93 @@ class Builder:
         eps = float(self.tree.setting(layer, "eps"))
         return self.norm(layer, source, NormShape("group", silu, groups=32, eps=eps))
 
-    def conv(self, source: int, *layers: str, **fields: Any) -> int:
+    def conv(
+        self,
+        source: int,
+        *layers: str,
+        channels: int | None = None,
+        stride: tuple[int, int] = (1, 1),
+        padding: Padding | None = None,
+        ahead: int | None = None,
+        restart: Span | None = None,
+        first_frame: FirstFrame = "convolve",
+        shuffle: DepthToSpace = _NO_SHUFFLE,
+        norm: Norm | None = None,
+        residual: int | None = None,
+        skip: Skip | None = None,
+    ) -> int:
         """Kernel and channels come from the weights; the padding keeps the size unless given."""
         layers = tuple(map(self.tree.unwrapped, layers))
         shapes = [self._take(layer) for layer in layers]
-        _, height, width = kernel = (1, 1, 1, *shapes[0][2:])[-3:]
+        time_taps, height, width = kernel = (1, 1, 1, *shapes[0][2:])[-3:]
         for layer, shape in zip(layers, shapes, strict=True):
             if shape[1:] != (self.channels(source), *shapes[0][2:]) or max(kernel) > 3:
                 raise Unrecognised(
                     f"{layer} is {list(shape)}, after {self.channels(source)} channels"
                 )
-        phases = fields.get("split", 1) * fields.get("side", 1) ** 2
-        defaults = {
-            "channels": sum(shape[0] for shape in shapes) // phases,
-            "padding": ((height // 2,) * 2, (width // 2,) * 2),
-            "border": self.border if height > 1 else "zero",
-            "ahead": self.ahead if kernel[0] > 1 else 0,
-        }
-        fields = {**defaults, **fields, "kernel": kernel, "history": self.history}
-        conv = Conv(source, layers, **fields)
+        if channels is None:
+            channels = sum(shape[0] for shape in shapes) // (shuffle.time_factor * shuffle.side**2)
+        if ahead is None:
+            ahead = self.ahead if time_taps > 1 else 0
+        window = Window(
+            (time_taps, height, width),
+            stride,
+            padding or ((height // 2, height // 2), (width // 2, width // 2)),
+            self.border if height > 1 else "zero",
+        )
+        time = TimeRule(self.history, ahead, restart, first_frame)
+        conv = Conv(
+            source,
+            layers,
+            channels,
+            window,
+            time,
+            shuffle,
+            Prologue(norm),
+            Epilogue(residual, skip),
+        )
         for layer in layers:
             check_conv(self.tree, layer, conv)
-        if conv.residual is not None and self.channels(conv.residual) != conv.channels:
+        if residual is not None and self.channels(residual) != channels:
             raise Unrecognised(f"{layers[0]} does not match the width of its skip connection")
-        if conv.skip and self.channels(conv.skip.source) % 8:
+        if skip and self.channels(skip.source) % 8:
             raise Unrecognised(f"the skip around {layers[0]} is not a multiple of 8 channels")
         return self._add(conv)
 
     def mean(self, source: int, layer: str, **fields: Any) -> int:
-        """An encoder's last layer, less the log-variance half, which is never used."""
+        """An encoder's last layer, less the log-variance, which is never used."""
         return self.conv(source, layer, channels=self.tree.outputs(layer) // 2, **fields)
 
-    def upsample(self, source: int, frames: int = 1, expansion: str | None = None) -> int:
+    def upsample(self, source: int, time_factor: int = 1, expansion: str | None = None) -> int:
         channels = (
-            self.channels(source) if expansion is None else self._take(expansion)[0] // (4 * frames)
+            self.channels(source)
+            if expansion is None
+            else self._take(expansion)[0] // (4 * time_factor)
         )
-        return self._add(Upsample(source, channels, frames, expansion))
+        return self._add(Upsample(source, channels, time_factor, expansion))
 
     def pool(
-        self, source: int, frames: int, side: int, onto: int | None = None, **fields: Any
+        self, source: int, time_factor: int, side: int, onto: int | None = None, **fields: Any
     ) -> int:
         """Space to depth; with ``onto``, averaged down to that stage's width and added to it."""
-        values = self.channels(source) * frames * side**2
+        values = self.channels(source) * time_factor * side**2
         groups = fields.pop("groups", values if onto is None else self.channels(onto))
         channels = groups if onto is None else self.channels(onto)
         if self.channels(source) % 8 or channels % 8 or values % groups:
             raise Unrecognised(f"it pools {values} channels into {groups}")
-        return self._add(Pool(source, channels, groups, frames, side, residual=onto, **fields))
+        return self._add(Pool(source, channels, groups, time_factor, side, residual=onto, **fields))
 
-    def modulate(self, source: int, norm: Norm, by: int, frames: int, side: int) -> int:
+    def modulate(self, source: int, norm: Norm, by: int, time_factor: int, side: int) -> int:
         if self.channels(by) != 2 * self.channels(source):
             raise Unrecognised(f"{norm.layer} is modulated by {self.channels(by)} channels")
-        return self._add(Modulate(source, self.channels(source), norm, by, frames, side))
+        return self._add(Modulate(source, self.channels(source), norm, by, time_factor, side))
 
     def attention(
         self, source: int, norm: Norm, qkv: tuple[str, ...], out: str, whole_clip: bool = False
     ) -> int:
         projected = self.conv(source, *qkv, norm=norm)
-        mixed = self._add(Attention(projected, self.channels(source), whole_clip))
-        return self.conv(mixed, out, residual=source)
+        attended = self._add(Attention(projected, self.channels(source), whole_clip))
+        return self.conv(attended, out, residual=source)
 
     def finish(self, last: int, prefixes: tuple[str, ...], patch: int = 1) -> Program:
         """Every parameter under ``prefixes`` must have been read."""

@@ -1,4 +1,4 @@
-"""CogVideoX's VAE: GroupNorm across the host's chunks, which the latent modulates when decoding."""
+"""CogVideoX's VAE: GroupNorm across ComfyUI's chunks, which the latent modulates when decoding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ NAME = "CogVideoX"
 
 # The first so many levels also resample time.
 _LEVELS_IN_TIME = 2
-# The host's chunks, in video frames.
+# ComfyUI's chunks, in video frames.
 _DECODE_CHUNK, _ENCODE_CHUNK = 4, 8
 
 #: From a norm's name and its source, to what the convolution after it reads, and through what.
@@ -46,7 +46,7 @@ def _with_single_first_frame(rate: int) -> Callable[[Tensor], Tensor]:
 
 
 def _conv(net: Builder, layer: str, normed: tuple[int, Norm], residual: int | None = None) -> int:
-    """The host keeps no history from a first chunk of one frame, which only an encode has."""
+    """ComfyUI keeps no history from a first chunk of one frame, which only an encode has."""
     source, norm = normed
     return net.conv(source, layer, norm=norm, residual=residual, restart=norm.span)
 
@@ -65,7 +65,7 @@ def decode(tree: Tree) -> Network:
     frames = side = 1
 
     def normed(name: str, x: int) -> tuple[int, Norm]:
-        # The host resizes the latent and then projects it; the two commute.
+        # ComfyUI resizes the latent and then projects it; the two commute.
         by = net.conv(0, f"{name}.conv_y", f"{name}.conv_b")
         x = net.modulate(x, net.group_norm(f"{name}.norm_layer", x, silu=False), by, frames, side)
         return x, Norm(NormShape("none", silu=True))

@@ -1,16 +1,16 @@
-"""HunyuanVideo's VAE: the image VAE in 3-D, with GroupNorm across each of the host's chunks."""
+"""HunyuanVideo's VAE: the image VAE in 3-D, with GroupNorm across each of ComfyUI's chunks."""
 
 from __future__ import annotations
 
 from ...engine.ir import WHOLE_CLIP, Input, Span
-from . import adapters, kl
+from . import adapters, blocks
 from .builder import Builder
 from .reader import Network, Tree
 
 NAME = "HunyuanVideo"
 
 _RATE = 4
-# The host's chunks, in latent frames.
+# ComfyUI's chunks, in latent frames.
 _CHUNK = 2
 
 
@@ -19,7 +19,7 @@ def name(tree: Tree) -> str:
 
 
 def has_decoder(tree: Tree) -> bool:
-    return tree.has("decoder.conv_in.conv.weight") and kl.has_levels_from_the_top(tree)
+    return tree.has("decoder.conv_in.conv.weight") and blocks.has_levels_from_the_top(tree)
 
 
 def has_encoder(tree: Tree) -> bool:
@@ -32,18 +32,18 @@ def _builder(tree: Tree, first: Input) -> Builder:
 
 def decode(tree: Tree) -> Network:
     tree.expect("decoder", "carried", True)
-    net, x = kl.start_decoder(tree, lambda first: _builder(tree, first))
+    net, x = blocks.start_kl_decoder(tree, lambda first: _builder(tree, first))
     net.span = WHOLE_CLIP
-    x = kl.middle(net, "decoder.mid", x, whole_clip=True)
+    x = blocks.kl_middle(net, "decoder.mid", x, whole_clip=True)
     net.span = Span(_CHUNK, first=_CHUNK)
     for height, level in reversed(list(enumerate(tree.children("decoder.up")))):
-        for name in kl.blocks(tree, level):
-            x = kl.block(net, name, x)
+        for name in blocks.level_blocks(tree, level):
+            x = blocks.kl_block(net, name, x)
         if tree.has(f"{level}.upsample"):
-            frames = 2 if 2**height <= _RATE else 1
-            x = net.conv(net.upsample(x, frames), f"{level}.upsample.conv")
-            net.span = Span(frames * net.span.length, frames * (net.span.first - 1) + 1)
-    program = kl.finish_decoder(net, x)
+            time_factor = 2 if 2**height <= _RATE else 1
+            x = net.conv(net.upsample(x, time_factor), f"{level}.upsample.conv")
+            net.span = Span(time_factor * net.span.length, time_factor * (net.span.first - 1) + 1)
+    program = blocks.finish_kl_decoder(net, x)
     return Network(program, (program.input.channels, _CHUNK + 1, 4, 4))
 
 
@@ -54,14 +54,16 @@ def encode(tree: Tree) -> Network:
     net.span = Span(_CHUNK * _RATE, first=1)
     x = net.conv(0, "encoder.conv_in")
     for level in tree.children("encoder.down"):
-        for name in kl.blocks(tree, level):
-            x = kl.block(net, name, x)
+        for name in blocks.level_blocks(tree, level):
+            x = blocks.kl_block(net, name, x)
         if tree.has(layer := f"{level}.downsample.conv"):
-            frames = tree.setting(tree.unwrapped(layer), "stride")[0]
-            # The host carries two frames into a stride of two, so its windows lag by one.
-            x = net.conv(x, layer, stride=(frames, 2), ahead=1 - frames)
-            net.span = Span(net.span.length // frames, first=1)
+            time_factor = tree.setting(tree.unwrapped(layer), "stride")[0]
+            # ComfyUI carries two frames into a stride of two, so its windows lag by one.
+            x = net.conv(x, layer, stride=(time_factor, 2), ahead=1 - time_factor)
+            net.span = Span(net.span.length // time_factor, first=1)
     net.span = WHOLE_CLIP
-    program = kl.finish_encoder(net, kl.middle(net, "encoder.mid", x, whole_clip=True))
+    program = blocks.finish_kl_encoder(
+        net, blocks.kl_middle(net, "encoder.mid", x, whole_clip=True)
+    )
     probe = (program.input.channels, 1 + (_CHUNK + 1) * _RATE, 16, 16)
     return Network(program, probe, adapters.whole_latents(_RATE))

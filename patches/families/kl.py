@@ -8,15 +8,12 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.ir import Input, Norm, Program
-from . import adapters
+from ...engine.ir import Input, Program
+from . import adapters, blocks
 from .builder import TRAILING, Builder
 from .reader import Network, Tree, Unrecognised
 
 NAME = "SD/SDXL/Flux"
-
-#: (builder, layer, source, whether SiLU follows)
-MakeNorm = Callable[[Builder, str, int, bool], Norm]
 
 
 def name(tree: Tree) -> str:
@@ -24,7 +21,7 @@ def name(tree: Tree) -> str:
 
 
 def has_decoder(tree: Tree) -> bool:
-    return tree.has("decoder.conv_in.weight") and has_levels_from_the_top(tree)
+    return tree.has("decoder.conv_in.weight") and blocks.has_levels_from_the_top(tree)
 
 
 def has_encoder(tree: Tree) -> bool:
@@ -37,11 +34,6 @@ def has_encoder(tree: Tree) -> bool:
             == tree.shapes.get("encoder.down.0.block.0.conv2.weight")
         )
     )
-
-
-def has_levels_from_the_top(tree: Tree) -> bool:
-    """Hunyuan's later VAEs use the same names, but number their decoder's levels the other way."""
-    return tree.has("decoder.up.1.upsample") and not tree.has("decoder.up.0.upsample")
 
 
 def _is_packed(tree: Tree) -> bool:
@@ -97,67 +89,16 @@ def _packing(tree: Tree, network: Network) -> Network:
     return replace(network, leave=leave)
 
 
-def block(net: Builder, name: str, x: int, norm: MakeNorm = Builder.group_norm) -> int:
-    net.ignore(f"{name}.temb_proj")
-    skip = net.conv(x, f"{name}.nin_shortcut") if net.tree.has(f"{name}.nin_shortcut") else x
-    x = net.conv(x, f"{name}.conv1", norm=norm(net, f"{name}.norm1", x, True))
-    return net.conv(x, f"{name}.conv2", norm=norm(net, f"{name}.norm2", x, True), residual=skip)
-
-
-def middle(
-    net: Builder, name: str, x: int, norm: MakeNorm = Builder.group_norm, whole_clip: bool = False
-) -> int:
-    x = block(net, f"{name}.block_1", x, norm)
-    attention = f"{name}.attn_1"
-    layers = tuple(f"{attention}.{part}" for part in "qkv"), f"{attention}.proj_out"
-    x = net.attention(x, norm(net, f"{attention}.norm", x, False), *layers, whole_clip)
-    return block(net, f"{name}.block_2", x, norm)
-
-
-def blocks(tree: Tree, level: str) -> list[str]:
-    """ComfyUI counts a level's blocks by a setting, and a decoder has one more."""
-    network, _, _ = level.partition(".")
-    count = len(tree.modules[f"{level}.block"]._modules)
-    tree.expect(network, "num_res_blocks", count - (network == "decoder"))
-    return list(tree.children(f"{level}.block"))
-
-
-def start_decoder(tree: Tree, net_for: Callable[[Input], Builder]) -> tuple[Builder, int]:
-    if getattr(tree.setting("", "decoder"), "tanh_out", False):
-        raise Unrecognised("its decoder ends in tanh")
-    layers = ["post_quant_conv"] * tree.has("post_quant_conv") + ["decoder.conv_in"]
-    net, x = net_for(Input(tree.inputs(layers[0]))), 0
-    for layer in layers:
-        x = net.conv(x, layer)
-    return net, x
-
-
-def finish_decoder(net: Builder, x: int) -> Program:
-    x = net.conv(x, "decoder.conv_out", norm=net.group_norm("decoder.norm_out", x))
-    return net.finish(x, ("decoder.", "post_quant_conv."))
-
-
-def finish_encoder(net: Builder, x: int) -> Program:
-    if getattr(net.tree.setting("", "regularization"), "sample", True):
-        raise Unrecognised("its encoder does not return the mean")
-    norm = net.group_norm("encoder.norm_out", x)
-    if net.tree.has("quant_conv"):
-        x = net.mean(net.conv(x, "encoder.conv_out", norm=norm), "quant_conv")
-    else:
-        x = net.mean(x, "encoder.conv_out", norm=norm)
-    return net.finish(x, ("encoder.", "quant_conv."))
-
-
 def _decoder(tree: Tree) -> Program:
     tree.expect("decoder", "carried", False)
-    net, x = start_decoder(tree, lambda first: Builder(tree, first, "zero"))
-    x = middle(net, "decoder.mid", x)
+    net, x = blocks.start_kl_decoder(tree, lambda first: Builder(tree, first, "zero"))
+    x = blocks.kl_middle(net, "decoder.mid", x)
     for level in reversed(list(tree.children("decoder.up"))):
-        for name in blocks(tree, level):
-            x = block(net, name, x)
+        for name in blocks.level_blocks(tree, level):
+            x = blocks.kl_block(net, name, x)
         if tree.has(f"{level}.upsample"):
             x = net.conv(net.upsample(x), f"{level}.upsample.conv")
-    return finish_decoder(net, x)
+    return blocks.finish_kl_decoder(net, x)
 
 
 def _encoder(tree: Tree) -> Program:
@@ -165,8 +106,8 @@ def _encoder(tree: Tree) -> Program:
     net = Builder(tree, Input(tree.inputs("encoder.conv_in")), "zero")
     x = net.conv(0, "encoder.conv_in")
     for level in tree.children("encoder.down"):
-        for name in blocks(tree, level):
-            x = block(net, name, x)
+        for name in blocks.level_blocks(tree, level):
+            x = blocks.kl_block(net, name, x)
         if tree.has(f"{level}.downsample"):
             x = net.conv(x, f"{level}.downsample.conv", stride=(1, 2), padding=TRAILING)
-    return finish_encoder(net, middle(net, "encoder.mid", x))
+    return blocks.finish_kl_encoder(net, blocks.kl_middle(net, "encoder.mid", x))

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.ir import Input, Norm, Skip
+from ...engine.ir import DepthToSpace, Input, Norm, Skip
 from ...kernels_native.norm import Border, NormShape
 from . import adapters
 from .builder import Builder, channel_major
-from .reader import Layer, Network, Parameters, Tree, Unrecognised
+from .reader import Network, Parameters, Tree, Unrecognised, WeightAndBias
 
 NAME = "LTX"
 
@@ -50,7 +50,7 @@ def _latent_statistics(tree: Tree) -> list[Callable[[], Tensor]]:
 # The timestep is one constant, so all that it does is give each norm a gain and a shift.
 
 
-def _embedding(embedder: str, timestep: float, parameters: Parameters) -> Layer:
+def _embedding(embedder: str, timestep: float, parameters: Parameters) -> WeightAndBias:
     time = timestep * parameters.plain(_MULTIPLIER)
     angles = time * 1e4 ** (torch.arange(128, device=time.device) / -128)
     x = torch.cat((angles.cos(), angles.sin()))
@@ -61,7 +61,7 @@ def _embedding(embedder: str, timestep: float, parameters: Parameters) -> Layer:
     return x, None
 
 
-def _modulation(embedder: str, table: str, which: int, parameters: Parameters) -> Layer:
+def _modulation(embedder: str, table: str, which: int, parameters: Parameters) -> WeightAndBias:
     rows = parameters.plain(table)
     with parameters.layer(embedder) as (embedding, _):
         shift, scale = (rows + embedding.view_as(rows))[2 * which : 2 * which + 2]
@@ -79,7 +79,7 @@ def _norm(net: Builder, x: int, embedder: str = "", table: str = "", which: int 
     return net.norm(layer, x, _PIXEL_NORM)
 
 
-def _negated_mean(channels: int, parameters: Parameters) -> Layer:
+def _negated_mean(channels: int, parameters: Parameters) -> WeightAndBias:
     return torch.full((channels, channels), -1 / channels, device=parameters.device), None
 
 
@@ -109,10 +109,10 @@ def _blocks(net: Builder, name: str, x: int) -> int:
 
 
 def _stride(tree: Tree, module: str) -> tuple[int, int]:
-    frames, rows, columns = stride = tree.setting(module, "stride")
+    time_factor, rows, columns = stride = tree.setting(module, "stride")
     if rows != columns or max(stride) > 2:
         raise Unrecognised(f"{module} has the stride {stride}")
-    return frames, rows
+    return time_factor, rows
 
 
 def decode(tree: Tree) -> Network:
@@ -126,10 +126,12 @@ def decode(tree: Tree) -> Network:
         if not tree.has(f"{name}.conv"):
             x = _blocks(net, name, x)
             continue
-        frames, side = _stride(tree, name)
-        picks = channel_major(frames, side)
-        skip = Skip(x, picks=picks, frames=frames) if tree.setting(name, "residual") else None
-        x = net.conv(x, f"{name}.conv", split=frames, side=side, picks=picks, skip=skip)
+        time_factor, side = _stride(tree, name)
+        maps = channel_major(time_factor, side)
+        skip = (
+            Skip(x, maps=maps, time_factor=time_factor) if tree.setting(name, "residual") else None
+        )
+        x = net.conv(x, f"{name}.conv", shuffle=DepthToSpace(time_factor, side, maps), skip=skip)
     norm = _norm(net, x, "decoder.last_time_embedder", "decoder.last_scale_shift_table")
     x = net.conv(x, "decoder.conv_out", norm=norm)
     program = net.finish(x, ("decoder.",), tree.setting("decoder", "patch_size"))
@@ -139,7 +141,7 @@ def decode(tree: Tree) -> Network:
 
     def prepare(latent: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         if noise_share is not None:
-            # Drawn where and as the host draws it, so that one seed gives one picture.
+            # Drawn where and as ComfyUI draws it, so that one seed gives one picture.
             noise = torch.randn_like(latent.to(device, dtype)).to(latent.device).float()
             latent = latent.float().lerp(noise, noise_share)
         mean, deviation = (adapters.per_channel(values(), latent) for values in statistics)

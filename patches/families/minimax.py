@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...engine.ir import Input
 from ...kernels_native.util import ceil_div
-from . import adapters, kl
+from . import adapters, blocks
 from .builder import TRAILING, Builder
-from .reader import Layer, Network, Parameters, Tree, Unrecognised
+from .reader import Network, Parameters, Tree, Unrecognised, WeightAndBias
 
 NAME = "MiniMax H3"
 
@@ -38,7 +38,7 @@ def decode(tree: Tree) -> Network:
     raise Unrecognised("its decoder is a transformer")
 
 
-def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters) -> Layer:
+def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters) -> WeightAndBias:
     """From [-1, 1] to ImageNet's scale."""
     mean, deviation = (v().to(parameters.device).float().flatten() for v in statistics)
     return torch.diag(0.5 / deviation), (0.5 - mean) / deviation
@@ -58,7 +58,7 @@ def encode(tree: Tree) -> Network:
         for name in tree.children(f"{level}.block"):
             # A pruned block keeps only its skip, which has parameters where the width changes.
             is_pruned = not tree.has(f"{name}.conv1")
-            x = net.conv(x, f"{name}.nin_shortcut") if is_pruned else kl.block(net, name, x)
+            x = net.conv(x, f"{name}.nin_shortcut") if is_pruned else blocks.kl_block(net, name, x)
         if tree.has(layer := f"{level}.downsample.conv"):
             x = net.conv(x, layer, stride=tree.setting(layer, "stride")[:2], padding=TRAILING)
     x = net.conv(x, "encoder.conv_out", norm=net.group_norm("encoder.norm_out", x))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...engine.ir import Input
+from ...engine.ir import DepthToSpace, Input
 from ...kernels_native.norm import NormShape
 from .builder import Builder, channel_major
 from .reader import Network, Tree, Unrecognised
@@ -41,10 +41,10 @@ def decode(tree: Tree) -> Network:
         for name in tree.children(f"{level}.blocks" if expands else level):
             x = _block(net, name, x) if tree.has(f"{name}.stack") else net.conv(x, name)
         if expands:
-            frames = tree.setting(level, "temporal_expansion")
+            time_factor = tree.setting(level, "temporal_expansion")
             if (side := tree.setting(level, "spatial_expansion")) > 2:
                 raise Unrecognised(f"{level} expands space by {side}")
-            picks = channel_major(frames, side)
-            x = net.conv(x, f"{level}.proj", split=frames, side=side, picks=picks)
+            maps = channel_major(time_factor, side)
+            x = net.conv(x, f"{level}.proj", shuffle=DepthToSpace(time_factor, side, maps))
     x = net.conv(x, "decoder.output_proj", norm=net.norm(None, x, NormShape("none", silu=True)))
     return Network(net.finish(x, ("decoder.",)), (net.channels(0), 2, 2, 2))

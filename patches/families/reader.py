@@ -13,8 +13,7 @@ from torch import Tensor
 from ...engine.execute import Weights
 from ...engine.ir import Program
 
-#: A weight and a bias.
-Layer = tuple[Tensor, "Tensor | None"]
+WeightAndBias = tuple[Tensor, "Tensor | None"]
 
 
 class Unrecognised(Exception):
@@ -28,7 +27,7 @@ class Parameters(Weights, Protocol):
         """A parameter that belongs to no layer, on the device and in fp32."""
 
 
-Derivation = Callable[[Parameters], Layer]
+Derivation = Callable[[Parameters], WeightAndBias]
 
 
 def _unchanged(tensor: Tensor, *facts: object) -> Tensor:
@@ -37,17 +36,17 @@ def _unchanged(tensor: Tensor, *facts: object) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A decoder or an encoder, and what the host's own method does around the network."""
+    """A decoder or an encoder, and what ComfyUI's own method does around the network."""
 
     program: Program
     #: The shape of one item of a small argument that exercises all of it.
     probe: tuple[int, ...]
     #: From the method's argument to the network's ``[N, C, T, H, W]``. It is also asked about
-    #: tensors without values, and raises Unrecognised for a shape that is left to the host.
+    #: tensors without values, and raises Unrecognised for a shape that is left to ComfyUI.
     enter: Callable[[Tensor], Tensor] = _unchanged
     #: From the network's result, and the argument's shape, to the method's result.
     leave: Callable[[Tensor, Sequence[int]], Tensor] = _unchanged
-    #: Runs after ``enter``, once for each call, given the host's device and dtype.
+    #: Runs after ``enter``, once for each call, given ComfyUI's device and dtype.
     prepare: Callable[[Tensor, torch.device, torch.dtype], Tensor] = _unchanged
     #: The program's layers that are computed rather than stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)
@@ -55,7 +54,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A half that is left to the host."""
+    """A network that is left to ComfyUI."""
 
     reason: str
 

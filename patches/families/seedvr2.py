@@ -75,8 +75,8 @@ def _decoder(tree: Tree) -> Program:
         for name in tree.children(f"{level}.resnets"):
             x = _block(net, name, x)
         for name in tree.children(f"{level}.upsamplers"):
-            frames = tree.shape(f"{name}.upscale_conv.weight")[0] // (4 * net.channels(x))
-            x = net.conv(net.upsample(x, frames, f"{name}.upscale_conv"), f"{name}.conv")
+            time_factor = tree.shape(f"{name}.upscale_conv.weight")[0] // (4 * net.channels(x))
+            x = net.conv(net.upsample(x, time_factor, f"{name}.upscale_conv"), f"{name}.conv")
     x = net.conv(x, "decoder.conv_out", norm=net.group_norm("decoder.conv_norm_out", x))
     return net.finish(x, ("decoder.", "post_quant_conv."))
 

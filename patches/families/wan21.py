@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from ...engine.ir import Input, Norm, Program
-from ...kernels_native.norm import NormShape
-from . import adapters
+from ...engine.ir import DepthToSpace, Input, Program
+from . import adapters, blocks
 from .builder import TRAILING, Builder
 from .reader import Network, Tree
 
@@ -33,39 +32,17 @@ def encode(tree: Tree) -> Network:
     return Network(program, (program.input.channels, 5, 32, 32), adapters.whole_latents(4))
 
 
-def rms_norm(net: Builder, layer: str, x: int, silu: bool = True) -> Norm:
-    # x / max(length, 1e-12) * sqrt(channels)
-    net.tree.expect(layer, "scale", net.channels(x) ** 0.5)
-    shape = NormShape("rms", silu, floor=1e-12 * net.channels(x) ** -0.5)
-    return net.norm(layer, x, shape, gain="gamma")
-
-
-def block(net: Builder, name: str, x: int) -> int:
-    skip = net.conv(x, f"{name}.shortcut") if net.tree.has(f"{name}.shortcut") else x
-    x = net.conv(x, f"{name}.residual.2", norm=rms_norm(net, f"{name}.residual.0", x))
-    return net.conv(
-        x, f"{name}.residual.6", norm=rms_norm(net, f"{name}.residual.3", x), residual=skip
-    )
-
-
-def middle(net: Builder, name: str, x: int) -> int:
-    x = block(net, f"{name}.0", x)
-    norm = rms_norm(net, f"{name}.1.norm", x, silu=False)
-    x = net.attention(x, norm, (f"{name}.1.to_qkv",), f"{name}.1.proj")
-    return block(net, f"{name}.2", x)
-
-
 def _decoder(tree: Tree) -> Program:
     net = Builder(tree, Input(tree.shape("conv2.weight")[1]), "zero")
-    x = middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
+    x = blocks.wan_middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
     for name in tree.children("decoder.upsamples"):
         if tree.has(f"{name}.residual"):
-            x = block(net, name, x)
+            x = blocks.wan_block(net, name, x)
             continue
         if tree.has(f"{name}.time_conv"):
-            x = net.conv(x, f"{name}.time_conv", split=2, first_frame="detach")
+            x = net.conv(x, f"{name}.time_conv", shuffle=DepthToSpace(2), first_frame="detach")
         x = net.conv(net.upsample(x), f"{name}.resample.1")
-    x = net.conv(x, "decoder.head.2", norm=rms_norm(net, "decoder.head.0", x))
+    x = net.conv(x, "decoder.head.2", norm=blocks.rms_norm(net, "decoder.head.0", x))
     return net.finish(x, ("decoder.", "conv2."))
 
 
@@ -74,11 +51,11 @@ def _encoder(tree: Tree) -> Program:
     x = net.conv(0, "encoder.conv1")
     for name in tree.children("encoder.downsamples"):
         if tree.has(f"{name}.residual"):
-            x = block(net, name, x)
+            x = blocks.wan_block(net, name, x)
             continue
         x = net.conv(x, f"{name}.resample.1", stride=(1, 2), padding=TRAILING)
         if tree.has(f"{name}.time_conv"):
             x = net.conv(x, f"{name}.time_conv", stride=(2, 1), first_frame="pass")
-    x = middle(net, "encoder.middle", x)
-    x = net.conv(x, "encoder.head.2", norm=rms_norm(net, "encoder.head.0", x))
+    x = blocks.wan_middle(net, "encoder.middle", x)
+    x = net.conv(x, "encoder.head.2", norm=blocks.rms_norm(net, "encoder.head.0", x))
     return net.finish(net.mean(x, "conv1"), ("encoder.", "conv1."))

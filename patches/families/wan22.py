@@ -5,11 +5,10 @@ Qwen-Image 2.1 is the same network for single images, with one time tap and no p
 
 from __future__ import annotations
 
-from ...engine.ir import Input, Program, Skip
-from . import adapters
+from ...engine.ir import DepthToSpace, Input, Program, Skip
+from . import adapters, blocks
 from .builder import TRAILING, Builder, channel_major
 from .reader import Network, Tree
-from .wan21 import block, middle, rms_norm
 
 NAME = "Wan 2.2"
 
@@ -53,20 +52,20 @@ def encode(tree: Tree) -> Network:
 
 def _decoder(tree: Tree, patch: int) -> Program:
     net = Builder(tree, Input(tree.shape("conv2.weight")[1]), "zero")
-    x = middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
+    x = blocks.wan_middle(net, "decoder.middle", net.conv(net.conv(0, "conv2"), "decoder.conv1"))
     for level in tree.children("decoder.upsamples"):
         entry = x
         for name in tree.children(f"{level}.upsamples"):
             if tree.has(f"{name}.residual"):
-                x = block(net, name, x)
+                x = blocks.wan_block(net, name, x)
                 continue
-            frames = 2 if tree.has(f"{name}.time_conv") else 1
-            if frames == 2:
-                x = net.conv(x, f"{name}.time_conv", split=2, first_frame="detach")
-            repeat = 4 * frames * net.channels(x) // net.channels(entry)
-            skip = Skip(entry, picks=channel_major(frames, 2, repeat), frames=frames)
+            time_factor = 2 if tree.has(f"{name}.time_conv") else 1
+            if time_factor == 2:
+                x = net.conv(x, f"{name}.time_conv", shuffle=DepthToSpace(2), first_frame="detach")
+            repeat = 4 * time_factor * net.channels(x) // net.channels(entry)
+            skip = Skip(entry, maps=channel_major(time_factor, 2, repeat), time_factor=time_factor)
             x = net.conv(net.upsample(x), f"{name}.resample.1", skip=skip)
-    x = net.conv(x, "decoder.head.2", norm=rms_norm(net, "decoder.head.0", x))
+    x = net.conv(x, "decoder.head.2", norm=blocks.rms_norm(net, "decoder.head.0", x))
     return net.finish(x, ("decoder.", "conv2."), patch)
 
 
@@ -75,17 +74,17 @@ def _encoder(tree: Tree, patch: int) -> Program:
     net = Builder(tree, first, "zero")
     x = net.conv(0, "encoder.conv1")
     for level in tree.children("encoder.downsamples"):
-        entry, frames, side = x, 1, 1
+        entry, time_factor, side = x, 1, 1
         for name in tree.children(f"{level}.downsamples"):
             if tree.has(f"{name}.residual"):
-                x = block(net, name, x)
+                x = blocks.wan_block(net, name, x)
                 continue
             x = net.conv(x, f"{name}.resample.1", stride=(1, 2), padding=TRAILING)
             side = 2
             if tree.has(f"{name}.time_conv"):
                 x = net.conv(x, f"{name}.time_conv", stride=(2, 1), first_frame="pass")
-                frames = 2
-        x = net.pool(entry, frames, side, onto=x, history="zero")
-    x = middle(net, "encoder.middle", x)
-    x = net.conv(x, "encoder.head.2", norm=rms_norm(net, "encoder.head.0", x))
+                time_factor = 2
+        x = net.pool(entry, time_factor, side, onto=x, history="zero")
+    x = blocks.wan_middle(net, "encoder.middle", x)
+    x = net.conv(x, "encoder.head.2", norm=blocks.rms_norm(net, "encoder.head.0", x))
     return net.finish(net.mean(x, "conv1"), ("encoder.", "conv1."))

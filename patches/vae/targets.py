@@ -63,7 +63,11 @@ def choose(
     if on_tensor_cores:
         convs = [s for index in program.live if isinstance(s := program.stages[index], Conv)]
         # The rest are thin or small, and not worth the seconds that timing them would take.
-        shapes = {target.filter_shape(program, c) for c in convs if c.norm and c.kernel[2] == 3}
+        shapes = {
+            target.filter_shape(program, c)
+            for c in convs
+            if c.prologue.norm and c.window.kernel[2] == 3
+        }
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()

@@ -13,11 +13,13 @@ from comfy_halo.patches.vae.wrapper import decode_stream
 pytestmark = pytest.mark.usefixtures("poisoned_arena")
 IMAGES = ["sd", "flux", "flux2"]
 VIDEOS = ["wan22", "ltx", "ltx090", "ltx2", "hunyuan15", "hunyuan", "cogvideox"]
-VIDEO_HALVES = [
+VIDEO_NETWORKS = [
     *((family, "decode") for family in [*VIDEOS, "mochi"]),
     *((family, "encode") for family in [*VIDEOS, "ltx091", "minimax"] if family != "ltx2"),
 ]
-HALVES = VIDEO_HALVES + [(family, half) for family in IMAGES for half in ("decode", "encode")]
+NETWORKS = VIDEO_NETWORKS + [
+    (family, network) for family in IMAGES for network in ("decode", "encode")
+]
 
 
 def _input(vae, operation, latents, height=2, width=2, batch=1):
@@ -44,7 +46,7 @@ def _check(vae, operation, x):
     _assert_same(getattr(patch_vae(vae), operation), getattr(vae, operation), x)
 
 
-@pytest.mark.parametrize(("family", "operation"), VIDEO_HALVES)
+@pytest.mark.parametrize(("family", "operation"), VIDEO_NETWORKS)
 @pytest.mark.parametrize("latents", [1, 2])
 def test_the_shortest_clips(narrow, family, operation, latents):
     vae = narrow(family)
@@ -52,7 +54,7 @@ def test_the_shortest_clips(narrow, family, operation, latents):
     _check(vae, operation, _input(vae, operation, latents))
 
 
-@pytest.mark.parametrize(("family", "operation"), VIDEO_HALVES)
+@pytest.mark.parametrize(("family", "operation"), VIDEO_NETWORKS)
 def test_several_chunks_and_a_ragged_last_step(narrow, family, operation, force_plan):
     force_plan(Tiling(), winograd=4)
     vae, latents = narrow(family), 7 if (family, operation) == ("cogvideox", "decode") else 6
@@ -60,7 +62,7 @@ def test_several_chunks_and_a_ragged_last_step(narrow, family, operation, force_
 
 
 # Stock fails on a batch when LTX's decoder has a timestep.
-@pytest.mark.parametrize(("family", "operation"), [h for h in HALVES if h != ("ltx", "decode")])
+@pytest.mark.parametrize(("family", "operation"), [h for h in NETWORKS if h != ("ltx", "decode")])
 def test_a_batch_given_straight_to_the_model(narrow, family, operation):
     vae = narrow(family)
     x = _input(vae, operation, 1, width=3, batch=2)
@@ -70,7 +72,7 @@ def test_a_batch_given_straight_to_the_model(narrow, family, operation):
     _assert_same(*(getattr(model, operation) for model in models), x)
 
 
-@pytest.mark.parametrize(("family", "operation"), HALVES)
+@pytest.mark.parametrize(("family", "operation"), NETWORKS)
 @pytest.mark.parametrize(("cuts", "winograd"), [(Tiling(4, 2, 1), 4), (Tiling(1, 3, 8), 1)])
 def test_bands_and_spills(narrow, family, operation, cuts, winograd, force_plan):
     plans = force_plan(cuts, winograd, squeeze=0.1)
@@ -102,7 +104,7 @@ def test_minimax_keeps_the_hosts_tiles(narrow, frames, height, width):
     _check(narrow("minimax"), "encode", synthetic_clip(frames, height, width))
 
 
-def test_minimax_cuts_every_size_where_the_host_does():
+def test_minimax_cuts_every_size_where_comfyui_does():
     model = seeded_vae("minimax", dim=32, device="cpu").first_stage_model
     tiles = minimax._Tiles(Tree(model))
     for length in range(16, 4097, 16):

@@ -44,11 +44,11 @@ def test_the_widest_layers(family, operation):
     spec, device = FAMILIES[family], torch.device("meta")
     with spec.architecture(spec.dim) as build, device:
         model = build().to(spec.dtype)
-    half = getattr(recognise(model), operation)
-    weights = LentWeights(model, device, spec.dtype, half.derived)
+    network = getattr(recognise(model), operation)
+    weights = LentWeights(model, device, spec.dtype, network.derived)
     known = {StorageWeakRef(value.untyped_storage()) for value in model.parameters()}
     target = Target(Backend("wgmma"), spec.dtype, torch.float16, 4)
-    done = schedule(half.program, Size(*half.probe[1:]), 1, target, Tiling())
+    done = schedule(network.program, Size(*network.probe[1:]), 1, target, Tiling())
     packs = [s for s in done if isinstance(s, steps.Pack) and s.config.shape.in_channels >= 512]
     declared = max(derive_bytes(step.conv, step.config.shape) for step in packs)
     for conv, recipe, config, _ in packs:

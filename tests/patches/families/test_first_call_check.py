@@ -22,9 +22,9 @@ def model(narrow):
 
 @pytest.fixture
 def check(model):
-    half = replace(network_of(model, "decode"), probe=(16, 1, 2, 2))
+    network = replace(network_of(model, "decode"), probe=(16, 1, 2, 2))
     return lambda target=TARGET: parity_check.disagreement(
-        model, "decode", half, target, torch.device("cpu")
+        model, "decode", network, target, torch.device("cpu")
     )
 
 

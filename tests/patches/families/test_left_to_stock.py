@@ -44,7 +44,7 @@ def test_a_length_at_which_cogvideox_pairs_its_first_frame(narrow):
     _assert_stock(vae, "encode", synthetic_clip(8, 16, 16), "4n + 1")
 
 
-def test_a_parameter_that_no_reader_knows_declines_only_its_half():
+def test_a_parameter_that_no_reader_knows_declines_only_its_network():
     vae = seeded_vae("sd", dim=32, dtype=torch.float32, device="cpu")
     vae.first_stage_model.decoder.mid.block_1.mix_factor = torch.nn.Parameter(torch.ones(1))
     _assert_stock(vae, "decode", latent_for(vae, 1, 2, 2), "mix_factor")
@@ -52,7 +52,7 @@ def test_a_parameter_that_no_reader_knows_declines_only_its_half():
     assert not records.latest()["ran_stock"]
 
 
-def test_a_host_that_computes_something_else_under_the_same_names(monkeypatch):
+def test_a_comfyui_that_computes_something_else_under_the_same_names(monkeypatch):
     from comfy.ldm.wan.vae2_2 import DupUp3D
 
     forward = DupUp3D.forward

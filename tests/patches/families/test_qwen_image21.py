@@ -27,8 +27,8 @@ def _model():
     for value in model.parameters():
         value.normal_(std=value.shape[1:].numel() ** -0.5, generator=generator)
 
-    def first_frame(half, x, **options):
-        return half(x, feat_cache=[None] * 99, feat_idx=[0], **options)
+    def first_frame(network, x, **options):
+        return network(x, feat_cache=[None] * 99, feat_idx=[0], **options)
 
     def encode(x):
         return model.conv1(first_frame(model.encoder, x.unsqueeze(2)))[:, :64, 0]
@@ -46,6 +46,6 @@ def test_it_is_read_as_wan_22s_first_frame(operation, monkeypatch):
     model = _model()
     family = recognise(model)
     assert family.name == "Qwen-Image 2.1"
-    half, target = getattr(family, operation), Target(Backend("torch"), *[torch.float32] * 2)
-    assert getattr(model, operation)(torch.ones(1, *half.probe)).isfinite().all()
-    assert parity_check.disagreement(model, operation, half, target, torch.device("cpu")) is None
+    network, target = getattr(family, operation), Target(Backend("torch"), *[torch.float32] * 2)
+    assert getattr(model, operation)(torch.ones(1, *network.probe)).isfinite().all()
+    assert parity_check.disagreement(model, operation, network, target, torch.device("cpu")) is None

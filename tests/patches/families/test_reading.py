@@ -185,12 +185,12 @@ def test_a_still_that_only_later_comfyui_takes_goes_to_stock():
 def test_loading_offloading_and_stock_calls_keep_the_reading(narrow, family):
     vae = narrow(family)
     model = vae.first_stage_model
-    half = network_of(model, "decode")
+    network = network_of(model, "decode")
     vae.patcher.patch_model(CPU, lowvram_model_memory=1)
-    assert network_of(model, "decode") is half
-    model.decode(torch.zeros(1, *half.probe))
+    assert network_of(model, "decode") is network
+    model.decode(torch.zeros(1, *network.probe))
     vae.patcher.unpatch_model(CPU)
-    assert network_of(model, "decode") is half
+    assert network_of(model, "decode") is network
 
 
 @pytest.mark.parametrize("family", ["minimax", "ltx", "flux2"])
