@@ -1,6 +1,6 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, sources
+from . import abi, sources, token_abi
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -22,6 +22,7 @@ from .variants import (
     COPY,
     DEQUANTIZE,
     EMIT,
+    FUSED_TILES,
     INGEST,
     LINEAR_TILES,
     MODULATE,
@@ -29,6 +30,9 @@ from .variants import (
     QUANTIZE_KERNELS,
     STATS_FINISH,
     STATS_PARTIAL,
+    TOKEN_MAP,
+    TOKEN_NORMS,
+    TOKEN_ROPE,
     VARIANTS,
     ConvTile,
     LinearTile,
@@ -51,6 +55,7 @@ __all__ = [
     "EMIT",
     "EMIT_MAX_FRAME_TAPS",
     "FRAME_IO_MAX_FRAMES",
+    "FUSED_TILES",
     "INGEST",
     "LINEAR_TILES",
     "LINEAR_TILE_ROWS",
@@ -61,6 +66,9 @@ __all__ = [
     "QUANTIZE_KERNELS",
     "STATS_FINISH",
     "STATS_PARTIAL",
+    "TOKEN_MAP",
+    "TOKEN_NORMS",
+    "TOKEN_ROPE",
     "VARIANTS",
     "ConvTile",
     "LinearTile",
@@ -68,5 +76,6 @@ __all__ = [
     "Variant",
     "abi",
     "sources",
+    "token_abi",
     "variants_in",
 ]

@@ -265,6 +265,12 @@ COPY = Struct(
 
 # csrc/linear/
 LINEAR_TILE_ROWS = 128
+OPERAND_TYPES = {
+    "int8": "kInt8Operands",
+    "fp8": "kFp8Operands",
+    "fp16": "kHalfOperands",
+    "bf16": "kBFloatOperands",
+}
 #: The column tables, the barriers, and the alignment of the stages.
 LINEAR_WGMMA_EXTRA_BYTES = 4 * 2048 + 128 + 1024
 #: The columns of a row that one thread quantizes, or dequantizes, at a time.
@@ -274,6 +280,7 @@ LINEAR = Struct(
     "LinearParams",
     input_map=TENSOR_MAP,
     weight_map=TENSOR_MAP,
+    up_map=TENSOR_MAP,
     input=POINTER,
     weight=POINTER,
     out=POINTER,
@@ -286,6 +293,9 @@ LINEAR = Struct(
     weight_scales=POINTER,
     bias=POINTER,
     gate=POINTER,
+    up_weight=POINTER,
+    up_bias=POINTER,
+    up_scales=POINTER,
     rows=I32,
     columns=I32,
     depth=I32,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi
+from . import abi, token_abi
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .params import Struct, checks
@@ -220,17 +220,23 @@ EMIT = _frame_io_variant("emit", params=abi.EMIT)
 
 @dataclass(frozen=True)
 class LinearTile:
-    """The work of one thread block of a quantized product, and its ring of stages."""
+    """The work of one thread block of a GEMM, and its ring of stages."""
 
     instruction: str  #: "wgmma" or "mma"
-    is_fp8: bool
+    operands: str  #: a key of ``abi.OPERAND_TYPES``
     columns: int
-    depth: int
+    depth: int  #: in bytes
     stages: int
+    #: Its columns are those of two layers, and its result is SwiGLU of them.
+    swiglu: bool = False
 
     @cached_property
     def name(self) -> str:
-        return f"halo_linear_{self.instruction}_{'fp8' if self.is_fp8 else 'int8'}"
+        return f"halo_linear_{self.instruction}_{self.operands}{'_swiglu' * self.swiglu}"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.operands == "fp8"
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -243,21 +249,29 @@ class LinearTile:
 
 
 LINEAR_TILES = (
-    LinearTile("wgmma", False, 256, 128, 4),
-    LinearTile("wgmma", True, 192, 128, 5),
-    LinearTile("mma", False, 256, 128, 2),
-    LinearTile("mma", True, 128, 64, 4),
+    LinearTile("wgmma", "int8", 256, 128, 4),
+    LinearTile("wgmma", "fp8", 192, 128, 5),
+    LinearTile("mma", "int8", 256, 128, 2),
+    LinearTile("mma", "fp8", 128, 64, 4),
+)
+#: Only the token ops use these. Without wgmma, cuBLAS has the 16-bit GEMMs.
+FUSED_TILES = (
+    *(LinearTile("wgmma", operands, 256, 128, 4) for operands in ("fp16", "bf16")),
+    *(LinearTile("wgmma", operands, 256, 128, 4, True) for operands in ("fp16", "bf16", "int8")),
+    LinearTile("mma", "int8", 256, 128, 2, True),
 )
 
 
 def _linear_variant(tile: LinearTile) -> Variant:
-    shape = f"{str(tile.is_fp8).lower()}, {tile.columns}, {tile.depth}, {tile.stages}"
+    sizes = f"{tile.columns}, {tile.depth}, {tile.stages}"
+    shape = f"halo::{abi.OPERAND_TYPES[tile.operands]}, {sizes}, {str(tile.swiglu).lower()}"
     constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
+    group = f"{'token' if tile in FUSED_TILES else 'linear'}_{tile.instruction}"
     make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants)
     if tile.instruction == "wgmma":
         header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
-        return make("linear_wgmma", header, kernel, 90, True, threads=_WGMMA_THREADS)
-    group, capability = ("linear_mma_fp8", 89) if tile.is_fp8 else ("linear_mma", 80)
+        return make(group, header, kernel, 90, True, threads=_WGMMA_THREADS)
+    group, capability = (f"{group}_fp8", 89) if tile.is_fp8 else (group, 80)
     return make(group, "linear/sm80_mma.cuh", f"halo::LinearMma<{shape}>", capability, threads=256)
 
 
@@ -295,6 +309,45 @@ DEQUANTIZE = Variant(
     constants={"RowPiece::kColumns": abi.PIECE_COLUMNS},
 )
 
+
+def _token_norm_variant(output: str) -> Variant:
+    enumerator, columns = token_abi.NORM_OUTPUTS[output]
+    group, capability = ("token_passes_fp8", 89) if output == "fp8" else ("token_passes", 80)
+    return Variant(
+        f"halo_token_norm_{output}",
+        group,
+        "token_passes/norm.cuh",
+        f"halo::TokenNorm<halo::{enumerator}>",
+        capability,
+        params=token_abi.NORM,
+        threads=token_abi.NORM_MAX_CHANNELS // columns,
+        constants={"Kernel::kColumns": columns},
+    )
+
+
+#: By what they write: "values", "int8" or "fp8".
+TOKEN_NORMS = {output: _token_norm_variant(output) for output in token_abi.NORM_OUTPUTS}
+TOKEN_MAP = Variant(
+    "halo_token_map",
+    "token_passes",
+    "token_passes/map.cuh",
+    "halo::TokenMap",
+    80,
+    params=token_abi.MAP,
+    threads=256,
+    constants={"Kernel::kTokens": token_abi.MAP_TOKENS, **_enumerators(token_abi.FUNCTIONS)},
+)
+TOKEN_ROPE = Variant(
+    "halo_token_rope",
+    "token_passes",
+    "token_passes/rope.cuh",
+    "halo::TokenRope",
+    80,
+    params=token_abi.ROPE,
+    threads=128,
+    constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
+)
+
 VARIANTS: dict[str, Variant] = {
     variant.name: variant
     for variant in (
@@ -311,6 +364,10 @@ VARIANTS: dict[str, Variant] = {
         *map(_linear_variant, LINEAR_TILES),
         *(_quantize_variant(*key) for key in QUANTIZE_KERNELS),
         DEQUANTIZE,
+        *map(_linear_variant, FUSED_TILES),
+        *TOKEN_NORMS.values(),
+        TOKEN_MAP,
+        TOKEN_ROPE,
     )
 }
 

@@ -103,7 +103,7 @@ def timing_bytes(shape: FilterShape, device: torch.device) -> int:
     return max(map(needs, _contenders(shape, device))) + _ALLOCATOR_SLACK
 
 
-def _best_seconds(work: Callable[[], None], device: torch.device) -> float:
+def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     with torch.cuda.device(device):
         # Nothing waits between runs, so the time that Python takes to launch one is hidden.
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
@@ -142,7 +142,7 @@ def _seconds(config: ConvConfig, device: torch.device) -> float:
         norms.normalise(NormJob(norm, inputs, inputs, winograd_m=shape.winograd_m))
         config.convolve(jobs)
 
-    return _best_seconds(step, device)
+    return best_seconds(step, device)
 
 
 def _refusals(device: torch.device) -> int:

@@ -3,8 +3,9 @@
 from ..attention import ATTENTION
 from ..conv import CONVOLUTION
 from ..frame_io import FRAME_IO
-from ..linear import FP8_LINEAR, INT8_LINEAR
+from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
 from ..norm import NORM
+from ..token_passes import FP8_TOKEN_PASSES, TOKEN_PASSES
 
 OPS = (
     CONVOLUTION,
@@ -13,4 +14,7 @@ OPS = (
     FRAME_IO,
     INT8_LINEAR,
     FP8_LINEAR,
+    *FUSED_LINEARS.values(),
+    TOKEN_PASSES,
+    FP8_TOKEN_PASSES,
 )

@@ -19,7 +19,7 @@ from ..catalog import (
 from ..log import warn_once
 from ..runtime import DTYPE_CODES, address, card, driver, launch
 from ..util import ceil_div, round_up
-from .spec import Activation, Layer, Quantized, Residual
+from .spec import Activation, Layer, Linear, Operand, Quantized, Residual
 
 _ACTIVATIONS = abi.codes(abi.ACTIVATIONS)
 #: Rows of the output that the tiles in flight stay within.
@@ -38,7 +38,7 @@ def _row_bytes(matrix: Tensor) -> int:
     return matrix.stride()[0] * matrix.element_size()
 
 
-def _is_aligned(matrix: Tensor, columns: int) -> bool:
+def is_aligned(matrix: Tensor, columns: int) -> bool:
     """Whether rows are dense, start on 16 bytes, and hold a multiple of ``columns``."""
     row_stride, column_stride = matrix.stride()
     return (
@@ -57,7 +57,7 @@ def aligned(layer: Layer) -> Layer:
     """The layer with its parameters as the kernels read them; usually the very same tensors."""
     weight, scale, bias, group, input_scale = layer
     rows, columns = weight.shape
-    if not (_is_aligned(weight, 16) and columns <= weight.stride()[0] < _MAX_WEIGHT_STRIDE):
+    if not (is_aligned(weight, 16) and columns <= weight.stride()[0] < _MAX_WEIGHT_STRIDE):
         _announce_copy("weight, whose rows are not aligned runs of 16")
         padded = weight.new_zeros((rows, round_up(columns, 16)), dtype=torch.int8)
         weight = padded.view(weight.dtype)[:, :columns].copy_(weight)
@@ -74,7 +74,7 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
     norm_weight = None if activation.weight is None else activation.weight.to(x.dtype).contiguous()
     vectorised = (
         x.element_size() == 2
-        and _is_aligned(x, 8 * activation.width)
+        and is_aligned(x, 8 * activation.width)
         and address(norm_weight) % 16 == 0
     )
     params = abi.QUANTIZE.pack(
@@ -109,61 +109,73 @@ def multiply(
     """``layer`` is one that ``aligned`` returned."""
     added, gate = residual or (None, None)
     target = out
-    if added is not None and (added.dtype != out.dtype or not _is_aligned(added, 8)):
+    if added is not None and (added.dtype != out.dtype or not is_aligned(added, 8)):
         _announce_copy("residual, which is not aligned runs of 8 in out's dtype")
         dtype = out.dtype if added.dtype == out.dtype else torch.float32
         target = added = _padded_like(out, dtype).copy_(added)
-    elif not _is_aligned(out, 8):
+    elif not is_aligned(out, 8):
         _announce_copy("out, whose rows are not aligned runs of 8")
         target = _padded_like(out, out.dtype)
     gate = None if gate is None else gate.contiguous()
-    _launch_product(tile, x, layer, added, gate, target)
+    launch_product(tile, x, layer, target, added, gate)
     if target is not out:
         out.copy_(target)
 
 
-def _launch_product(
+def _scale(layer: Linear | None) -> Tensor | None:
+    return layer.scale if isinstance(layer, Layer) else None
+
+
+def launch_product(
     tile: LinearTile,
-    x: Quantized,
-    layer: Layer,
-    added: Tensor | None,
-    gate: Tensor | None,
+    x: Operand,
+    layer: Linear,
     out: Tensor,
+    added: Tensor | None = None,
+    gate: Tensor | None = None,
+    up: Linear | None = None,
 ) -> None:
-    codes, weight, device = x.codes, layer.weight, out.device
+    """On aligned arguments. A SwiGLU tile takes ``up``, which is laid out as ``layer`` is."""
+    matrix, row_scales = x if isinstance(x, Quantized) else (x, None)
+    weight, scale, device = layer.weight, _scale(layer), out.device
     rows, columns = out.shape
-    depth = round_up(weight.shape[1], 16)
+    depth = round_up(weight.shape[1] * weight.element_size(), 16)
     is_wgmma = tile.instruction == "wgmma"
     cluster = 2 if is_wgmma and rows > LINEAR_TILE_ROWS else 1
     row_tiles = ceil_div(rows, cluster * LINEAR_TILE_ROWS)
-    column_tiles = ceil_div(columns, tile.columns)
+    column_tiles = ceil_div(columns, tile.columns // (1 + tile.swiglu))
     blocks = cluster * row_tiles * column_tiles
-    maps = b"", b""
+
+    def tensor_map(of: Tensor, height: int, box_rows: int) -> bytes:
+        if not is_wgmma:
+            return b""
+        return _matrix_map(of.data_ptr(), height, depth, _row_bytes(of), box_rows)
+
     if is_wgmma:
-        maps = (
-            _matrix_map(codes.data_ptr(), rows, depth, codes.stride(0), LINEAR_TILE_ROWS),
-            _matrix_map(weight.data_ptr(), columns, depth, weight.stride(0), tile.columns // 2),
-        )
         blocks = min(blocks, card(device.index).multiprocessors // cluster * cluster)
     params = abi.LINEAR.pack(
-        input_map=maps[0],
-        weight_map=maps[1],
-        input=codes.data_ptr(),
+        input_map=tensor_map(matrix, rows, LINEAR_TILE_ROWS),
+        weight_map=tensor_map(weight, columns, tile.columns // 2),
+        up_map=b"" if up is None else tensor_map(up.weight, columns, tile.columns // 2),
+        input=matrix.data_ptr(),
         weight=weight.data_ptr(),
         out=out.data_ptr(),
         residual=address(added),
-        input_stride=codes.stride(0),
-        weight_stride=weight.stride(0),
+        input_stride=_row_bytes(matrix),
+        weight_stride=_row_bytes(weight),
         out_stride=_row_bytes(out),
         residual_stride=0 if added is None else _row_bytes(added),
-        row_scales=x.scales.data_ptr(),
-        weight_scales=layer.scale.data_ptr(),
+        row_scales=address(row_scales),
+        weight_scales=address(scale),
         bias=address(layer.bias),
         gate=address(gate),
+        up_weight=0 if up is None else up.weight.data_ptr(),
+        up_bias=0 if up is None else address(up.bias),
+        up_scales=address(_scale(up)),
         rows=rows,
         columns=columns,
         depth=depth,
-        weight_scale_step=layer.scale.numel() > 1,
+        weight_scale_step=scale is not None and scale.numel() > 1,
         out_dtype=DTYPE_CODES[out.dtype],
         bias_dtype=0 if layer.bias is None else DTYPE_CODES[layer.bias.dtype],
         gate_dtype=0 if gate is None else DTYPE_CODES[gate.dtype],
@@ -178,7 +190,7 @@ def _launch_product(
 
 def dequantize(layer: Layer, out: Tensor) -> None:
     rows, columns = out.shape
-    target = out if _is_aligned(out, 8) else _padded_like(out, out.dtype)
+    target = out if is_aligned(out, 8) else _padded_like(out, out.dtype)
     params = abi.DEQUANTIZE.pack(
         weight=layer.weight.data_ptr(),
         out=target.data_ptr(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -44,12 +45,12 @@ _PRODUCTS = (
 )
 
 
-def _codes(trial: Trial, is_fp8: bool, *size: int) -> Tensor:
+def random_codes(trial: Trial, is_fp8: bool, *size: int) -> Tensor:
     values = trial.random(*size, dtype=FP32, deviation=30).cpu().clamp(-127, 127)
     return values.to(FP8 if is_fp8 else torch.int8).to(trial.device)
 
 
-def _scales(trial: Trial, count: int, typical: float) -> Tensor:
+def random_scales(trial: Trial, count: int, typical: float) -> Tensor:
     return trial.random(count, dtype=FP32, deviation=typical / 4, mean=typical)
 
 
@@ -59,9 +60,10 @@ def _multiply(tile: LinearTile, form: _Product, trial: Trial) -> None:
     def vector(dtype: torch.dtype | None) -> Tensor | None:
         return trial.random(columns, dtype=dtype) if dtype else None
 
-    x = Quantized(_codes(trial, tile.is_fp8, rows, depth), _scales(trial, rows, 1 / 30))
-    scale = _scales(trial, 1 if form.one_scale else columns, depth**-0.5 / 30)
-    layer = Layer(_codes(trial, tile.is_fp8, columns, depth), scale, vector(form.bias))
+    codes = random_codes(trial, tile.is_fp8, rows, depth)
+    x = Quantized(codes, random_scales(trial, rows, 1 / 30))
+    scale = random_scales(trial, 1 if form.one_scale else columns, depth**-0.5 / 30)
+    layer = Layer(random_codes(trial, tile.is_fp8, columns, depth), scale, vector(form.bias))
     residual = None
     if form.residual:
         residual = Residual(trial.random(rows, columns, dtype=form.out), vector(form.gate))
@@ -82,23 +84,36 @@ class _Rows(NamedTuple):
     columns: int
 
 
+@contextmanager
+def quantized_output(trial: Trial, rows: int, layer: Layer) -> Iterator[Quantized]:
+    """A layer's poisoned input, which is compared afterwards."""
+    columns, is_fp8 = layer.weight.shape[1], layer.is_fp8
+    # No kernel makes -128 in int8, or NaN in fp8.
+    size, unwritten = (rows + 1, round_up(columns, CODE_ALIGNMENT)), -1 if is_fp8 else -128
+    codes = layer.weight.new_full(size, unwritten, dtype=torch.int8)[:, :columns]
+    yield Quantized(codes.view(layer.weight.dtype)[:rows], trial.output(rows, dtype=FP32))
+    # An fp8 code is a sign and a magnitude.
+    codes = codes.cpu()
+    trial.outputs.append(torch.where(codes < 0, -(codes & 127), codes) if is_fp8 else codes)
+
+
 def _quantize(is_fp8: bool, aligned: bool, form: _Rows, trial: Trial) -> None:
     name, group, dtype, rows, columns = form
     weight = trial.random(columns, dtype=dtype) if name == "rms_norm" else None
     activation = Activation(name, weight, eps=0.5)
     x = trial.random(rows, activation.width * columns + (not aligned), dtype=dtype, deviation=2)
     # Small enough that the largest values saturate fp8.
-    input_scale = _scales(trial, 1, 0.013) if is_fp8 and group else None
-    layer = Layer(_codes(trial, is_fp8, 1, columns), _scales(trial, 1, 1), None, group, input_scale)
-    # No kernel makes -128 in int8, or NaN in fp8.
-    size, unwritten = (rows + 1, round_up(columns, CODE_ALIGNMENT)), -1 if is_fp8 else -128
-    codes = x.new_full(size, unwritten, dtype=torch.int8)[:, :columns]
-    out = Quantized(codes.view(layer.weight.dtype)[:rows], trial.output(rows, dtype=FP32))
-    kernels = launch if trial.native else reference
-    kernels.quantize(x if aligned else x[:, 1:], activation, layer, out)
-    # An fp8 code is a sign and a magnitude.
-    codes = codes.cpu()
-    trial.outputs.append(torch.where(codes < 0, -(codes & 127), codes) if is_fp8 else codes)
+    input_scale = random_scales(trial, 1, 0.013) if is_fp8 and group else None
+    layer = Layer(
+        random_codes(trial, is_fp8, 1, columns),
+        random_scales(trial, 1, 1),
+        None,
+        group,
+        input_scale,
+    )
+    with quantized_output(trial, rows, layer) as out:
+        kernels = launch if trial.native else reference
+        kernels.quantize(x if aligned else x[:, 1:], activation, layer, out)
 
 
 def _quantize_cases(is_fp8: bool, aligned: bool) -> Iterator[Case]:
@@ -125,8 +140,8 @@ def _quantize_cases(is_fp8: bool, aligned: bool) -> Iterator[Case]:
 
 def _dequantize(group: int, dtype: torch.dtype, trial: Trial) -> None:
     rows, columns = 3, 4096 + group
-    scale = _scales(trial, 1 if dtype == BF16 else rows, 1 / 30)
-    layer = Layer(_codes(trial, False, rows, columns), scale, group=group)
+    scale = random_scales(trial, 1 if dtype == BF16 else rows, 1 / 30)
+    layer = Layer(random_codes(trial, False, rows, columns), scale, group=group)
     out = trial.output(rows, columns, dtype=dtype)
     (launch if trial.native else reference).dequantize(layer, out)
 

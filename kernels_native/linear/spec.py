@@ -20,6 +20,13 @@ GROUPS = (64, 256)
 CODE_ALIGNMENT = 128
 
 
+class Dense(NamedTuple):
+    """A linear layer in the activations' own dtype."""
+
+    weight: Tensor  #: ``[N, K]``
+    bias: Tensor | None = None
+
+
 class Layer(NamedTuple):
     """One quantized linear layer's parameters."""
 
@@ -59,6 +66,11 @@ class Residual(NamedTuple):
 
     values: Tensor
     gate: Tensor | None = None
+
+
+Linear = Dense | Layer
+#: What a GEMM reads: a matrix for a ``Dense`` layer, and 8-bit codes for a quantized one.
+Operand = Tensor | Quantized
 
 
 def empty_quantized(like: Tensor, rows: int, layer: Layer) -> Quantized:

@@ -1,13 +1,15 @@
 """The elementwise passes of a transformer block: norms, activations, residuals and RoPE."""
 
-from . import reference
+from .op import FP8_TOKEN_PASSES, TOKEN_PASSES, TokenPasses
 from .spec import ActivationName, HeadNorm, Norm, Rope, RopeAxis
 
 __all__ = [
+    "FP8_TOKEN_PASSES",
+    "TOKEN_PASSES",
     "ActivationName",
     "HeadNorm",
     "Norm",
     "Rope",
     "RopeAxis",
-    "reference",
+    "TokenPasses",
 ]

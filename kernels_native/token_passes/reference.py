@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..linear import Activation, Layer, Quantized
-from ..linear import reference as linear_reference
+from ..linear import INT8_LINEAR, Activation, Layer, Quantized
+from ..linear import activate as activated
 from .spec import ActivationName, HeadNorm, Norm, Rope
 
+_QUANTIZE = INT8_LINEAR.reference.quantize  # for fp8 too
 _CHUNK_VALUES = 1 << 21
 #: What a pass takes from torch's allocator while it runs.
 TRANSIENT_BYTES = 6 * 4 * _CHUNK_VALUES
@@ -55,12 +56,12 @@ def normalise(x: Tensor, norm: Norm, out: Tensor) -> None:
 def normalise_and_quantize(x: Tensor, norm: Norm, layer: Layer, out: Quantized) -> None:
     for rows in _chunks(x):
         part = Quantized(out.codes[rows], out.scales[rows])
-        linear_reference.quantize(_normalised(x, norm, rows), Activation(), layer, part)
+        _QUANTIZE(_normalised(x, norm, rows), Activation(), layer, part)
 
 
 def activate(x: Tensor, activation: ActivationName, out: Tensor) -> None:
     for rows in _chunks(x):
-        out[rows] = linear_reference.activate(x[rows].float(), Activation(activation))
+        out[rows] = activated(x[rows].float(), Activation(activation))
 
 
 def add(values: Tensor, gate: Tensor | None, out: Tensor) -> None:

@@ -1,11 +1,11 @@
 """The steps of a transformer block, for any model. ``select_tokens`` gives them for a device."""
 
-from ..linear import Layer
+from ..linear import Dense, Layer, Linear, Operand
 from ..token_passes import ActivationName, HeadNorm, Norm, Rope, RopeAxis
 from .attention import attention_bytes
 from .ops import TokenOps, select_tokens
 from .scratch import feed_forward_bytes, linear_bytes, operand_bytes
-from .spec import Dense, FeedForward, Linear, LinearShape, Operand
+from .spec import FeedForward, LinearShape
 
 __all__ = [
     "ActivationName",

@@ -1,7 +1,7 @@
 """The steps of a transformer block, on ``[tokens, channels]`` matrices.
 
-A matrix may be any view whose channels are contiguous. Results go into the views given, and
-intermediates into ``scratch`` (see scratch.py), in as few tiles of tokens as it holds.
+A matrix may be any view whose channels are contiguous, on the current device. Results go into the
+views given, and intermediates into ``scratch`` (see scratch.py), in tiles of tokens that it holds.
 """
 
 from __future__ import annotations
@@ -11,10 +11,35 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..linear import Activation, Layer, Quantized, Residual
-from ..linear import reference as linear_reference
-from ..token_passes import ActivationName, HeadNorm, Norm, Rope, reference
+from ..dispatch import Backend, select
+from ..linear import (
+    FP8,
+    FP8_LINEAR,
+    FUSED_LINEARS,
+    GROUPS,
+    INT8_LINEAR,
+    Activation,
+    Dense,
+    FusedKernels,
+    Layer,
+    Linear,
+    LinearKernels,
+    Operand,
+    Quantized,
+    Residual,
+)
+from ..log import warn_once
+from ..token_passes import (
+    FP8_TOKEN_PASSES,
+    TOKEN_PASSES,
+    ActivationName,
+    HeadNorm,
+    Norm,
+    Rope,
+    TokenPasses,
+)
 from . import attention
+from .checks import check_heads, check_layer, check_norm, check_size
 from .scratch import (
     feed_forward_bytes,
     linear_bytes,
@@ -23,14 +48,49 @@ from .scratch import (
     take_quantized,
     tiles,
 )
-from .spec import Dense, FeedForward, Linear, LinearShape, Operand
+from .spec import FeedForward, LinearShape
+
+_UNFUSED = FusedKernels("torch", ())
 
 
 @dataclass(frozen=True)
 class TokenOps:
-    name: str  #: "wgmma", "mma" or "torch"
-    #: Why no faster back end is in use.
-    reason: str = ""
+    device: torch.device
+    dtype: torch.dtype
+    backend: Backend
+    #: The 8-bit kernels take fp32 activations too, which no others do.
+    eight_bit_backend: Backend
+    #: The dtypes of the 8-bit weights that were announced.
+    quantized: tuple[torch.dtype, ...] = ()
+
+    @property
+    def _passes(self) -> TokenPasses:
+        return self.backend.select(TOKEN_PASSES).kernels
+
+    def _eight_bit(self, weights: torch.dtype) -> LinearKernels:
+        return self.eight_bit_backend.select(FP8_LINEAR if weights == FP8 else INT8_LINEAR).kernels
+
+    def _fused(self, weights: torch.dtype) -> FusedKernels:
+        op = FUSED_LINEARS.get(weights)
+        return _UNFUSED if op is None else self.backend.select(op).kernels
+
+    def _summary(self) -> tuple[str, str]:
+        ops = [FP8_LINEAR if weights == FP8 else INT8_LINEAR for weights in self.quantized]
+        for needed in (self.backend.select(TOKEN_PASSES), *map(self.eight_bit_backend.select, ops)):
+            if not needed.kernels.is_native:
+                return "torch", needed.reason
+        gemms = self.backend.select(ops[0] if ops else FUSED_LINEARS[self.dtype])
+        return "wgmma" if gemms.kernels.tier == "wgmma" else "mma", gemms.reason
+
+    @property
+    def name(self) -> str:
+        """ "wgmma", "mma", or "torch" if any pass or 8-bit GEMM is on the reference."""
+        return self._summary()[0]
+
+    @property
+    def reason(self) -> str:
+        """Why no faster back end is in use."""
+        return self._summary()[1]
 
     @property
     def is_native(self) -> bool:
@@ -39,19 +99,33 @@ class TokenOps:
     @property
     def transient_bytes(self) -> int:
         """What any op but attention takes from torch's allocator while it runs."""
-        return reference.TRANSIENT_BYTES
+        return (self._passes if self.is_native else TOKEN_PASSES.reference).transient_bytes
 
     def describe(self) -> dict[str, str]:
         """What runs each kind of op, for a report."""
-        return dict.fromkeys(("passes", "linear", "attention"), "torch")
+        library = "cuBLAS" if self.device.type == "cuda" else "torch"
+        gemms = [str(self._eight_bit(weights).tile or "torch") for weights in self.quantized]
+        if not gemms:
+            tile = self._fused(self.dtype).product
+            gemms = [f"{tile}, and {library}" if tile else library]
+        return {
+            "passes": "Halo's kernels" if self._passes.is_native else "torch",
+            "linear": "; ".join(gemms),
+            "attention": attention.describe(self.device),
+        }
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         """``out`` may be ``x``."""
-        reference.normalise(x, norm, out)
+        check_norm(x, norm)
+        check_size("a norm's output", out, x, *x.shape)
+        if len(x):
+            self._passes.normalise(x, norm, out)
 
     def norm_rope(self, q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) -> None:
         """In place, on ``[tokens, heads, width]`` views of one shape."""
-        reference.norm_rope(q, k, norm, rope)
+        check_heads(q, k, norm, rope)
+        if len(q):
+            self._passes.norm_rope(q, k, norm, rope)
 
     def attention(
         self,
@@ -65,7 +139,9 @@ class TokenOps:
     ) -> None:
         """Unmasked, on ``[batch, tokens, heads, width]`` views; ``out`` may be ``q``. ``finite``
         is ``nan_to_num`` on the result. It allocates ``attention_bytes``."""
-        attention.attend(q, k, v, out, scale, finite)
+        check_size("attention's output", out, q, *q.shape)
+        if out.numel():
+            attention.attend(q, k, v, out, scale, finite)
 
     def operand(
         self,
@@ -78,23 +154,43 @@ class TokenOps:
     ) -> Operand:
         """``x`` after a norm or an activation, as the layer's GEMM reads it, in the first
         ``operand_bytes`` of the scratch. Layers that quantize alike can share it."""
-        if norm is not None and activation != "none":
-            raise ValueError("a linear layer's input takes a norm or an activation, and not both")
+        tokens, channels = len(x), layer.weight.shape[1]
+        check_size("a layer's input", x, scratch, tokens, Activation(activation).width * channels)
+        if norm is not None:
+            if activation != "none":
+                raise ValueError("a layer's input takes a norm or an activation, and not both")
+            check_norm(x, norm)
         if isinstance(layer, Layer):
-            codes = take_quantized(scratch, len(x), layer)
-            if norm is None:
-                linear_reference.quantize(x, Activation(activation), layer, codes)
-            else:
-                reference.normalise_and_quantize(x, norm, layer, codes)
+            codes = take_quantized(scratch, tokens, layer)
+            if tokens:
+                self._quantize(x, norm, activation, layer, codes)
             return codes
         if norm is None and activation == "none":
             return x
-        values, _ = take_matrix(scratch, len(x), layer.weight.shape[1], x.dtype)
-        if norm is None:
-            reference.activate(x, activation, values)
-        else:
-            reference.normalise(x, norm, values)
+        values, _ = take_matrix(scratch, tokens, channels, x.dtype)
+        if tokens and norm is not None:
+            self._passes.normalise(x, norm, values)
+        elif tokens:
+            self._passes.activate(x, activation, values)
         return values
+
+    def _quantize(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        activation: ActivationName,
+        layer: Layer,
+        out: Quantized,
+    ) -> None:
+        if norm is not None:
+            passes = self.backend.select(FP8_TOKEN_PASSES if layer.is_fp8 else TOKEN_PASSES).kernels
+            passes.normalise_and_quantize(x, norm, layer, out)
+            return
+        kernels = self._eight_bit(layer.weight.dtype)
+        if kernels.is_native and layer.group and layer.group not in GROUPS:
+            warn_once(f"ConvRot groups of {layer.group} are rotated by torch: no kernel takes them")
+            kernels = INT8_LINEAR.reference
+        kernels.quantize(x, Activation(activation), kernels.prepare(layer), out)
 
     def multiply(
         self,
@@ -109,15 +205,24 @@ class TokenOps:
         """The GEMM of ``linear``, on what ``operand`` gave."""
         if gate is not None and not add:
             raise ValueError("a gate scales what is added to a residual, so it needs add=True")
-        if isinstance(layer, Layer):
-            assert isinstance(x, Quantized)
-            linear_reference.multiply(x, layer, Residual(out, gate) if add else None, out)
+        check_layer(x.codes if isinstance(x, Quantized) else x, layer, gate, out)
+        if not len(out):
             return
-        assert isinstance(x, Tensor)
-        product = take_matrix(scratch, len(out), out.shape[1], out.dtype)[0] if add else out
-        _dense(x, layer, product)
-        if add:
-            reference.add(product, gate, out)
+        if isinstance(x, Quantized) and isinstance(layer, Layer):
+            kernels = self._eight_bit(layer.weight.dtype)
+            kernels.multiply(x, kernels.prepare(layer), Residual(out, gate) if add else None, out)
+            return
+        assert isinstance(x, Tensor) and isinstance(layer, Dense)
+        if not add:
+            _library_product(x, layer, out)
+        elif (fused := self._fused(x.dtype)).takes(x, layer, gate, out):
+            fused.multiply(x, layer, out, add, gate)
+        elif gate is None and layer.bias is None:
+            out.addmm_(x, layer.weight.T)
+        else:
+            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
+            _library_product(x, layer, product)
+            self._passes.add(product, gate, out)
 
     def linear(
         self,
@@ -134,11 +239,12 @@ class TokenOps:
         """``out = layer(f(x))``, or with ``add``, ``out += gate * layer(f(x))``, where ``f`` is the
         norm or the activation. ``gate`` is ``[out_channels]``. Scratch is ``linear_bytes``."""
         shape, has_pass = LinearShape.of(layer), norm is not None or activation != "none"
+        check_size("a layer's output", out, x, len(x), shape.out_channels)
 
         def needs(tokens: int) -> int:
             return linear_bytes(tokens, shape, x.dtype, norm=has_pass, add=add)
 
-        for rows in tiles(len(x), scratch, needs):
+        for rows in tiles(len(x), scratch, needs, [shape], self.backend.card.multiprocessors):
             part, own_norm = x[rows], norm and norm.from_token(rows.start)
             operand = self.operand(part, layer, scratch, norm=own_norm, activation=activation)
             used = 0 if operand is part else operand_bytes(len(part), shape, x.dtype)
@@ -156,22 +262,61 @@ class TokenOps:
         gate: Tensor | None = None,
     ) -> None:
         """As ``linear``, and ``out`` may be ``x``. Scratch is ``feed_forward_bytes``."""
-        up, activation, down = layers
-        shapes = [LinearShape.of(layer) for layer in up]
-        widths = [shape.out_channels for shape in shapes]
+        up, down = [LinearShape.of(layer) for layer in layers.up], LinearShape.of(layers.down)
+        check_size("a feed-forward's output", out, x, len(x), down.out_channels)
 
         def needs(tokens: int) -> int:
-            return feed_forward_bytes(tokens, shapes, LinearShape.of(down), x.dtype)
+            return feed_forward_bytes(tokens, up, down, x.dtype)
 
-        for rows in tiles(len(x), scratch, needs):
+        for rows in tiles(len(x), scratch, needs, [*up, down], self.backend.card.multiprocessors):
             part, own_norm = x[rows], norm and norm.from_token(rows.start)
-            hidden, rest = take_matrix(scratch, len(part), sum(widths), x.dtype)
-            operand = self.operand(part, up[0], rest, norm=own_norm)
-            for layer, columns in zip(up, hidden.split(widths, 1), strict=True):
-                if not _share_operand(up[0], layer):
-                    operand = self.operand(part, layer, rest, norm=own_norm)
-                self.multiply(operand, layer, columns, rest)
-            self.linear(hidden, down, out[rows], rest, activation=activation, add=add, gate=gate)
+            hidden, rest = take_matrix(scratch, len(part), sum(s.out_channels for s in up), x.dtype)
+            operand = self.operand(part, layers.up[0], rest, norm=own_norm)
+            activation = layers.activation
+            if (gated := self._swiglu(operand, layers, hidden)) is not None:
+                hidden, activation = gated, "none"
+            else:
+                results = hidden.split([shape.out_channels for shape in up], 1)
+                for layer, result in zip(layers.up, results, strict=True):
+                    if not _share_operand(layers.up[0], layer):
+                        operand = self.operand(part, layer, rest, norm=own_norm)
+                    self.multiply(operand, layer, result, rest)
+            self.linear(
+                hidden, layers.down, out[rows], rest, activation=activation, add=add, gate=gate
+            )
+
+    def _swiglu(self, x: Operand, layers: FeedForward, room: Tensor) -> Tensor | None:
+        """The activated values, in the first half of ``room``, if one kernel can make them."""
+        first, last = layers.up[0], layers.up[-1]
+        fused = self._fused(first.weight.dtype)
+        if layers.activation != "swiglu" or not fused.gated or not _share_operand(first, last):
+            return None
+        factors = list(layers.up)
+        if isinstance(first, Layer):
+            prepare = self._eight_bit(first.weight.dtype).prepare
+            factors = [prepare(layer) for layer in factors if isinstance(layer, Layer)]
+        gate, up = factors if len(factors) == 2 else _factors(*factors)
+        out = room.view(-1)[: room.numel() // 2].view(len(room), -1)
+        if not fused.takes_swiglu(x, gate, up, out):
+            return None
+        for layer in (gate, up):
+            check_layer(x.codes if isinstance(x, Quantized) else x, layer, None, out)
+        fused.swiglu(x, gate, up, out)
+        return out
+
+
+def _factors(layer: Linear) -> list[Linear]:
+    """The gate's rows of a SwiGLU layer, and the others."""
+    middle = len(layer.weight) // 2
+
+    def part(rows: slice) -> Linear:
+        weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
+        if isinstance(layer, Dense):
+            return Dense(weight, bias)
+        scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
+        return layer._replace(weight=weight, bias=bias, scale=scale)
+
+    return [part(slice(middle)), part(slice(middle, None))]
 
 
 def _share_operand(a: Linear, b: Linear) -> bool:
@@ -180,7 +325,7 @@ def _share_operand(a: Linear, b: Linear) -> bool:
     return type(a) is type(b)
 
 
-def _dense(x: Tensor, layer: Dense, out: Tensor) -> None:
+def _library_product(x: Tensor, layer: Dense, out: Tensor) -> None:
     if layer.bias is None:
         torch.mm(x, layer.weight.T, out=out)
     else:
@@ -192,4 +337,8 @@ def select_tokens(
 ) -> TokenOps:
     """The fastest ops that work and that ``HALO_BACKEND`` allows, compiled and ready.
     ``quantized`` has the dtypes of the 8-bit weights that they will meet."""
-    return TokenOps("torch", "the token ops have no kernels")
+    ops = TokenOps(device, dtype, select(device, dtype), select(device), quantized)
+    if ops.is_native:
+        for weights in quantized:
+            ops._fused(weights)
+    return ops

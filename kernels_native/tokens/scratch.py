@@ -5,19 +5,18 @@ Scratch is a contiguous uint8 tensor that starts on 16 bytes, and overlaps no ot
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..linear import CODE_ALIGNMENT, Layer, Quantized
-from ..util import ceil_div, round_up
+from ..linear import CODE_ALIGNMENT, Layer, Quantized, tile_rows
+from ..util import round_up
 from .spec import LinearShape
 
 #: Every matrix starts this many bytes after the scratch does, or a multiple.
 _ALIGNMENT = 256
-#: A tile is a whole number of a GEMM's row tiles, where the scratch holds that many.
-_TOKEN_STEP = 256
 
 
 def _matrix_bytes(tokens: int, channels: int, dtype: torch.dtype) -> int:
@@ -49,18 +48,22 @@ def feed_forward_bytes(
     return hidden + max(first, linear_bytes(tokens, down, dtype, norm=True, add=True))
 
 
-def tiles(tokens: int, scratch: Tensor, needs: Callable[[int], int]) -> list[slice]:
-    """The fewest tiles of tokens whose ``needs`` the scratch holds, about equal in size."""
+def tiles(
+    tokens: int,
+    scratch: Tensor,
+    needs: Callable[[int], int],
+    gemms: Sequence[LinearShape],
+    multiprocessors: int,
+) -> list[slice]:
+    """Tiles of tokens whose ``needs`` the scratch holds, and whose GEMMs fill whole waves."""
     room = scratch.numel()
     if needs(tokens) <= room:
         return [slice(0, tokens)] if tokens else []
-    most, too_many = 0, tokens
-    while too_many - most > 1:
-        middle = (most + too_many) // 2
-        most, too_many = (middle, too_many) if needs(middle) <= room else (most, middle)
+    most = bisect.bisect_right(range(1, tokens), room, key=needs)
     if not most:
         raise ValueError(f"scratch has {room} bytes, and one token needs {needs(1)}")
-    size = min(round_up(ceil_div(tokens, ceil_div(tokens, most)), _TOKEN_STEP), most)
+    sizes = tuple((shape.out_channels, shape.in_channels) for shape in gemms)
+    size = min(tile_rows(tokens, most, sizes, multiprocessors), most)
     return [slice(first, min(first + size, tokens)) for first in range(0, tokens, size)]
 
 

@@ -4,23 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch import Tensor
-
-from ..linear import Layer, Quantized
+from ..linear import Layer, Linear
 from ..token_passes import ActivationName
-
-
-class Dense(NamedTuple):
-    """A linear layer in the activations' own dtype."""
-
-    weight: Tensor  #: ``[N, K]``
-    bias: Tensor | None = None
-
-
-#: A ``Layer`` is int8 or fp8.
-Linear = Dense | Layer
-#: What a GEMM reads: a matrix for a ``Dense`` layer, and 8-bit codes for a ``Layer``.
-Operand = Tensor | Quantized
 
 
 class LinearShape(NamedTuple):
@@ -32,7 +17,8 @@ class LinearShape(NamedTuple):
 
     @staticmethod
     def of(layer: Linear) -> LinearShape:
-        return LinearShape(layer.weight.shape[1], layer.weight.shape[0], isinstance(layer, Layer))
+        out_channels, in_channels = layer.weight.shape
+        return LinearShape(in_channels, out_channels, isinstance(layer, Layer))
 
 
 class FeedForward(NamedTuple):

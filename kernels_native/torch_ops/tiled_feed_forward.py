@@ -5,25 +5,18 @@ Every step treats each row on its own, so the tile size changes nothing but time
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
-from ..catalog import LINEAR_TILE_ROWS
-from ..linear import CODE_ALIGNMENT, Activation, Layer, Quantized
+from ..linear import CODE_ALIGNMENT, Activation, Layer, Quantized, tile_rows
 from ..runtime import card
-from ..util import ceil_div, on_device, round_up
+from ..util import on_device, round_up
 from .checks import check_dtype, check_no_overlap, check_out
 from .linear_checks import checked_activation, checked_layer
 from .linear_steps import kernels_for, quantize
 from .registration import register
 
 WORKSPACE_BYTES = 256 << 20
-_ROW_STEP = 2 * LINEAR_TILE_ROWS
-_TILE_COLUMNS = 256
-#: What a GEMM's launch, prologue and epilogue cost, in the K that a wave covers meanwhile.
-_LAUNCH_DEPTH = 3072
 
 _LAYER = "Tensor {0}, Tensor {0}_scale, Tensor? {0}_bias, int {0}_group, Tensor? {0}_input_scale"
 _ARGUMENTS = f"Tensor x, {_LAYER.format('up')}, {_LAYER.format('down')}, str activation"
@@ -46,30 +39,6 @@ def feed_forward(x: Tensor, up: Layer, activation: str, down: Layer) -> Tensor:
         activation=activation,
     )
     return result
-
-
-@lru_cache(maxsize=256)
-def tile_rows(rows: int, most: int, gemms: tuple[torch.Size, ...], multiprocessors: int) -> int:
-    """The tile of at most ``most`` rows that loses least to wave quantization.
-
-    ``gemms`` has each weight's ``[N, K]``. A wave is one thread block on each multiprocessor.
-    """
-
-    def cost(height: int) -> int:
-        row_tiles = ceil_div(height, _ROW_STEP) * (_ROW_STEP // LINEAR_TILE_ROWS)
-        return sum(
-            ceil_div(row_tiles * ceil_div(columns, _TILE_COLUMNS), multiprocessors) * depth
-            + _LAUNCH_DEPTH
-            for columns, depth in gemms
-        )
-
-    def total(height: int) -> int:
-        whole, rest = divmod(rows, height)
-        return whole * cost(height) + (cost(rest) if rest else 0)
-
-    if rows <= max(most, _ROW_STEP):
-        return rows
-    return min(range(_ROW_STEP, max(most, _ROW_STEP) + 1, _ROW_STEP), key=total)
 
 
 def _allocate(x: Tensor, down: Tensor, **_: object) -> Tensor:

@@ -87,7 +87,8 @@ def _own_copy_of_the_cache(first_use, tmp_path, monkeypatch):
 def test_every_kernel_is_compiled_once_and_run(first_use):
     card, found, _ = first_use
     assert found == {"back end": ["mma", ""], "cuDNN is faster": True, "fp16 sums pay": True}
-    needed = [n for n, each in VARIANTS.items() if each.runs_on(86) and "linear" not in each.group]
+    groups = "conv_mma", "conv_pack", "norm", "frame_io"
+    needed = [name for name, variant in VARIANTS.items() if variant.group in groups]
     assert sorted(card.compiled) == sorted(set(card.launched)) == sorted(needed)
     assert all(card.images[name].startswith(b"\x7fELF") for name in needed)
 

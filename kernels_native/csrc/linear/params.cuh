@@ -1,22 +1,30 @@
-// What both back ends of the quantized GEMM share: its parameters and the order of its tiles.
+// What both back ends of the GEMM share: its parameters and the order of its tiles.
 //
 //   out[m, n] = residual[m, n] + gate[n] * (sum[m, n] * row_scale[m] * weight_scale[n] + bias[n])
 //
 // where sum is the product of 8-bit activations [M, K] and weights [N, K], both dense along K.
 // Everything after the sum is fp32, rounded once. Rows of out and residual start on 16 bytes, and
-// have room for N rounded up to 8.
+// have room for N rounded up to 8. 16-bit operands have no scales, and their K is given in bytes.
+//
+// A SwiGLU kernel has no gate or residual. It multiplies by a second layer, `up`, which is laid out
+// as the first is, and gives silu(first) * up. A warp's first columns are the first layer's, and
+// its last are the same columns of up, so that a thread holds both factors.
 #pragma once
 #include "common.cuh"
 
 namespace halo {
 
+enum OperandType : i32 { kInt8Operands, kFp8Operands, kHalfOperands, kBFloatOperands };
+
 struct LinearParams {
-  TensorMap input_map, weight_map;  // wgmma only
+  TensorMap input_map, weight_map, up_map;  // wgmma only
   u64 input, weight, out, residual;
   i64 input_stride, weight_stride, out_stride, residual_stride;  // bytes between rows
   const float* row_scales;
   const float* weight_scales;
   u64 bias, gate;
+  u64 up_weight, up_bias;
+  const float* up_scales;
   i32 rows, columns, depth;
   i32 weight_scale_step;  // 0 for one scale
   i32 out_dtype, bias_dtype, gate_dtype;
@@ -37,14 +45,14 @@ struct LinearTile {
   }
 };
 
-// int8 products are summed exactly; fp8 ones in floating point.
-template <bool kIsFp8>
+// int8 products are summed exactly; the others in floating point.
+template <OperandType kOperands>
 struct SumOf {
-  using Type = i32;
+  using Type = float;
 };
 template <>
-struct SumOf<true> {
-  using Type = float;
+struct SumOf<kInt8Operands> {
+  using Type = i32;
 };
 
 }  // namespace halo

@@ -17,6 +17,22 @@ HALO_DEVICE void hadamard4(float& a, float& b, float& c, float& d) {
   d = fmaf(-2.f, first, sum);
 }
 
+HALO_DEVICE u32 pack_int8(const float* v, float multiplier) {
+  // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
+  auto bits = [&](int i) { return __float_as_uint(fmaf(v[i], multiplier, 12582912.f)); };
+  return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40),
+                     0x5410);
+}
+
+HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
+  return pack_e4m3(v[0] * multiplier, v[1] * multiplier, v[2] * multiplier, v[3] * multiplier);
+}
+
+HALO_DEVICE float int8_scale(float peak) {
+  const float scale = peak * (1.f / 127);
+  return scale < 1e-30f ? 1e-30f : scale;
+}
+
 struct RowPiece {
   static constexpr int kColumns = 64;
   float value[4][kColumns / 4];
@@ -44,6 +60,27 @@ struct RowPiece {
         hadamard4(value[0][i], value[1][i], value[2][i], value[3][i]);
     }
   }
+
+  // The largest magnitude here and in `so_far`, which is NaN if any is.
+  HALO_DEVICE float peak(float so_far) const {
+    HALO_UNROLL for (int i = 0; i < kColumns; ++i)
+      so_far = max_or_nan(so_far, fabsf(value[i / 16][i % 16]));
+    return so_far;
+  }
+
+  // Rounds the values, times `multiplier`, into a row of codes.
+  template <bool kIsFp8>
+  HALO_DEVICE void store(u64 row, int first, int columns, float multiplier) const {
+    const u64 out = row + first;
+    HALO_UNROLL for (int run = 0; run < 4; ++run) {
+      Vector packed;
+      HALO_UNROLL for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsFp8) packed.pair[i] = pack_fp8(value[run] + 4 * i, multiplier);
+        else packed.pair[i] = pack_int8(value[run] + 4 * i, multiplier);
+      }
+      store_vector(out + 64 * run, packed, first + 64 * run < columns);
+    }
+  }
 };
 
 // x / (1 + 2^exponent).
@@ -56,17 +93,6 @@ HALO_DEVICE float silu(float x) { return times_sigmoid(x, -1.442695041f * x); }
 // (1 + tanh(u)) / 2 is sigmoid(2 u).
 HALO_DEVICE float gelu_tanh(float x) {
   return times_sigmoid(x, x * fmaf(x * x, -0.1029432397f, -2.302208198f));
-}
-
-HALO_DEVICE u32 pack_int8(const float* v, float multiplier) {
-  // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
-  auto bits = [&](int i) { return __float_as_uint(fmaf(v[i], multiplier, 12582912.f)); };
-  return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40),
-                     0x5410);
-}
-
-HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
-  return pack_e4m3(v[0] * multiplier, v[1] * multiplier, v[2] * multiplier, v[3] * multiplier);
 }
 
 // kRowNorm is an RMS norm over the row.
@@ -166,10 +192,7 @@ struct LinearQuantize {
       const int first = RowPiece::first_column((last - abs(step)) * blockDim.x + threadIdx.x);
       RowPiece piece;
       squares += produce(p, row, first, piece);
-      if (step <= 0 && !kIsFp8) {
-        HALO_UNROLL for (int i = 0; i < 64; ++i)
-          peak = max_or_nan(peak, fabsf(piece.value[i / 16][i % 16]));
-      }
+      if (step <= 0 && !kIsFp8) peak = piece.peak(peak);
       if (step < 0) continue;
 
       if (step == 0) {
@@ -179,24 +202,12 @@ struct LinearQuantize {
         if constexpr (kIsFp8) {
           scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
         } else {
-          scale = peak * factor * (1.f / 127);
-          scale = scale < 1e-30f ? 1e-30f : scale;
+          scale = int8_scale(peak * factor);
         }
         multiplier = __fdividef(factor, scale);
         if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
       }
-      const u64 out = p.out + blockIdx.x * p.out_stride + first;
-      HALO_UNROLL for (int run = 0; run < 4; ++run) {
-        Vector packed;
-        if constexpr (kIsFp8) {
-          HALO_UNROLL for (int i = 0; i < 4; ++i)
-            packed.pair[i] = pack_fp8(piece.value[run] + 4 * i, multiplier);
-        } else {
-          HALO_UNROLL for (int i = 0; i < 4; ++i)
-            packed.pair[i] = pack_int8(piece.value[run] + 4 * i, multiplier);
-        }
-        store_vector(out + 64 * run, packed, first + 64 * run < p.columns);
-      }
+      piece.store<kIsFp8>(p.out + blockIdx.x * p.out_stride, first, p.columns, multiplier);
     }
   }
 };

@@ -1,4 +1,4 @@
-// The quantized GEMM on wgmma and TMA, for sm_90. It is persistent, and each consumer warpgroup
+// The 8- and 16-bit GEMM on wgmma and TMA, for sm_90. It is persistent, and each consumer warpgroup
 // owns 64 of a tile's 128 rows. The blocks of a cluster work on tiles one above the other, and each
 // fetches half of the weights for both.
 //
@@ -10,14 +10,16 @@
 
 namespace halo {
 
-template <bool kIsFp8, int kColumns, int kDepth, int kStages>
+template <OperandType kOperands, int kColumns, int kDepth, int kStages, bool kIsSwiGlu>
 struct LinearWgmma {
   using Params = LinearParams;
   static constexpr int kThreads = kPipelineThreads, kMinBlocks = 1;
   static constexpr int kRows = 128, kRunStages = 4;
   static constexpr int kInputBytes = kRows * kDepth, kWeightBytes = kColumns * kDepth;
   static constexpr int kTableBytes = 128 * sizeof(ColumnPair);
-  using Sum = typename SumOf<kIsFp8>::Type[kColumns / 2];
+  static constexpr int kOutColumns = kIsSwiGlu ? kColumns / 2 : kColumns;
+  static constexpr bool kScaled = kOperands == kInt8Operands || kOperands == kFp8Operands;
+  using Sum = typename SumOf<kOperands>::Type[kColumns / 2];
 
   // Shared memory: two column tables for each consumer, the barriers, then the stages.
   static constexpr int kAllTableBytes = 2 * kConsumers * kTableBytes, kBarrierBytes = 128;
@@ -41,23 +43,25 @@ struct LinearWgmma {
     const u32 count = p.row_tiles * p.column_tiles;
     HALO_NO_UNROLL for (u32 i = cluster.index(); i < count; i += cluster.count()) {
       const LinearTile tile(p, i);
-      visit(((tile.row << cluster.log2_size) + cluster.rank()) * kRows, tile.column * kColumns);
+      visit(((tile.row << cluster.log2_size) + cluster.rank()) * kRows, tile.column * kOutColumns);
     }
   }
 
   HALO_DEVICE static void load(const Params& p, Pipeline& pipe, int row, int column) {
+    // A stage's weights come in two parts.
+    auto map = [&](int part) { return kIsSwiGlu && part ? &p.up_map : &p.weight_map; };
+    auto first = [&](int part) { return kIsSwiGlu ? column : column + part * (kColumns / 2); };
     HALO_NO_UNROLL for (int k = 0; k < p.depth; k += kDepth) {
       pipe.ring.acquire(kStageBytes);
       copy_rows(pipe.stage(), &p.input_map, pipe.ring.full(), k, row);
       const u32 weights = pipe.stage() + kInputBytes;
       if (p.cluster == 1) {
-        copy_rows(weights, &p.weight_map, pipe.ring.full(), k, column);
-        copy_rows(weights + kWeightBytes / 2, &p.weight_map, pipe.ring.full(), k,
-                  column + kColumns / 2);
+        copy_rows(weights, map(0), pipe.ring.full(), k, first(0));
+        copy_rows(weights + kWeightBytes / 2, map(1), pipe.ring.full(), k, first(1));
       } else {
         const int rank = blockIdx.x & 1;
-        copy_rows_to_both(weights + rank * (kWeightBytes / 2), &p.weight_map, pipe.ring.full(), k,
-                          column + rank * (kColumns / 2));
+        copy_rows_to_both(weights + rank * (kWeightBytes / 2), map(rank), pipe.ring.full(), k,
+                          first(rank));
       }
       pipe.ring.advance(kStages);
     }
@@ -74,8 +78,10 @@ struct LinearWgmma {
       const u64 b = swizzled_rows_descriptor(pipe.stage() + kInputBytes);
       pipe.ring.wait_until_full();
       wgmma_fence();
-      HALO_UNROLL for (int step = 0; step < kDepth / 32; ++step)
-        wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
+      HALO_UNROLL for (int step = 0; step < kDepth / 32; ++step) {
+        if constexpr (kScaled) wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
+        else wgmma_wide<kOperands == kBFloatOperands>(sum, a + 2 * step, b + 2 * step, i || step);
+      }
       wgmma_commit();
       wgmma_wait<1>();
       barrier_arrive_at(in_flight, lane, i && lane < p.cluster);
@@ -90,12 +96,12 @@ struct LinearWgmma {
   HALO_DEVICE static void compute(const Params& p, Pipeline& pipe, ColumnPair* table,
                                   int warpgroup, int top, int column) {
     const int thread = threadIdx.x % 128, row = top + threadIdx.x / 32 * 16 + thread % 32 / 4;
-    const float row_scales[2] = {load_row_scale(p, row), load_row_scale(p, row + 8)};
-    table[thread] = load_column_pair(p, column + 2 * thread);
+    const float row_scales[2] = {load_row_scale<kScaled>(p, row), load_row_scale<kScaled>(p, row + 8)};
+    table[thread] = load_table_entry<kScaled, kIsSwiGlu, kColumns>(p, column, thread);
 
     const int stages = (p.depth + kDepth - 1) / kDepth;
     Sum sum = {};
-    if constexpr (kIsFp8) {
+    if constexpr (kOperands == kFp8Operands) {
       Sum run = {};
       // The second warpgroup's first run is short, so that the two never stop to add together.
       int length = kRunStages >> warpgroup;
@@ -108,8 +114,9 @@ struct LinearWgmma {
     }
 
     warpgroup_sync(warpgroup);
-    with_dtype(p.out_dtype, [&](auto dtype) {
-      store_sums<decltype(dtype)::value, kColumns>(p, sum, table, row_scales, row, column);
+    with_out_dtype<kOperands>(p, [&](auto dtype) {
+      constexpr int kDType = decltype(dtype)::value;
+      store_results<kDType, kIsSwiGlu, kColumns>(p, sum, table, row_scales, row, column);
     });
   }
 

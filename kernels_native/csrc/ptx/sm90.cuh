@@ -207,4 +207,18 @@ HALO_DEVICE void wgmma_bytes(float (&d)[96], u64 a, u64 b, bool add) {
       : "l"(a), "l"(b), "r"(u32(add)));
 }
 
+#define HALO_WGMMA_WIDE(type)                                                   \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %130, 0;"                         \
+               " wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type    \
+               " {" HALO_REGISTERS_256 "}, %128, %129, p, 1, 1, 0, 0;}"         \
+               : HALO_SUMS_96("+f"), HALO_SUMS_32("+f", 96)                     \
+               : "l"(a), "l"(b), "r"(u32(add)))
+
+// d[64 x 256] = a[64 x 16] * b[16 x 256] in 16 bits, plus d if `add`.
+template <bool kIsBFloat>
+HALO_DEVICE void wgmma_wide(float (&d)[128], u64 a, u64 b, bool add) {
+  if constexpr (kIsBFloat) HALO_WGMMA_WIDE("bf16");
+  else HALO_WGMMA_WIDE("f16");
+}
+
 }  // namespace halo

@@ -23,6 +23,8 @@ from comfy_halo.kernels_native.norm import launch as norm_launch
 from comfy_halo.kernels_native.norm import reference as norm_reference
 from comfy_halo.kernels_native.runtime import driver
 from comfy_halo.kernels_native.selftest_case import Case
+from comfy_halo.kernels_native.token_passes import launch as token_launch
+from comfy_halo.kernels_native.token_passes import reference as token_reference
 
 CPU = torch.device("cpu")
 CONV, WINOGRAD = "halo_conv_mma_n32_r24_f1", "halo_conv_mma_n32_r16_f4_half"
@@ -39,7 +41,7 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
-    for module in (*launchers, linear_launch):
+    for module in (*launchers, linear_launch, token_launch):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
     for module in (conv_launch, linear_launch):
         monkeypatch.setattr(module, "card", lambda index: SimpleNamespace(multiprocessors=8))
@@ -104,6 +106,7 @@ normalise, modulate = (norm_reference, "normalise"), (norm_reference, "modulate"
 accumulate, finish = (norm_reference, "accumulate"), (norm_reference, "finish")
 ingest, emit = (frame_io_reference, "ingest"), (frame_io_reference, "emit")
 quantize, multiply = (linear_reference, "quantize"), (linear_reference, "multiply")
+token_norm, norm_rope = (token_reference, "normalise"), (token_reference, "norm_rope")
 
 FAULTS = {
     "residual": (CONV, convolve, in_jobs(lambda job: {"residuals": ()})),
@@ -143,6 +146,16 @@ FAULTS = {
     "gate": ("halo_linear_mma_int8", multiply, setting(2, gate=None)),
     "linear bias": ("halo_linear_mma_fp8", multiply, setting(1, bias=None)),
     "group": ("halo_linear_dequantize", (linear_reference, "dequantize"), setting(0, group=64)),
+    "mean": ("halo_token_norm_values", token_norm, setting(1, kind="rms")),
+    "first token": ("halo_token_norm_values", token_norm, setting(1, first_token=0)),
+    "a norm's ConvRot": (
+        "halo_token_norm_int8",
+        (token_reference, "normalise_and_quantize"),
+        setting(2, group=0),
+    ),
+    "residual's gate": ("halo_token_map", (token_reference, "add"), changing(1, lambda _: None)),
+    "pairing": ("halo_token_rope", norm_rope, setting(3, pairing="adjacent")),
+    "k's gain": ("halo_token_rope", norm_rope, setting(2, k_gain=None)),
 }
 
 
