@@ -1,16 +1,20 @@
 """Runs a plan on a device."""
 
 from .batches import group_size, run_in_groups
+from .feed import Feed, OpenFrames, read_ahead
 from .pinned import Pinning
 from .runner import Destination, into, run
 from .weights import Weights
 
 __all__ = [
     "Destination",
+    "Feed",
+    "OpenFrames",
     "Pinning",
     "Weights",
     "group_size",
     "into",
+    "read_ahead",
     "run",
     "run_in_groups",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.util import ceil_div
 from ..plan import Plan
+from .feed import Feed
 from .pinned import UNLIMITED, Pinning
 from .runner import Destination, run
 from .weights import Weights
@@ -27,7 +28,7 @@ def run_in_groups(
     plan: Plan,
     weights: Weights,
     device: torch.device,
-    clips: Tensor,
+    clips: Tensor | Feed,
     destination: Destination,
     input_values: ValueMap,
     on_progress: Callable[[float], None],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from ...kernels_native.util import on_device
 from ..ir import output_size
 from ..plan import Plan
 from .executor import execute
+from .feed import Feed, Window
 from .pinned import UNLIMITED, Pinning
 from .staging import Consumer, Sink, Source
 from .weights import Weights
@@ -28,7 +29,7 @@ class Destination(NamedTuple):
     #: Whether blocks are wanted on the CPU, rather than on the device that makes them.
     on_host: bool
     values: ValueMap = ValueMap()
-    #: Whether blocks on the CPU are consumed on a worker thread.
+    #: Whether blocks are consumed on a worker thread. They are complete by then, on any stream.
     threaded: bool = True
 
 
@@ -39,14 +40,15 @@ def into(result: Tensor, values: ValueMap = ValueMap()) -> Destination:  # noqa:
         result[clip, frames.start : frames.stop, rows.start : rows.stop] = block
 
     on_host = result.device.type == "cpu"
-    return Destination(consume, result.dtype, on_host, values, result.nbytes >= _THREADED_BYTES)
+    threaded = on_host and result.nbytes >= _THREADED_BYTES
+    return Destination(consume, result.dtype, on_host, values, threaded)
 
 
 def run(
     plan: Plan,
     weights: Weights,
     device: torch.device,
-    clips: Tensor,
+    clips: Tensor | Feed,
     destination: Destination,
     input_values: ValueMap = ValueMap(),  # noqa: B008
     on_progress: Callable[[float], None] = lambda done: None,
@@ -61,7 +63,10 @@ def run(
         cleanup.enter_context(
             torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
         )
-        source = Source(clips, device, plan.overhead.input, pinning)
+        frames: Tensor | Window = (
+            cleanup.enter_context(closing(clips.open(plan))) if isinstance(clips, Feed) else clips
+        )
+        source = Source(frames, device, plan.overhead.input, pinning)
         cleanup.callback(source.close)
         sink = Sink(consume, row, dtype, device, plan.overhead.output, pinning, on_host, threaded)
         cleanup.callback(sink.close)

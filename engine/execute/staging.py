@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..plan import DEVICE_SLOTS, HOST_SLOTS, Staging
+from .feed import Window
 from .pinned import PinnedMemory, Pinning, whole_pages
 
 #: Takes (clip, frames, rows, a ``[frames, rows, W, C]`` block that is valid during the call).
@@ -54,7 +55,7 @@ class Source:
     """Hands out blocks of ``[N, T, H, W, C]`` clips, on the device."""
 
     def __init__(
-        self, clips: Tensor, device: torch.device, staging: Staging, pinning: Pinning
+        self, clips: Tensor | Window, device: torch.device, staging: Staging, pinning: Pinning
     ) -> None:
         self.device, self._clips = device, clips
         self._dtype = (
@@ -94,8 +95,9 @@ class Source:
 class Sink:
     """Takes finished blocks and gives them to ``consume``, in order.
 
-    With ``to_host`` the blocks arrive on the CPU: on a worker thread if ``threaded``, and otherwise
-    when their slot is wanted. An error is raised from a later ``receive``, or from ``drain``.
+    With ``to_host`` the blocks arrive on the CPU. They arrive on a worker thread if ``threaded``,
+    and otherwise when their slot is wanted. An error is raised from a later ``receive``, or from
+    ``drain``.
     """
 
     def __init__(
@@ -113,7 +115,7 @@ class Sink:
         self._dtype, self._device, self._to_host = dtype, device, to_host
         staged = to_host and device.type == "cuda"
         self._ring = _Ring(staging, dtype, device, pinning) if staged else None
-        self._worker = ThreadPoolExecutor(1, "halo-frames") if to_host and threaded else None
+        self._worker = ThreadPoolExecutor(1, "halo-frames") if threaded else None
         #: Each returns once its block has been consumed.
         self._pending: deque[Callable[[], None]] = deque()
         self._sent: deque[torch.cuda.Event] = deque(maxlen=DEVICE_SLOTS)
@@ -122,16 +124,20 @@ class Sink:
     @contextmanager
     def receive(self, clip: int, frames: range, rows: range) -> Iterator[Tensor]:
         """Lends a device block to write into."""
-        if len(self._pending) == HOST_SLOTS:
+        if len(self._pending) == (HOST_SLOTS if self._to_host else DEVICE_SLOTS):
             self._pending.popleft()()
         shape, sent = (len(frames), len(rows), *self._row_shape), None
         if (ring := self._ring) is None:
             block = torch.empty(shape, dtype=self._dtype, device=self._device)
             yield block
-            if not self._to_host:
+            if self._to_host:
+                block = block.cpu()
+            elif self._worker is None:
                 self._consume(clip, frames, rows, block)
                 return
-            block = block.cpu()
+            elif block.is_cuda:
+                compute = torch.cuda.current_stream(self._device)
+                sent = compute.record_event(torch.cuda.Event(blocking=True))
         else:
             near, block = ring.take(shape)
             if len(self._sent) == DEVICE_SLOTS:

@@ -11,14 +11,14 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from ...engine.execute import group_size, run_in_groups
+from ...engine.execute import Feed, group_size, run_in_groups
 from ...engine.interrupts import interruptible
 from ...engine.ir import Conv, Size, lowest_size, output_size
-from ...engine.plan import Problem
+from ...engine.plan import Plan, Problem
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.runtime import loader
 from ..families import Network
-from ..memory import COMFY_PINNING, vram
+from ..memory import COMFY_PINNING, ram, vram
 from ..records import CallRecord, publish
 from . import ladder, parity_check, targets
 from .ladder import Layout, TooLarge
@@ -60,6 +60,18 @@ class Work:
         size, clips = Size(*self._clips.shape[2:]), group_size(len(self._clips))
         self.problem = Problem(self.network.program, size, clips, self._choice.target)
         self._notes: list[str] = []
+        #: The notes on a result that is not the one asked for.
+        self.warnings: list[str] = []
+        #: Gives the frames, if ``argument`` has only their shape.
+        self.feed: Feed | None = None
+        self._tile_feed_bytes = 0
+
+    @property
+    def can_be_fed(self) -> bool:
+        """Whether the network reads the argument as it is, or only its first frames."""
+        given, entered = self._argument, self._clips
+        is_view = entered.stride() == given.stride()  # a copy's time stride would not be 0
+        return is_view and len(entered) == 1 and entered.shape[3:] == given.shape[3:]
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -70,16 +82,20 @@ class Work:
     def run(self, vae: Any, output: Output, input_values: ValueMap = ValueMap()) -> None:  # noqa: B008
         """``vae`` is the wrapper whose model is to be loaded, or None if the caller has done so."""
         self._vae, self._output = vae, output
+        wanted_vram = output.vram_bytes
         is_spoiled = self.operation == "decode" and self._latent_is_spoiled()
         with interruptible(management.throw_exception_if_processing_interrupted):
             layout, limit = self._settle(safest=is_spoiled)
             self._check_reader()
             clips = self.network.prepare(self._clips, self.device, self.problem.target.dtype)
-            layout, finite = self._run_until_done(layout, clips.movedim(1, -1), input_values)
+            source = self.feed or clips.movedim(1, -1)
+            layout, finite = self._run_until_done(layout, source, input_values)
+        if wanted_vram and not output.vram_bytes and not layout.grid:
+            self._notes.append("frames were converted on the CPU, because memory is short")
         if is_spoiled:
-            self._notes.append(f"the latent holds {_NOT_FINITE}; the frames they reach are lost")
+            self.warnings.append(f"the latent holds {_NOT_FINITE}; the frames they reach are lost")
         elif not finite:
-            self._notes.append(f"the result is not finite in {self.problem.target.dtype}")
+            self.warnings.append(f"the result is not finite in {self.problem.target.dtype}")
         self._publish(layout, limit, is_warning=not finite)
 
     def _checked(self, clips: Tensor) -> Tensor:
@@ -124,24 +140,46 @@ class Work:
             self.problem = self.problem._replace(target=self._choice.target)
         is_ram = vram.shares_ram(self.device)
         plan = plan if self.problem == planned_for else None
-        if plan and not ladder.missing_ram(plan, self._output.ram_need, is_ram):
+        if plan and (beside := self._output.vram_bytes):
+            if plan.bytes + beside > self._room().bytes and (not budget or plan.bytes < budget):
+                vram.load(self._vae, plan.bytes + beside)
+            plan = plan if plan.bytes + beside <= self._room().bytes else None
+        if plan and not ladder.missing_ram(plan, self._ram_need, is_ram):
             return Layout(plan), limit
         return self._climb(self._room()), limit
+
+    def _ram_need(self, plan: Plan | None) -> ram.Need:
+        held, result = self._output.ram_need(plan)
+        if self.feed is not None:
+            held += self.feed.ram_bytes(plan) if plan else self._tile_feed_bytes
+        return ram.Need(held, result)
 
     def _room(self) -> vram.Room:
         free = (management if self._vae is None else self._vae.patcher).get_free_memory(self.device)
         return vram.room(int(free), self.device, self._patch.options.budget_bytes)
 
     def _climb(self, room: vram.Room) -> Layout:
+        if beside := self._output.vram_bytes:
+            try:
+                rest = room._replace(bytes=max(room.bytes - beside, 0))
+                return Layout(ladder.exact(self.problem, rest, self._ram_need))
+            except TooLarge:  # the consumer's speed is not worth tiles
+                self._output.vram_bytes = 0
         if self.problem.target.left_to_cudnn:
             try:
-                return Layout(ladder.exact(self.problem, room, self._output.ram_need))
+                return Layout(ladder.exact(self.problem, room, self._ram_need))
             except TooLarge:  # cuDNN takes more memory, and is not worth tiles or a refusal
                 self._choice = self._choice.without_cudnn()
                 self.problem = self.problem._replace(target=self._choice.target)
         may_blend = self._patch.options.if_too_large == "blend_tiles"
         try:
-            return ladder.climb(self.problem, room, self._output.ram_need, may_blend)
+            while True:
+                layout = ladder.climb(self.problem, room, self._ram_need, may_blend)
+                # What a tile keeps of a feed is known only once the tile has a plan.
+                kept = self.feed.ram_bytes(layout.plan) if self.feed and layout.grid else 0
+                if kept <= self._tile_feed_bytes:
+                    return layout
+                self._tile_feed_bytes = kept
         except TooLarge as refusal:
             if not may_blend:
                 raise Final(refusal.error) from None
@@ -160,7 +198,7 @@ class Work:
         self.problem = self.problem._replace(target=targets.safest(self.problem.target))
 
     def _run_until_done(
-        self, layout: Layout, clips: Tensor, input_values: ValueMap
+        self, layout: Layout, clips: Tensor | Feed, input_values: ValueMap
     ) -> tuple[Layout, bool]:
         """The layout that ran to its end, and whether its result is finite."""
         progress = _progress()
@@ -190,7 +228,7 @@ class Work:
     def _run_once(
         self,
         layout: Layout,
-        clips: Tensor,
+        clips: Any,  # a tensor, or a feed, which is sliced as one
         input_values: ValueMap,
         final: bool,
         progress: Callable[[float], None],
@@ -198,7 +236,7 @@ class Work:
         output, grid, dtype = self._output, layout.grid, self.problem.target.dtype
         weights = LentWeights(self._model, self.device, dtype, self.network.derived)
         if grid is None:
-            count, parts = 1, iter([(clips, output.destination(final))])
+            count, parts = 1, iter([(clips, output.destination(layout.plan, final))])
         else:
             count, parts = grid.tiles, grid.blend(clips, output.whole(), output.values)
         finite = True
@@ -219,9 +257,12 @@ class Work:
 
     def _publish(self, layout: Layout, limit: int, is_warning: bool) -> None:
         plan, grid, why = layout
-        backend, notes = plan.target.backend, [*self._choice.notes, *dict.fromkeys(self._notes)]
         if grid:
-            notes.append(f"{grid} were blended, so the result is not quite the untiled one. {why}")
+            self.warnings.append(
+                f"{grid} were blended, so the result is not quite the untiled one. {why}"
+            )
+        backend = plan.target.backend
+        notes = [*self._choice.notes, *dict.fromkeys(self._notes), *self.warnings]
         record = CallRecord(
             operation=self.operation,
             family=self._patch.family_name or "VAE",

@@ -8,20 +8,26 @@ wrapper's methods, to stream frames in and out and to keep stock's tiles away. I
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+import comfy.model_management as management
 import torch
 from torch import Tensor
 
+from ...engine.execute import Feed, OpenFrames
+from ...kernels_native.util import GIB
+from .. import records
 from ..families import Network, Unrecognised
 from ..memory import vram
 from . import value_ranges, wrapper_checks
 from .call import Work
 from .options import Options
-from .outputs import Filled, Frames, Streamed, empty_result
-from .patch import Declined, Patch
+from .outputs import Filled, Frames, Streamed, empty_result, require_ram
+from .patch import Declined, Final, Patch
 from .reading import network_of
 from .stand_in import StandIn
 
@@ -30,10 +36,11 @@ if TYPE_CHECKING:  # the mixin reads the wrapper's attributes
 else:
     _Wrapper = object
 
-__all__ = ["decode_stream", "patch_vae", "unpatched"]
+__all__ = ["decode_stream", "encode_stream", "patch_vae", "unpatched"]
 
 _log = logging.getLogger("halo")
 _OnHalo = Callable[[Network, Tensor], Any]
+_Warn = Callable[[str], None]
 
 
 def patch_vae(
@@ -60,19 +67,77 @@ def patch_vae(
     return patched
 
 
-def decode_stream(vae: Any, latent: Tensor, on_frames: Callable[[Tensor], object]) -> None:
-    """Calls ``on_frames`` with CPU float32 ``[n, H, W, C]``, in order, clip after clip.
+def decode_stream(
+    vae: Any,
+    latent: Tensor,
+    on_frames: Callable[[Tensor], object],
+    *,
+    on_start: Callable[[int], object] | None = None,
+    vram_per_pixel: int = 0,
+    warn: _Warn = lambda message: None,
+) -> None:
+    """Calls ``on_frames`` with float32 ``[n, H, W, C]``, in order, clip after clip.
 
     On an exact plan that happens on a worker thread while decoding goes on, and each tensor is
     valid only during the call. Tiles, and any other VAE, decode the whole latent first.
+    ``on_start`` is told first how many frames will come.
+
+    The frames are on the CPU, unless ``on_frames`` asks for VRAM to work in, in bytes for each
+    pixel of one frame. Then they are on the VAE's device wherever the budget has that much room.
     """
-    frames = Frames(on_frames)
-    if isinstance(vae, _Patched) and "decode" not in vars(vae):
-        pictures = vae._attempt("decode", partial(vae._stream, frames), latent)
-    else:
-        pictures = vae.decode(latent)
+    frames, patch = Frames(on_frames, on_start, vram_per_pixel), getattr(vae, "halo", None)
+    with _warning_of_stock(warn):
+        if isinstance(vae, _Patched) and "decode" not in vars(vae):
+            pictures = vae._attempt("decode", partial(vae._stream, frames, warn), latent)
+        else:
+            pictures = vae.decode(latent)
     if pictures is not None:
-        frames.offer_all(pictures)
+        device = torch.device(getattr(vae, "device", "cpu"))
+        frames.offer_all(pictures, device, patch.options.budget_bytes if patch else 0)
+
+
+def encode_stream(
+    vae: Any, shape: tuple[int, ...], open_frames: OpenFrames, warn: _Warn = _log.warning
+) -> Tensor:
+    """What ``vae.encode`` makes of the clip ``[T, H, W, C]``, whose frames come in order.
+
+    They are read on a worker thread, and again for each tile or retry. Where Halo does not run the
+    encode, the whole clip is gathered in RAM, with a warning.
+    """
+
+    def gathered() -> Tensor:
+        size = math.prod(shape) * torch.float32.itemsize
+        try:
+            require_ram(size, " Encode fewer frames, or use a VAE that Halo runs.", "whole clip")
+        except Final as refusal:
+            raise refusal.error from None
+        warn(f"This encode cannot stream, so the whole clip is held in RAM: {size / GIB:.2f} GiB.")
+        clip = torch.empty(shape, dtype=torch.float32, device="cpu")
+        with closing(open_frames()) as frames:
+            for place, frame in zip(clip, frames, strict=True):
+                management.throw_exception_if_processing_interrupted()
+                place.copy_(frame)
+        return clip
+
+    with _warning_of_stock(warn):
+        if not isinstance(vae, _Patched) or "encode" in vars(vae):
+            return vae.encode(gathered())
+        blank = torch.empty((), dtype=torch.float32, device="meta").expand(shape)
+        ours = partial(vae._encode_fed, open_frames, gathered, warn)
+        return vae._attempt("encode", ours, blank, stock_input=gathered)
+
+
+@contextmanager
+def _warning_of_stock(warn: _Warn) -> Iterator[None]:
+    before = records.latest()
+    yield
+    if (record := records.latest()) and record is not before and record["ran_stock"]:
+        warn(f"ComfyUI's own {record['operation']} ran, because {record['fallbacks'][0]}.")
+
+
+def _pass_on(work: Work, warn: _Warn) -> None:
+    for note in work.warnings:
+        warn(f"{note[0].upper()}{note[1:].removesuffix('.')}.")
 
 
 def unpatched(vae: Any) -> Any:
@@ -189,7 +254,16 @@ class _Patched(_Wrapper):
         model = getattr(self, "first_stage_model", None)
         return model.halo_model if isinstance(model, StandIn) else model
 
-    def _attempt(self, method: str, ours: _OnHalo, x: Any, /, *more: Any, **keywords: Any) -> Any:
+    def _attempt(
+        self,
+        method: str,
+        ours: _OnHalo,
+        x: Any,
+        /,
+        *more: Any,
+        stock_input: Callable[[], Tensor] | None = None,
+        **keywords: Any,
+    ) -> Any:
         operation = method.partition("_")[0]
 
         def on_halo() -> Any:
@@ -203,8 +277,9 @@ class _Patched(_Wrapper):
             return ours(network, x)
 
         def on_stock() -> Any:
+            given = stock_input() if stock_input else x
             # From the class, since a later node's wrapper on the instance may be the caller.
-            return getattr(self._stock_class, method)(unpatched(self), x, *more, **keywords)
+            return getattr(self._stock_class, method)(unpatched(self), given, *more, **keywords)
 
         return self.halo.attempt(operation, x, on_halo, on_stock)
 
@@ -222,8 +297,8 @@ class _Patched(_Wrapper):
             self.process_output, value_ranges.TO_PICTURE, channels, in_place=True
         )
 
-    def _decode(self, network: Network, latent: Tensor) -> Tensor:
-        work = self._work("decode", network, latent)
+    def _decode(self, network: Network, latent: Tensor, work: Work | None = None) -> Tensor:
+        work = work or self._work("decode", network, latent)
         values, result = self._picture_values(work), self._empty(work, channels_last=True)
         work.run(self, Filled(result, values or value_ranges.IDENTITY))
         result = network.leave(result.movedim(-1, 1), latent.shape)
@@ -231,28 +306,77 @@ class _Patched(_Wrapper):
             self.process_output(result)
         return result.movedim(1, -1)
 
-    def _stream(self, frames: Frames, network: Network, latent: Tensor) -> Tensor | None:
+    def _stream(
+        self, frames: Frames, warn: _Warn, network: Network, latent: Tensor
+    ) -> Tensor | None:
         """Returns the pictures if they could not be handed on as they were made."""
-        work = self._work("decode", network, latent)
+        work, pictures = self._work("decode", network, latent), None
         if (values := self._picture_values(work)) is None:
-            return self._decode(network, latent)
-        output = Streamed(frames, work.result_shape, values)
-        work.run(self, output)
-        return output.blended
+            pictures = self._decode(network, latent, work)
+        else:
+            output = Streamed(frames, work.result_shape, values, work.device)
+            work.run(self, output)
+            pictures = output.blended
+        _pass_on(work, warn)
+        return pictures
 
-    def _encode(self, network: Network, pixels: Tensor) -> Tensor:
-        pixels = self.vae_encode_crop_pixels(pixels).movedim(-1, 1)
+    def _encode(self, network: Network, pixels: Tensor, warn: _Warn = lambda _: None) -> Tensor:
+        pixels = self._as_model_takes(self.vae_encode_crop_pixels(pixels))
+        values = self._pixel_values(pixels)
+        work = self._work("encode", network, pixels if values else self.process_input(pixels))
+        return self._latent(work, values or value_ranges.IDENTITY, pixels.shape, warn)
+
+    def _encode_fed(
+        self,
+        open_frames: OpenFrames,
+        gathered: Callable[[], Tensor],
+        warn: _Warn,
+        network: Network,
+        blank: Tensor,
+    ) -> Tensor:
+        """``blank`` has the clip's shape, and takes no memory."""
+
+        def cropped() -> Generator[Tensor, None, None]:
+            with closing(open_frames()) as frames, _final():
+                yield from (self.vae_encode_crop_pixels(frame[None])[0] for frame in frames)
+
+        frame = self.vae_encode_crop_pixels(blank[:1])
+        pixels = self._as_model_takes(frame.expand(len(blank), -1, -1, -1))
+        work, values = self._work("encode", network, pixels), self._pixel_values(pixels)
+        if values is None or not work.can_be_fed:
+            with _final():
+                clip = gathered()
+            return self._encode(network, clip, warn)
+        work.feed = Feed(cropped, blank[0].nbytes)
+        return self._latent(work, values, pixels.shape, warn)
+
+    def _as_model_takes(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.movedim(-1, 1)
         if self.latent_dim == 3 and pixels.dim() < 5:
-            pixels = pixels.unsqueeze(2) if self.not_video else pixels.movedim(1, 0).unsqueeze(0)
-        values = value_ranges.recognise(
+            return pixels.unsqueeze(2) if self.not_video else pixels.movedim(1, 0).unsqueeze(0)
+        return pixels
+
+    def _pixel_values(self, pixels: Tensor) -> Any:
+        return value_ranges.recognise(
             self.process_input, value_ranges.TO_SIGNED, pixels.shape[1], False
         )
-        work = self._work("encode", network, pixels if values else self.process_input(pixels))
+
+    def _latent(self, work: Work, values: Any, given: torch.Size, warn: _Warn) -> Tensor:
         result = self._empty(work, channels_last=False)
-        work.run(self, Filled(result, value_ranges.IDENTITY), values or value_ranges.IDENTITY)
-        latent = network.leave(result.movedim(-1, 1), pixels.shape)
+        work.run(self, Filled(result, value_ranges.IDENTITY), values)
+        _pass_on(work, warn)
+        latent = work.network.leave(result.movedim(-1, 1), given)
         format_encoded = getattr(self, "format_encoded", None)
         return latent if format_encoded is None else format_encoded(latent)
+
+
+@contextmanager
+def _final() -> Iterator[None]:
+    """Stock would fare no better with frames that cannot be read."""
+    try:
+        yield
+    except Exception as error:
+        raise Final(error) from None
 
 
 def _decline_options(network: Network, x: Tensor) -> Tensor:
