@@ -47,7 +47,7 @@ _FEED_FORWARD = Struct(
 def _attention(window: int, tiles: int, warps: int, stages: int, blocks: int) -> dict[str, Any]:
     return {
         "name": f"halo_window_attention_w{window}",
-        "family": "window",
+        "group": "window",
         "header": "window/attention_sm80.cuh",
         "kernel": f"halo::NeighbourhoodMma<{window}, {tiles}, {warps}, {stages}, {blocks}>",
         "min_capability": 80,
@@ -67,7 +67,7 @@ def _attention(window: int, tiles: int, warps: int, stages: int, blocks: int) ->
 def _feed_forward(warps: int, units: int, stages: int, blocks: int) -> dict[str, Any]:
     return {
         "name": "halo_window_feed_forward",
-        "family": "window",
+        "group": "window",
         "header": "window/feed_forward_sm80.cuh",
         "kernel": f"halo::NarrowFeedForwardMma<{warps}, {units}, {stages}, {blocks}>",
         "min_capability": 80,

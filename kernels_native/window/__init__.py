@@ -1,12 +1,13 @@
 """The ops of a windowed transformer: neighbourhood attention, and a narrow feed-forward."""
 
-from . import launch, reference, selftest
-from .ops import FAMILIES, attend, attends, feed_forward, fuses
+from . import launch, reference
+from .op import WINDOW
+from .ops import attend, attends, feed_forward, fuses
 from .spec import HEAD_CHANNELS, FeedForwardJob, NeighbourhoodJob, reach
 
 __all__ = [
-    "FAMILIES",
     "HEAD_CHANNELS",
+    "WINDOW",
     "FeedForwardJob",
     "NeighbourhoodJob",
     "attend",
@@ -16,5 +17,4 @@ __all__ = [
     "launch",
     "reach",
     "reference",
-    "selftest",
 ]

@@ -7,13 +7,9 @@ import torch
 from . import launch, reference
 from .spec import FeedForwardJob, NeighbourhoodJob
 
-#: The kernel families that each back end needs, for ``dispatch.fastest``, which compiles and
-#: self-tests them.
-FAMILIES = {"wgmma": ("window",), "mma": ("window",)}
-
 
 def _is_native(backend: str, dtype: torch.dtype) -> bool:
-    return backend in FAMILIES and dtype in (torch.float16, torch.bfloat16)
+    return backend in ("wgmma", "mma") and dtype in (torch.float16, torch.bfloat16)
 
 
 def attends(backend: str, dtype: torch.dtype, window: tuple[int, int, int]) -> bool:
