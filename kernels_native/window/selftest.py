@@ -16,7 +16,7 @@ def _attend(window: tuple[int, int, int], dtype: torch.dtype, trial: Trial) -> N
     qkv = trial.random(12, 12, 19, 3 * 128, dtype=dtype, deviation=1.5)
     queries, keys, values = qkv.chunk(3, dim=3)
     out = trial.output(3, 5, 19, 128, dtype=dtype)
-    frames = (each.unbind() for each in (queries[9:, 2:7], keys, values, out))
+    frames = queries[9:, 2:7].unbind(), keys.unbind(), values.unbind(), out.unbind()
     job = NeighbourhoodJob(*frames, window, (20, 30), (17, 2), (8, 0))
     (launch if trial.native else reference).attend(job)
 
