@@ -13,7 +13,19 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: "calls" is last because its profiler can stay attached, and slow later launches.
-SUITES = ("small", "conv_norm", "linears", "precision", "budgets", "scarce", "families", "calls")
+SUITES = (
+    "small",
+    "conv_norm",
+    "linears",
+    "precision",
+    "budgets",
+    "scarce",
+    "families",
+    "transformers",
+    "calls",
+)
+#: A file named transformers.py would hide the package that ComfyUI imports.
+_MODULES = {"transformers": "transformer_decoders"}
 
 
 def _commit() -> str:
@@ -72,7 +84,7 @@ def main() -> None:
     }
     for suite in arguments.suites or SUITES:
         with torch.inference_mode():
-            results = importlib.import_module(suite).run()
+            results = importlib.import_module(_MODULES.get(suite, suite)).run()
             _record(results, facts, arguments.out / f"{suite}{suffix}.json")
 
 

@@ -3,7 +3,8 @@
 from .batches import group_size, run_in_groups
 from .feed import Feed, OpenFrames, read_ahead
 from .pinned import Pinning
-from .runner import Destination, into, run
+from .runner import Destination, into, run, staged
+from .staging import Sink, Source
 from .weights import Weights
 
 __all__ = [
@@ -11,10 +12,13 @@ __all__ = [
     "Feed",
     "OpenFrames",
     "Pinning",
+    "Sink",
+    "Source",
     "Weights",
     "group_size",
     "into",
     "read_ahead",
     "run",
     "run_in_groups",
+    "staged",
 ]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.util import on_device
 from ..ir import output_size
-from ..plan import Plan
+from ..plan import Plan, Staging
 from .executor import execute
 from .feed import Feed, Window
 from .pinned import UNLIMITED, Pinning
@@ -57,28 +57,44 @@ def run(
 ) -> bool:
     """Takes ``[N, T, H, W, C]`` on any device. Returns whether every result was finite."""
     row = output_size(plan.program, plan.size).width, plan.program.output.channels
-    consume, dtype, on_host, values, threaded = destination
-    with ExitStack() as cleanup, torch.no_grad():
-        cleanup.enter_context(on_device(device))
-        cleanup.enter_context(
-            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
-        )
-        frames: Tensor | Window = (
-            cleanup.enter_context(closing(clips.open(plan))) if isinstance(clips, Feed) else clips
-        )
-        source = Source(frames, device, plan.overhead.input, pinning)
-        cleanup.callback(source.close)
-        sink = Sink(consume, row, dtype, device, plan.overhead.output, pinning, on_host, threaded)
-        cleanup.callback(sink.close)
-        finite = execute(
+    way_in, way_out = plan.overhead.input, plan.overhead.output
+    with (
+        closing(clips.open(plan)) if isinstance(clips, Feed) else nullcontext(clips) as frames,
+        staged(frames, destination, row, way_in, way_out, device, pinning) as (source, sink),
+    ):
+        return execute(
             plan,
             weights,
             source,
             sink,
             input_values=input_values,
-            output_values=values,
+            output_values=destination.values,
             on_progress=on_progress,
             pinning=pinning,
         )
+
+
+@contextmanager
+def staged(
+    clips: Tensor | Window,
+    destination: Destination,
+    row: tuple[int, int],
+    way_in: Staging,
+    way_out: Staging,
+    device: torch.device,
+    pinning: Pinning,
+) -> Iterator[tuple[Source, Sink]]:
+    """A run's device, input and output. ``row`` is the output's width and channels. If the run
+    ends without an error, every block has been consumed."""
+    consume, dtype, on_host, _, threaded = destination
+    with ExitStack() as cleanup, torch.no_grad():
+        cleanup.enter_context(on_device(device))
+        cleanup.enter_context(
+            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+        )
+        source = Source(clips, device, way_in, pinning)
+        cleanup.callback(source.close)
+        sink = Sink(consume, row, dtype, device, way_out, pinning, on_host, threaded)
+        cleanup.callback(sink.close)
+        yield source, sink
         sink.drain()
-        return finite

@@ -26,11 +26,6 @@ class Target:
     #: Classes of layer on which cuDNN is faster.
     left_to_cudnn: frozenset[FilterShape] = frozenset()
 
-    @property
-    def half_accumulate(self) -> bool:
-        """The same as ``fp16_accumulate``."""
-        return self.fp16_accumulate
-
     def stage_dtype(self, program: Program, index: int) -> torch.dtype:
         normalised = isinstance(program.stages[index], Modulate)
         return self.narrow if normalised or index in (0, program.output.source) else self.dtype

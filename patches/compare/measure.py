@@ -162,9 +162,12 @@ def _never_tiled(stock: Any) -> Any:
 
 def _in_fp32(stock: Any) -> Any:
     """A second VAE with the same weights: the first one's are shared with the rest of the graph."""
-    state = {
-        key: value.to("cpu", torch.float32, copy=True) for key, value in stock.get_sd().items()
-    }
+    state = dict(stock.get_sd())
+    for name, layer in stock.first_stage_model.named_modules():
+        if getattr(layer, "layout_type", None):  # a file's form of it has scales and settings too
+            state = {key: value for key, value in state.items() if not key.startswith(f"{name}.")}
+            state |= {f"{name}.weight": layer.weight.dequantize().cpu(), f"{name}.bias": layer.bias}
+    state = {k: v.to("cpu", torch.float32, copy=True) for k, v in state.items() if v is not None}
     # Some architectures come from the file's metadata, which the model keeps as its config.
     config = getattr(stock.first_stage_model, "config", None)
     metadata = {"config": json.dumps({"vae": config})} if isinstance(config, dict) else None

@@ -16,12 +16,8 @@ from .reader import (
     WeightAndBias,
 )
 
-#: Another name for it.
-Layer = WeightAndBias
-
 __all__ = [
     "Derivation",
-    "Layer",
     "Network",
     "Tree",
     "Unrecognised",

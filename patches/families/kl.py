@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.ir import Input, Program
+from ...engine.kinds import input_channels
 from . import adapters, blocks
 from .builder import TRAILING, Builder
 from .reader import Network, Tree, Unrecognised
@@ -66,7 +67,7 @@ def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
 
 
 def _unpacking(tree: Tree, network: Network) -> Network:
-    statistics, channels = _latent_statistics(tree), 4 * network.program.input.channels
+    statistics, channels = _latent_statistics(tree), 4 * input_channels(network.program)
 
     def enter(latent: Tensor) -> Tensor:
         latent = latent[:, :, 0] if latent.dim() == 5 else latent

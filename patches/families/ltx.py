@@ -17,6 +17,7 @@ from ...kernels_native.norm import Border, NormShape
 from . import adapters
 from .builder import Builder, channel_major
 from .reader import Network, Parameters, Tree, Unrecognised, WeightAndBias
+from .transformers import ltx as transformer
 
 NAME = "LTX"
 
@@ -31,7 +32,8 @@ def name(tree: Tree) -> str:
 
 
 def has_decoder(tree: Tree) -> bool:
-    return tree.has("decoder.up_blocks.0.res_blocks.0.conv1.conv.weight")
+    first_conv = "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight"
+    return tree.has(first_conv) or tree.has("decoder.conv_in_x_t")
 
 
 def has_encoder(tree: Tree) -> bool:
@@ -117,7 +119,7 @@ def _stride(tree: Tree, module: str) -> tuple[int, int]:
 
 def decode(tree: Tree) -> Network:
     if tree.has("decoder.conv_in_x_t"):
-        raise Unrecognised("its decoder is a transformer")
+        return transformer.decode(tree)
     channels, ahead = tree.inputs("decoder.conv_in"), int(not tree.setting("decoder", "causal"))
     net = _builder(tree, "decoder", Input(channels), ahead)
     tree.expect("decoder", "timestep_conditioning", tree.has(_MULTIPLIER))

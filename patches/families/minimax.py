@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...engine.ir import Input
-from ...kernels_native.util import ceil_div
+from ...engine.tokens import tile_starts
 from . import adapters, blocks
 from .builder import TRAILING, Builder
 from .reader import Network, Parameters, Tree, Unrecognised, WeightAndBias
+from .transformers import minimax as transformer
 
 NAME = "MiniMax H3"
 
@@ -35,7 +36,7 @@ def has_encoder(tree: Tree) -> bool:
 
 
 def decode(tree: Tree) -> Network:
-    raise Unrecognised("its decoder is a transformer")
+    return transformer.decode(tree)
 
 
 def _standardise(statistics: list[Callable[[], Tensor]], parameters: Parameters) -> WeightAndBias:
@@ -79,17 +80,12 @@ class _Tiles:
             raise Unrecognised(f"its tiles of {self.size} pixels overlap by {self.overlap}")
 
     def along(self, length: int) -> list[slice]:
-        """The fewest tiles that overlap enough, with the slack dealt out from the first seam on."""
         if length <= self.size or not self.tiling:
             return [slice(0, length)]
-        seams = ceil_div(length - self.size, self.size - self.overlap)
-        slack = (self.size + seams * (self.size - self.overlap) - length) // self.ratio
-        each, extra = divmod(slack, seams)
-        starts = [
-            n * (self.size - self.overlap) - self.ratio * (n * each + min(n, extra))
-            for n in range(seams + 1)
-        ]
-        return [slice(start, start + self.size) for start in starts]
+        starts = tile_starts(
+            *(pixels // self.ratio for pixels in (length, self.size, self.overlap))
+        )
+        return [slice(start * self.ratio, start * self.ratio + self.size) for start in starts]
 
     def cut(self, pixels: Tensor) -> Tensor:
         """The batch becomes (clip, run of frames, tile row, tile column)."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...engine.execute import Weights
-from ...engine.ir import Program
+from ...engine.kinds import Program
 
 WeightAndBias = tuple[Tensor, "Tensor | None"]
 
@@ -50,6 +50,10 @@ class Network:
     prepare: Callable[[Tensor, torch.device, torch.dtype], Tensor] = _unchanged
     #: The program's layers that are computed rather than stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)
+    #: Further probes, where one that exercised everything would be slow.
+    more_probes: tuple[tuple[int, ...], ...] = ()
+    #: Of the method's result, where that is not its argument's.
+    result_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import comfy.model_management as management
 import torch
 
-from ...engine.plan import BudgetTooSmall, Plan, Problem, cost, fit
+from ...engine.kinds import Plan, Problem, cost, fit
+from ...engine.plan import BudgetTooSmall
 from ...kernels_native.util import GIB
 from . import ram
 

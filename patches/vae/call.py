@@ -11,10 +11,12 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from ...engine.execute import Feed, group_size, run_in_groups
+from ...engine import kinds
+from ...engine.execute import Feed, group_size
 from ...engine.interrupts import interruptible
-from ...engine.ir import Conv, Size, lowest_size, output_size
-from ...engine.plan import Plan, Problem
+from ...engine.ir import Program, Size
+from ...engine.kinds import Plan, Problem
+from ...engine.tokens import TokenPlan
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.runtime import loader
 from ..families import Network
@@ -48,7 +50,7 @@ class Work:
             device = torch.device("cuda", torch.cuda.current_device())
         self._patch, self._model, self._argument = patch, model, argument
         self.operation, self.network, self.device = operation, network, device
-        if reason := targets.slower_than_stock(device, dtype):
+        if reason := targets.slower_than_stock(device, dtype, network.program):
             unkept = ", so vram_budget_gb does not apply" if patch.options.budget_bytes else ""
             raise Declined(reason + unkept)
         if torch.is_grad_enabled() and argument.requires_grad:
@@ -76,8 +78,7 @@ class Work:
     @property
     def result_shape(self) -> tuple[int, ...]:
         """``[N, T, H, W, C]``."""
-        program = self.problem.program
-        return len(self._clips), *output_size(program, self.problem.size), program.output.channels
+        return len(self._clips), *kinds.output_shape(self.problem.program, self.problem.size)
 
     def run(self, vae: Any, output: Output, input_values: ValueMap = ValueMap()) -> None:  # noqa: B008
         """``vae`` is the wrapper whose model is to be loaded, or None if the caller has done so."""
@@ -101,15 +102,13 @@ class Work:
     def _checked(self, clips: Tensor) -> Tensor:
         program, probe, given = self.network.program, self.network.probe, list(self._argument.shape)
         what = "latent" if self.operation == "decode" else "clip"
-        if clips.dim() != 5 or clips.shape[1] != program.input.channels:
+        if clips.dim() != 5 or clips.shape[1] != kinds.input_channels(program):
             raise StrangeInput(
                 f"This {what} has shape {given}, but the {self._patch.family_name} VAE takes "
                 f"[batch, {probe[0]}, {'frames, ' * (len(probe) == 4)}height, width]."
                 + (" It was probably made for another model." if what == "latent" else "")
             )
-        frames, *sides = lowest_size(program, Size(*clips.shape[2:]))
-        reflects = any(isinstance(s, Conv) and s.border == "reflect" for s in program.stages)
-        if not clips.numel() or frames < 1 or min(sides) < 1 + reflects:
+        if not clips.numel() or kinds.is_too_small(program, Size(*clips.shape[2:])):
             raise StrangeInput(f"This {what} is too small to {self.operation}: it is {given}.")
         return clips
 
@@ -151,8 +150,12 @@ class Work:
     def _ram_need(self, plan: Plan | None) -> ram.Need:
         held, result = self._output.ram_need(plan)
         if self.feed is not None:
-            held += self.feed.ram_bytes(plan) if plan else self._tile_feed_bytes
+            held += self._feed_bytes(plan) if plan else self._tile_feed_bytes
         return ram.Need(held, result)
+
+    def _feed_bytes(self, plan: Plan) -> int:
+        """Only encoders are fed, and none is a transformer."""
+        return 0 if self.feed is None or isinstance(plan, TokenPlan) else self.feed.ram_bytes(plan)
 
     def _room(self) -> vram.Room:
         free = (management if self._vae is None else self._vae.patcher).get_free_memory(self.device)
@@ -176,7 +179,7 @@ class Work:
             while True:
                 layout = ladder.climb(self.problem, room, self._ram_need, may_blend)
                 # What a tile keeps of a feed is known only once the tile has a plan.
-                kept = self.feed.ram_bytes(layout.plan) if self.feed and layout.grid else 0
+                kept = self._feed_bytes(layout.plan) if layout.grid else 0
                 if kept <= self._tile_feed_bytes:
                     return layout
                 self._tile_feed_bytes = kept
@@ -184,7 +187,9 @@ class Work:
             if not may_blend:
                 raise Final(refusal.error) from None
             self._output.require_whole()
-            raise Declined(f"neither the whole frame nor tiles fit. {refusal}") from None
+            has_tiles = isinstance(self.problem.program, Program)
+            what = "neither the whole frame nor tiles fit" if has_tiles else "no plan fits"
+            raise Declined(f"{what}. {refusal}") from None
 
     def _check_reader(self) -> None:
         model, target = self._model, self.problem.target
@@ -241,7 +246,7 @@ class Work:
             count, parts = grid.tiles, grid.blend(clips, output.whole(), output.values)
         finite = True
         for index, (part, destination) in enumerate(parts):
-            finite &= run_in_groups(
+            finite &= kinds.run(
                 layout.plan,
                 weights,
                 self.device,
@@ -268,7 +273,7 @@ class Work:
             family=self._patch.family_name or "VAE",
             backend=backend.name,
             route=loader.route(self.device.index) if backend.is_native else "",
-            precision="fp16_accumulate" if plan.target.half_accumulate else "full",
+            precision="fp16_accumulate" if plan.target.fp16_accumulate else "full",
             shape=tuple(self._argument.shape),
             plan=f"{grid}, {plan}" if grid else str(plan),
             seconds=time.perf_counter() - self._start,

@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...engine.plan import BudgetTooSmall, Plan, Problem, fit
+from ...engine.kinds import Plan, Problem, fit, spilled_bytes
+from ...engine.plan import BudgetTooSmall
 from ...kernels_native.util import GIB
 from ..memory import Room, ram
 from .tiles import Grid, grids
@@ -104,7 +105,7 @@ def _fitted(problem: Problem, room: Room, output: OutputRam) -> Plan:
         f"RAM to work in and {sum(output(plan)) / GIB:.2f} GiB for its frames. That takes "
         f"{_rounded_up(missing):.2f} GiB more RAM than is available"
     )
-    if plan.placement.host_bytes >= missing and not room.is_ram:
+    if spilled_bytes(plan) >= missing and not room.is_ram:
         is_budget = room.source == "vram_budget_gb"
         message += f", or about as much more {'in vram_budget_gb' if is_budget else 'free VRAM'}"
     total = plan.bytes + plan.ram_bytes

@@ -9,13 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..families import Derivation, Layer
-from ..loan import Loan
+from ...kernels_native import tokens
+from ..families import Derivation, WeightAndBias
+from ..loan import Loan, is_int8, rotation_group
 
 
 def _values(weight: Tensor) -> Tensor:
     """A quantized weight is a tensor subclass, whose memory is not its values."""
     return weight if type(weight) in (Tensor, torch.nn.Parameter) else weight.dequantize()
+
+
+def _runs_quantized(module: Any) -> bool:
+    """ComfyUI dequantizes a layer whose file asks for that, and an offloaded one with a LoRA."""
+    return bool(getattr(module, "layout_type", None)) and not (
+        module._full_precision_mm
+        or getattr(module, "comfy_force_cast_weights", False)
+        or module.weight_function
+        or module.bias_function
+    )
 
 
 class LentWeights:
@@ -30,22 +41,19 @@ class LentWeights:
     ) -> None:
         self._model, self.device, self._dtype = model, device, dtype
         self._derivations = derived or {}
-        self._derived: dict[str, Layer] = {}
+        self._derived: dict[str, WeightAndBias] = {}
 
     def plain(self, name: str) -> Tensor:
         return self._model.get_parameter(name).to(self.device, torch.float32)
 
     @contextmanager
-    def layer(self, name: str) -> Iterator[Layer]:
+    def layer(self, name: str) -> Iterator[WeightAndBias]:
         if name in self._derivations:
             if name not in self._derived:
                 self._derived[name] = self._derivations[name](self)
             yield self._derived[name]
             return
-        # get_submodule takes as long as the cast, which a single image's time shows.
-        module: Any = self._model
-        for part in name.split("."):
-            module = module._modules[part]
+        module = self._module(name)
         if not hasattr(module, "comfy_cast_weights"):
             weight, bias = getattr(module, "gamma", None), getattr(module, "bias", None)
             weight = module.get_parameter("weight") if weight is None else weight
@@ -53,6 +61,32 @@ class LentWeights:
             return
         with Loan(module, dtype=self._dtype, device=self.device, bias_dtype=self._dtype) as loan:
             yield loan.outlasting_the_next(_values(loan.weight), loan.bias)
+
+    @contextmanager
+    def linear(self, name: str) -> Iterator[tokens.Linear]:
+        """In int8 where ComfyUI would run it so."""
+        if name in self._derivations or not _runs_quantized(module := self._module(name)):
+            with self.layer(name) as layer:
+                yield tokens.Dense(*layer)
+            return
+        cast = {"dtype": module.weight.dtype, "bias_dtype": self._dtype, "want_requant": True}
+        with Loan(module, device=self.device, compute_dtype=self._dtype, **cast) as loan:
+            if is_int8(loan.weight):
+                group, scale = rotation_group(loan.weight), loan.weight._params.scale
+                parts = loan.outlasting_the_next(
+                    loan.weight._qdata, scale.to(self.device), loan.bias
+                )
+                yield tokens.Layer(*parts)._replace(group=group)
+            else:
+                weight = _values(loan.weight).to(self._dtype)
+                yield tokens.Dense(*loan.outlasting_the_next(weight, loan.bias))
+
+    def _module(self, name: str) -> Any:
+        # get_submodule takes as long as the cast, which a single image's time shows.
+        module: Any = self._model
+        for part in name.split("."):
+            module = module._modules[part]
+        return module
 
     def _moved(self, parameter: Tensor) -> Tensor:
         return parameter.to(self.device, self._dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...engine.execute import Destination, into
-from ...engine.plan import Plan
+from ...engine.kinds import Plan
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.util import GIB
 from ..memory import ram, vram

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ...engine.execute import into, run
-from ...engine.ir import Size, Target, output_size
-from ...engine.plan import Problem, fit
+from ...engine.execute import group_size, into
+from ...engine.ir import Size
+from ...engine.kinds import Problem, Target, fit, output_shape, run
 from ..families import Network
 from ..memory import COMFY_PINNING, is_out_of_memory
 from .lent_weights import LentWeights
@@ -21,6 +21,8 @@ from .targets import safest
 
 # Of the result's root mean square; stock's own rounding is a fifth of these or less.
 _TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.02, torch.float32: 0.02}
+# Halo and ComfyUI round int8 activations at different points, and each is a percent or two off.
+_QUANTIZED_TOLERANCE = 0.1
 
 _verdicts: WeakKeyDictionary[Network, dict[object, str | None]] = WeakKeyDictionary()
 
@@ -48,8 +50,21 @@ def disagreement(
 def _compare(
     model: torch.nn.Module, operation: str, network: Network, target: Target, device: torch.device
 ) -> str | None:
+    shapes = network.probe, *network.more_probes
+    found = (_compare_on(model, operation, network, target, device, shape) for shape in shapes)
+    return next(filter(None, found), None)
+
+
+def _compare_on(
+    model: torch.nn.Module,
+    operation: str,
+    network: Network,
+    target: Target,
+    device: torch.device,
+    shape: tuple[int, ...],
+) -> str | None:
     generator = torch.Generator().manual_seed(0)
-    probe = torch.rand((1, *network.probe), generator=generator, device="cpu")
+    probe = torch.rand((1, *shape), generator=generator, device="cpu")
     probe = (2 * probe - 1).to(device, target.dtype)
     # Both draw the same noise, if any, and the caller's seed still gives the picture it would have.
     devices = [device] if device.type == "cuda" else []
@@ -79,7 +94,8 @@ def _compare(
         difference = f"has shape {list(ours.shape)}, and ComfyUI's {list(theirs.shape)}"
     else:
         distance, scale = (ours.double() - theirs).norm(), theirs.double().norm()
-        if distance <= _TOLERANCES[target.dtype] * scale:
+        is_quantized = bool(getattr(network.program, "quantized", ()))
+        if distance <= max(_TOLERANCES[target.dtype], is_quantized * _QUANTIZED_TOLERANCE) * scale:
             return None
         difference = f"differs from ComfyUI's by {distance / scale:.0%}"
     return (
@@ -95,9 +111,9 @@ def _on_engine(
     device, program = probe.device, network.program
     clips = network.prepare(network.enter(probe), device, target.dtype)
     size = Size(*clips.shape[2:])
-    shape = len(clips), *output_size(program, size), program.output.channels
+    shape = len(clips), *output_shape(program, size)
     result = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
-    plan = fit(Problem(program, size, len(clips), target), None)
+    plan = fit(Problem(program, size, group_size(len(clips)), target), None)
     weights = LentWeights(model, device, target.dtype, network.derived)
     finite = run(plan, weights, device, clips.movedim(1, -1), into(result), pinning=COMFY_PINNING)
     result = network.leave(result.movedim(-1, 1), probe.shape)

@@ -92,6 +92,7 @@ class _Method:
         result = output_buffer
         if result is None:
             clips, *size, channels = work.result_shape
-            result = torch.empty((clips, channels, *size), dtype=x.dtype, device=work.device)
+            dtype = network.result_dtype or x.dtype
+            result = torch.empty((clips, channels, *size), dtype=dtype, device=work.device)
         work.run(None, Filled(result.movedim(1, -1), value_ranges.IDENTITY))
         return network.leave(result, x.shape)

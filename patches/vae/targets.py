@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...engine import kinds
 from ...engine.ir import Attention, Conv, Program, Target
+from ...engine.tokens import TokenProgram, TokenTarget
 from ...kernels_native import dispatch
 from ...kernels_native.attention import ATTENTION
 from ...kernels_native.conv import CONVOLUTION, ConvProblem
@@ -18,7 +20,7 @@ from ..memory import is_out_of_memory
 
 
 class Choice(NamedTuple):
-    target: Target
+    target: kinds.Target
     #: What falls short of what was asked for, each with its reason.
     shortcomings: tuple[str, ...]
     #: False while a timing that bears on it has not been taken.
@@ -31,21 +33,30 @@ class Choice(NamedTuple):
         return (*self.shortcomings, f"{cudnn} on this card") if widths else self.shortcomings
 
     def without_cudnn(self) -> Choice:
+        if not isinstance(self.target, Target):
+            return self
         return self._replace(target=replace(self.target, left_to_cudnn=frozenset()))
 
 
-def slower_than_stock(device: torch.device, dtype: torch.dtype) -> str | None:
+def slower_than_stock(
+    device: torch.device, dtype: torch.dtype, program: kinds.Program | None = None
+) -> str | None:
     """Why stock is the better choice, if it is."""
     if device.type not in ("cuda", "cpu"):
         return f"the kernels need an NVIDIA GPU, and the device is {device.type}"
+    if isinstance(program, TokenProgram):
+        missing = TokenTarget.of(program, device, dtype).missing_kernels(program)
+        return missing if dispatch.slower_than_stock(missing is None) else None
     backend = select(device, dtype)
     return backend.reason if dispatch.slower_than_stock(backend.is_native) else None
 
 
 def choose(
-    program: Program, device: torch.device, dtype: torch.dtype, precision: str, room: int
+    program: kinds.Program, device: torch.device, dtype: torch.dtype, precision: str, room: int
 ) -> Choice:
     """Timings that are not yet known are taken if they fit in ``room`` bytes of VRAM."""
+    if isinstance(program, TokenProgram):
+        return _for_transformer(program, device, dtype, precision)
     backend = select(device, dtype)
     notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
     target, is_settled = Target(backend, dtype, dtype), True
@@ -72,6 +83,17 @@ def choose(
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
     return Choice(target, (*notes, *_losses(program, target)), is_settled)
+
+
+def _for_transformer(
+    program: TokenProgram, device: torch.device, dtype: torch.dtype, precision: str
+) -> Choice:
+    target = TokenTarget.of(program, device, dtype)
+    backend = target.backend
+    notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
+    if precision == "fp16_accumulate":
+        notes.append("full precision is used, because fp16 accumulation is only for convolutions")
+    return Choice(target, tuple(notes), is_settled=True)
 
 
 def _losses(program: Program, target: Target) -> list[str]:
@@ -104,6 +126,8 @@ def _timed(verdict: Callable[..., bool | None], *arguments: object, room: int) -
     return None
 
 
-def safest(target: Target) -> Target:
+def safest(target: kinds.Target) -> kinds.Target:
     """The same back end with stock's own ranges: no narrowed operands, and no transforms."""
+    if isinstance(target, TokenTarget):
+        return target
     return Target(target.backend, target.dtype, target.dtype)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ...engine.execute import Destination, into
-from ...engine.ir import Size, output_size
-from ...engine.plan import Problem
+from ...engine.ir import Program, Size, output_size
+from ...engine.kinds import Problem
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.util import ceil_div
 
@@ -119,6 +119,9 @@ def _adding(place: Tensor, weights: Tensor, values: ValueMap) -> Destination:
 
 def grids(problem: Problem) -> list[Grid]:
     """Ever more tiles, each grid's smaller than those of all before it."""
+    # A transformer has tiles of its own, or noise that they would change.
+    if not isinstance(problem.program, Program):
+        return []
     large = output_size(
         problem.program, problem.size._replace(height=_LARGE_SIDE, width=_LARGE_SIDE)
     )

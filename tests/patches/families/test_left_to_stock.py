@@ -25,7 +25,6 @@ def _pass_for_comfyuis_own(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "operation", "reason"),
     [
-        ("minimax", "decode", "transformer"),
         ("mochi", "encode", "attends across time"),
         ("ltx091", "decode", "noise"),
     ],

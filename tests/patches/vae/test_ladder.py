@@ -215,7 +215,7 @@ def test_a_result_that_stock_could_not_hold_either_is_refused(small, machine):
 
 
 def test_running_out_again_and_again_ends_in_stock(small, machine, monkeypatch):
-    from comfy_halo.patches.vae import call as calls
+    from comfy_halo.engine import kinds
 
     def run_out(plan, *arguments, **keywords):
         plans.append(plan.bytes)
@@ -223,7 +223,7 @@ def test_running_out_again_and_again_ends_in_stock(small, machine, monkeypatch):
 
     vae, plans = small("wan21"), []
     latent = latent_for(vae, 2, 10, 20)
-    monkeypatch.setattr(calls, "run_in_groups", run_out)
+    monkeypatch.setattr(kinds, "run", run_out)
     assert torch.equal(patch_vae(vae).decode(latent), vae.decode(latent))
     assert plans == sorted(set(plans), reverse=True) and records.latest()["ran_stock"]
 

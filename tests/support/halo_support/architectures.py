@@ -120,11 +120,11 @@ def mochi(dim: int) -> Build:
 
 
 @contextlib.contextmanager
-def minimax(dim: int) -> Build:
-    """The decoder, which Halo leaves to ComfyUI, is always one narrow layer."""
+def minimax(dim: int, layers: int = 1, heads: int = 1) -> Build:
+    """`dim` is the encoder's. The released decoder has 36 layers of 32 heads."""
     module = "comfy.ldm.minimax.vae"
     with (
-        _overridden(module, "ViT3DDecoder", num_layers=1, heads=1),
+        _overridden(module, "ViT3DDecoder", num_layers=layers, heads=heads),
         _overridden(module, "MiniMaxH3VideoVAE", ch=dim) as vae,
     ):
         yield vae.MiniMaxH3VideoVAE

@@ -1,0 +1,1 @@
+"""Readers of decoders that are transformers."""
