@@ -1,16 +1,18 @@
 """Latent in, video file out, written while it is decoded."""
 
-import logging
 from datetime import datetime
 from typing import Any
 
 from comfy.cli_args import args
-from comfy_api.latest import io, ui
+from comfy_api.latest import InputImpl, io, ui
 
-from ..patches.video import CODECS, VideoSettings, decode_to_video, expand
+from ..patches import video
 from ._latent import picture_latent
+from ._warnings import Warnings
 
-_logger = logging.getLogger("halo")
+
+def _frame_count(name: str, least: int, tooltip: str) -> io.Int.Input:
+    return io.Int.Input(name, default=least, min=least, max=1 << 20, optional=True, tooltip=tooltip)
 
 
 class _PreviewWithWarnings(ui.PreviewVideo):
@@ -29,7 +31,7 @@ class HaloDecodeToVideo(io.ComfyNode):
             node_id="HaloDecodeToVideo",
             display_name="Halo Decode to Video",
             category="Halo",
-            description="Decodes a latent straight into an MP4 file in the output folder. With a "
+            description="Decodes a latent straight into a video file in the output folder. With a "
             "patched VAE, frames are written as they are finished instead of collecting in RAM. "
             "When VRAM is short, up to 129 of them wait there.",
             search_aliases=["save video", "long video", "stream decode", "latent to mp4"],
@@ -65,10 +67,11 @@ class HaloDecodeToVideo(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "codec",
-                    options=list(CODECS),
+                    options=list(video.CODECS),
                     default="h264",
                     optional=True,
-                    tooltip="h264 plays everywhere. h265 and av1 keep 10 bits a channel.",
+                    tooltip="h264 plays everywhere. h265 and av1 keep 10 bits a channel. ProRes, "
+                    "the lossless ffv1 and the 16-bit sequences are for editing.",
                 ),
                 io.Int.Input(
                     "quality",
@@ -76,7 +79,49 @@ class HaloDecodeToVideo(io.ComfyNode):
                     min=0,
                     max=100,
                     optional=True,
-                    tooltip="Higher is a better picture and a larger file. 70 is CRF 18 in h264.",
+                    tooltip="Higher is a better picture and a larger file. 70 is CRF 18 in h264. "
+                    "ProRes, ffv1 and sequences have one quality.",
+                ),
+                io.Combo.Input(
+                    "encoder",
+                    options=list(video.ENCODERS),
+                    default="cpu",
+                    optional=True,
+                    tooltip="nvenc uses the card's encoder for h264, h265 and av1. Where that "
+                    "does not open, the CPU encodes, with a warning.",
+                ),
+                _frame_count("trim_start", 0, "Frames to leave out at the start, with their sound."),
+                _frame_count("trim_end", 0, "Frames to leave out at the end."),
+                _frame_count("last_frames", 1, "How many frames the last_frames output has."),
+                io.Video.Input(
+                    "source",
+                    optional=True,
+                    tooltip="For SeedVR2: the source output of Halo Encode from Video. Frames are "
+                    "cropped to it and take its colours, as in Post-Process SeedVR2 Output.",
+                ),
+                io.Combo.Input(
+                    "color_correction",
+                    options=list(video.COLOR_CORRECTIONS),
+                    default="lab",
+                    optional=True,
+                    tooltip="How colours are matched to source. Without a source it does nothing.",
+                ),
+                io.Vae.Input(
+                    "audio_vae",
+                    optional=True,
+                    tooltip="Decodes the sound that an LTX-2 or MiniMax H3 latent carries.",
+                ),
+            ],
+            outputs=[
+                io.Video.Output(
+                    display_name="video",
+                    is_output_list=True,
+                    tooltip="The saved file of each clip.",
+                ),
+                io.Image.Output(
+                    display_name="last_frames",
+                    is_output_list=True,
+                    tooltip="Each clip's last frames before compression, to extend it from.",
                 ),
             ],
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo],
@@ -93,19 +138,29 @@ class HaloDecodeToVideo(io.ComfyNode):
         filename_prefix: str = "video/Halo",
         codec: str = "h264",
         quality: int = 70,
+        encoder: str = "cpu",
+        trim_start: int = 0,
+        trim_end: int = 0,
+        last_frames: int = 1,
+        source: Any = None,
+        color_correction: str = "lab",
+        audio_vae: Any = None,
     ) -> io.NodeOutput:
-        warnings: list[str] = []
-
-        def warn(message: str) -> None:
-            if message not in warnings:
-                warnings.append(message)
-                _logger.warning("Halo: %s", message)
-
+        warn, latent = Warnings(), picture_latent(samples)
         metadata = dict(cls.hidden.extra_pnginfo or {})
         if cls.hidden.prompt is not None:
             metadata["prompt"] = cls.hidden.prompt
-        settings = VideoSettings(fps, codec, quality, {} if args.disable_metadata else metadata)
-        prefix = expand(filename_prefix, cls.hidden.prompt or {}, datetime.now())
-        files = decode_to_video(vae, picture_latent(samples), prefix, settings, audio, warn)
-        results = [ui.SavedResult(name, folder, io.FolderType.output) for name, folder in files]
-        return io.NodeOutput(ui=_PreviewWithWarnings(results, warnings))
+        metadata = {} if args.disable_metadata else metadata
+        settings = video.VideoSettings(fps, codec, quality, metadata, encoder)
+        footage = None if source is None else video.footage_of(source, warn, sound=False)
+        edit = video.Edit(trim_start, trim_end, last_frames, footage, color_correction)
+        prefix = video.expand(filename_prefix, cls.hidden.prompt or {}, datetime.now())
+        video.check_rate(samples, fps, warn)
+        audio = video.audio_for(samples, audio, audio_vae, warn)
+        files = video.decode_to_video(vae, latent, prefix, settings, audio, warn, edit)
+        shown = [ui.SavedResult(file.name, file.subfolder, io.FolderType.output) for file in files]
+        return io.NodeOutput(
+            [InputImpl.VideoFromFile(str(file.path)) for file in files],
+            [file.last_frames for file in files],
+            ui=_PreviewWithWarnings(shown, list(warn)),
+        )

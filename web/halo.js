@@ -85,6 +85,7 @@ app.registerExtension({
       panels.set(node, panel);
       afterExecuted(node, (output) => output?.text && panel.showOutput(output));
     }
+    if (node.comfyClass === "HaloEncodeFromVideo") showWarnings(node);
     if (node.comfyClass === "HaloDecodeToVideo") {
       showWarnings(node);
       expandPrefix(node);

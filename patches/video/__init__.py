@@ -1,12 +1,24 @@
-"""Decodes into video files."""
+"""Encodes from video files, and decodes into them."""
 
 from .decode import decode_to_video
+from .edit import COLOR_CORRECTIONS, Edit
+from .encode import encode_from_video
+from .footage import UPSCALE_METHODS, footage_of
+from .formats import CODECS, ENCODERS, VideoSettings
+from .joint import audio_for, check_rate
 from .names import expand
-from .writer import CODECS, VideoSettings
 
 __all__ = [
     "CODECS",
+    "COLOR_CORRECTIONS",
+    "ENCODERS",
+    "UPSCALE_METHODS",
+    "Edit",
     "VideoSettings",
+    "audio_for",
+    "check_rate",
     "decode_to_video",
+    "encode_from_video",
     "expand",
+    "footage_of",
 ]

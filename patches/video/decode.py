@@ -7,18 +7,28 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import folder_paths
 import torch
 
 from ..vae import decode_stream
+from .edit import Edit, Editor
+from .formats import CODECS, SEQUENCES, VideoSettings
 from .mp4 import check, indexed_copy, salvage
 from .names import portable
+from .sequence import SequenceWriter
 from .sound import Sound, Warn, sounds_for
-from .writer import VideoSettings, VideoWriter
+from .writer import VideoWriter
 
 _logger = logging.getLogger("halo")
+
+
+class Saved(NamedTuple):
+    name: str
+    subfolder: str
+    path: Path
+    last_frames: torch.Tensor
 
 
 def decode_to_video(
@@ -28,17 +38,15 @@ def decode_to_video(
     settings: VideoSettings,
     audio: Any = None,
     warn: Warn = _logger.warning,
-) -> list[tuple[str, str]]:
-    """Write a file for each clip, and return each one's name and subfolder.
-
-    The batch of an image latent counts as the frames of one clip.
-    """
+    edit: Edit = Edit(),  # noqa: B008
+) -> list[Saved]:
+    """Write a file for each clip. The batch of an image latent counts as the frames of one clip."""
     vae.throw_exception_if_invalid()
     clips = latent.split(1) if latent.ndim == 5 else (latent,)
     output = folder_paths.get_output_directory()
     prefix = portable(filename_prefix, output, warn)
     sounds = sounds_for(audio, len(clips), warn)
-    height, width = (side * vae.spacial_compression_decode() for side in latent.shape[-2:])
+    height, width = edit.size(*(n * vae.spacial_compression_decode() for n in latent.shape[-2:]))
 
     files = []
     for clip, sound in zip(clips, sounds, strict=True):
@@ -46,7 +54,9 @@ def decode_to_video(
             prefix, output, width, height
         )
         stems = (Path(folder, f"{name}_{number:05}_") for number in itertools.count(counter))
-        files.append((_write_clip(vae, clip, stems, settings, sound, warn).name, subfolder))
+        sound = sound and sound.after(edit.trim_start / settings.rate)
+        path, last_frames = _write_clip(vae, clip, stems, settings, sound, warn, edit)
+        files.append(Saved(path.name, subfolder, path, last_frames))
     return files
 
 
@@ -57,26 +67,61 @@ def _write_clip(
     settings: VideoSettings,
     sound: Sound | None,
     warn: Warn,
-) -> Path:
-    # The file is named partial from the start, so that it is marked even if the process is killed.
+    edit: Edit,
+) -> tuple[Path, torch.Tensor]:
     for stem in stems:
         with contextlib.suppress(FileExistsError):
-            writer = VideoWriter(Path(f"{stem}.partial.mp4"), settings, sound, warn)
+            writer, sequence = _writers(stem, settings, sound, warn)
             break
+
+    def write(frames: torch.Tensor) -> None:
+        if sequence:
+            sequence.write(frames)
+        writer.write(frames)
+
+    editor = Editor(edit, write, warn)
     try:
-        try:
-            decode_stream(vae, clip, writer.write)
-        except BaseException:  # cancelling is not an Exception
-            with contextlib.suppress(Exception):
-                writer.stop()
-            raise
-        writer.stop()
-        return _finish(writer, itertools.chain([stem], stems), warn)
+        with contextlib.ExitStack() as stopping:
+            for stop in (writer.stop, editor.close, *([sequence.stop] if sequence else ())):
+                stopping.callback(stop)
+            try:
+                decode_stream(
+                    vae,
+                    clip,
+                    editor.take,
+                    on_start=editor.start,
+                    vram_per_pixel=edit.vram_per_pixel,
+                    warn=warn,
+                )
+            except BaseException:  # cancelling is not an Exception
+                with contextlib.suppress(Exception):
+                    stopping.close()
+                raise
+        return _finish(writer, itertools.chain([stem], stems), warn), editor.last_frames
     except BaseException as error:
         outcome = _keep_partial(writer)
+        if sequence and sequence.frames:
+            outcome = f"{sequence.frames} frames are in {sequence.folder}. The preview: {outcome}"
         _logger.warning("Halo: the video was not finished. %s", outcome)
         if isinstance(error, OSError):
             raise OSError(error.errno, f"Could not write the video: {error}. {outcome}") from error
+        raise
+
+
+def _writers(
+    stem: Path, settings: VideoSettings, sound: Sound | None, warn: Warn
+) -> tuple[VideoWriter, SequenceWriter | None]:
+    """A sequence has an MP4 beside it, which carries the sound and the rate, and can be played."""
+    sequence = None
+    if settings.codec in SEQUENCES:
+        sequence, settings = SequenceWriter(stem, settings), replace(settings, codec="h264")
+    # The file is named partial from the start, so that it is marked even if the process is killed.
+    path = Path(f"{stem}.partial.{CODECS[settings.codec].container}")
+    try:
+        return VideoWriter(path, settings, sound, warn), sequence
+    except OSError:
+        if sequence:
+            sequence.stop()
         raise
 
 
@@ -84,14 +129,16 @@ def _finish(writer: VideoWriter, stems: Iterator[Path], warn: Warn) -> Path:
     """The partial file is deleted only once a checked copy has its final name."""
     try:
         with indexed_copy(writer.path, writer.contents) as copy:
-            final = _publish(copy, stems)
+            final = _publish(copy, stems, writer.path.suffix)
     except Exception as error:
         # The copy takes as much room again, and Save Video would have managed without it.
         check(writer.path, writer.contents)
+        suffix = writer.path.suffix
         warn(
-            f"The video could not be finished as an ordinary MP4: {error}. All its frames are in "
+            f"The video could not be finished as an ordinary file: {error}. All its frames are in "
             f"{writer.path.name}, which plays, but which ComfyUI counts as one frame. "
-            "`ffmpeg -i in.mp4 -c copy -movflags use_metadata_tags+faststart out.mp4` finishes it."
+            f"`ffmpeg -i in{suffix} -c copy -movflags use_metadata_tags+faststart out{suffix}` "
+            "finishes it."
         )
         return writer.path
     try:
@@ -101,11 +148,11 @@ def _finish(writer: VideoWriter, stems: Iterator[Path], warn: Warn) -> Path:
     return final
 
 
-def _publish(copy: Path, stems: Iterator[Path]) -> Path:
+def _publish(copy: Path, stems: Iterator[Path], suffix: str) -> Path:
     # Renaming replaces silently, so claim the name first: another program may have taken it.
     for stem in stems:
         with contextlib.suppress(FileExistsError):
-            final = Path(f"{stem}.mp4")
+            final = Path(f"{stem}{suffix}")
             final.touch(exist_ok=False)
             break
     try:

@@ -25,6 +25,7 @@ class Contents:
     frames: int
     rate: Fraction
     metadata: Mapping[str, str]
+    container: str = "mp4"  #: or "mov", which has the same boxes
 
 
 def _boxes(path: Path) -> Iterator[tuple[bytes, int]]:
@@ -88,7 +89,7 @@ def _remux(source_path: Path, target_path: Path, contents: Contents) -> None:
     options = {"movflags": "use_metadata_tags+faststart"}
     with (
         av.open(str(source_path)) as source,
-        av.open(str(target_path), "w", format="mp4", options=options) as target,
+        av.open(str(target_path), "w", format=contents.container, options=options) as target,
     ):
         target.metadata.update(contents.metadata)
         streams: list[Any] = []

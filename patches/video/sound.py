@@ -22,14 +22,17 @@ _PCM = {
     torch.int32: (0, 2**31),
 }
 _HEADROOM = 2.0  # sound often overshoots 1 a little, which the AAC encoder evens out by itself
-_AAC_RATE = 48000  # AAC takes only some rates; PyAV resamples the others to this one
-_AAC_PACKET = 1024  # samples
+_TRACK_RATE = 48000  # AAC takes only some rates; PyAV resamples all to this one
+_PACKET = 1024  # samples
 
 
 @dataclass(frozen=True)
 class Sound:
     waveform: torch.Tensor  #: [channels, samples], finite float32 on the CPU
     rate: int
+
+    def after(self, seconds: Fraction) -> "Sound":
+        return Sound(self.waveform[:, round(seconds * self.rate) :], self.rate)
 
 
 def sounds_for(audio: Any, clips: int, warn: Warn) -> list[Sound | None]:
@@ -45,7 +48,7 @@ def sounds_for(audio: Any, clips: int, warn: Warn) -> list[Sound | None]:
         ]
     # A lazy mapping, such as VideoHelperSuite's, runs its own code when read and raises anything.
     except Exception as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else _brief(error)
+        cause = f"it has no {error}" if isinstance(error, KeyError) else brief(error)
         warn(f"The video has no sound, because the audio could not be used: {cause}")
         return [None] * clips
 
@@ -59,7 +62,7 @@ def sounds_for(audio: Any, clips: int, warn: Warn) -> list[Sound | None]:
     return sounds + [None] * (clips - len(sounds))
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return str(error)[:300] or type(error).__name__  # some hold a whole FFmpeg log
 
 
@@ -121,19 +124,21 @@ def _frame(samples: torch.Tensor, rate: int, position: int) -> av.AudioFrame:
     return frame
 
 
-def _silent_packet(channels: int) -> bytes:
+def _silent_packet(channels: int, codec: str) -> bytes:
+    if codec == "pcm_s24le":
+        return bytes(3 * channels * _PACKET)
     encoder: Any = av.CodecContext.create("aac", "w")
-    encoder.sample_rate, encoder.layout, encoder.format = _AAC_RATE, _LAYOUTS[channels], "fltp"
-    silence = _frame(torch.zeros(channels, 3 * _AAC_PACKET), _AAC_RATE, 0)
+    encoder.sample_rate, encoder.layout, encoder.format = _TRACK_RATE, _LAYOUTS[channels], "fltp"
+    silence = _frame(torch.zeros(channels, 3 * _PACKET), _TRACK_RATE, 0)
     return bytes([*encoder.encode(silence), *encoder.encode(None)][-1])
 
 
 class SoundTrack:
-    """A container's AAC stream, cut or padded with silence to follow the picture."""
+    """A container's AAC or PCM stream, cut or padded with silence to follow the picture."""
 
-    def __init__(self, container: Any, sound: Sound | None, warn: Warn) -> None:
+    def __init__(self, container: Any, sound: Sound | None, warn: Warn, codec: str) -> None:
         self._stream: Any = None
-        self._warn = warn
+        self._warn, self._name = warn, codec[:3].upper()
         self._failed = False
         self._read = 0  # samples taken from the sound
         self._next_pts = 0
@@ -142,10 +147,11 @@ class SoundTrack:
         self._sound, channels = sound, len(sound.waveform)
         try:
             # This also tries the encoder while the file can still do without the stream.
-            self._silence = _silent_packet(channels)
-            self._stream = container.add_stream("aac", _AAC_RATE, layout=_LAYOUTS[channels])
+            self._silence = _silent_packet(channels, codec)
+            self._stream = container.add_stream(codec, _TRACK_RATE, layout=_LAYOUTS[channels])
         except Exception as error:
-            warn(f"The video has no sound, because the AAC encoder failed: {_brief(error)}")
+            why = f"the {self._name} encoder failed: {brief(error)}"
+            warn(f"The video has no sound, because {why}")
 
     def packets(self, seconds: Fraction, last: bool = False) -> list[av.Packet]:
         """The packets that bring the track up to `seconds`."""
@@ -157,18 +163,18 @@ class SoundTrack:
             except Exception as error:
                 self._failed = True
                 self._warn(
-                    f"The video is silent from {self._next_pts / _AAC_RATE:.2f} s, because the "
-                    f"AAC encoder failed: {_brief(error)}"
+                    f"The video is silent from {self._next_pts / _TRACK_RATE:.2f} s, because the "
+                    f"{self._name} encoder failed: {brief(error)}"
                 )
         # The muxer holds frames back in RAM until their sound comes, so the track must go on.
         packets = []
-        while self._next_pts < seconds * _AAC_RATE:
+        while self._next_pts < seconds * _TRACK_RATE:
             packet = av.Packet(self._silence)
-            packet.stream, packet.time_base = self._stream, Fraction(1, _AAC_RATE)
+            packet.stream, packet.time_base = self._stream, Fraction(1, _TRACK_RATE)
             packet.pts = packet.dts = self._next_pts
-            packet.duration, packet.is_keyframe = _AAC_PACKET, True
+            packet.duration, packet.is_keyframe = _PACKET, True
             packets.append(packet)
-            self._next_pts += _AAC_PACKET
+            self._next_pts += _PACKET
         return packets
 
     def _encode(self, seconds: Fraction, last: bool) -> list[av.Packet]:
@@ -181,6 +187,6 @@ class SoundTrack:
         if last:
             packets += self._stream.encode(None)
         if packets:
-            self._next_pts = round(packets[-1].pts * packets[-1].time_base * _AAC_RATE)
-            self._next_pts += _AAC_PACKET
+            self._next_pts = round(packets[-1].pts * packets[-1].time_base * _TRACK_RATE)
+            self._next_pts += packets[-1].duration or _PACKET
         return packets

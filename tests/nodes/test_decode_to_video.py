@@ -29,10 +29,14 @@ from comfy_halo.nodes import HaloDecodeToVideo
 from comfy_halo.patches import patch_vae
 from comfy_halo.patches.video import decode as decode_module
 from comfy_halo.patches.video import mp4
-from comfy_halo.patches.video.decode import decode_to_video
-from comfy_halo.patches.video.writer import CODECS, VideoSettings, VideoWriter
+from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.writer import VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})
+
+
+def decode_to_video(*arguments: Any) -> list[tuple[str, str]]:
+    return [(file.name, file.subfolder) for file in decode_module.decode_to_video(*arguments)]
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +115,8 @@ def save(output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch) -> Callable[
     monkeypatch.setattr(HaloDecodeToVideo, "hidden", hidden, raising=False)
 
     def run(error: BaseException | None = None, **inputs: Any) -> tuple[Path, list[str]]:
-        def decode(vae: Any, latent: torch.Tensor, on_frames: Callable[..., None]) -> None:
+        def decode(vae: Any, latent: Any, on_frames: Any, on_start: Any, **_: Any) -> None:
+            on_start(len(CLIP))
             on_frames(CLIP)
             if error:
                 raise error
@@ -142,7 +147,7 @@ def test_warnings_reach_the_node_and_the_log(save: Any, caplog: pytest.LogCaptur
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError()], ids=["cancel", "error"])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_a_stopped_decode_leaves_its_frames_and_workflow(
     output: Path, save: Any, codec: str, error: BaseException
 ) -> None:

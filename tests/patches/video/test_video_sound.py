@@ -17,7 +17,8 @@ from halo_support.video import read_frames, write
 
 from comfy_halo.patches.video import sound as sound_module
 from comfy_halo.patches.video.sound import Sound, sounds_for
-from comfy_halo.patches.video.writer import CODECS, VideoSettings, VideoWriter
+from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.writer import VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})
 TONE = 0.5 * (torch.arange(4000) * (2 * math.pi / 40)).sin()
@@ -46,7 +47,7 @@ def test_sound_is_in_step_and_as_long_as_the_clip(
     assert times[-1] == pytest.approx(2, abs=0.03)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_a_slide_show_with_sound_is_playable(tmp_path: Path, codec: str) -> None:
     clip, silence = synthetic_clip(2, 64, 64), Sound(torch.zeros(1, 1), 48000)
     write(tmp_path / "a.mp4", clip, VideoSettings(0.01, codec, 100, {}), silence)

@@ -18,10 +18,11 @@ from halo_support import synthetic_clip, worst_frame_psnr
 from halo_support.video import large_workflow, luma, read_frames, write
 
 from comfy_halo.patches.video.sound import Sound
-from comfy_halo.patches.video.writer import CODECS, VideoSettings, VideoWriter
+from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.writer import VideoWriter
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_every_codec_keeps_the_picture_and_the_timing(tmp_path: Path, codec: str) -> None:
     clip = synthetic_clip(9, 144, 176)
     write(tmp_path / "a.mp4", clip, VideoSettings(29.97, codec, 100, {}))
@@ -48,7 +49,7 @@ def poisoned_heap() -> Iterator[None]:
     "sound", [None, Sound(torch.zeros(2, 48000), 48000)], ids=["mute", "sound"]
 )
 @pytest.mark.parametrize("length", [1, 2, 3])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 @pytest.mark.usefixtures("poisoned_heap")
 def test_a_clip_shorter_than_the_encoders_delay_is_whole(
     tmp_path: Path, codec: str, length: int, sound: Sound | None
@@ -62,7 +63,7 @@ def test_a_clip_shorter_than_the_encoders_delay_is_whole(
     assert worst_frame_psnr(luma(read_frames(tmp_path / "a.mp4")), luma(clip)) > 40
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_colour_is_bt709_and_tagged_so(tmp_path: Path, codec: str) -> None:
     red = torch.tensor([1.0, 0.0, 0.0]).expand(2, 64, 64, 3)
     write(tmp_path / "a.mp4", red, VideoSettings(16, codec, 100, {}))
@@ -98,7 +99,7 @@ def test_the_writers_ram_is_flat(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("quality", [70, 90, 100])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_colours_hold_across_sharp_cuts(tmp_path: Path, codec: str, quality: int) -> None:
     colours = torch.rand(8, 1, 1, 3, generator=torch.Generator().manual_seed(0))
     hues = 0.5 + 0.4 * (colours - luma(colours))  # cuts that leave the luma as it is
@@ -123,7 +124,7 @@ def test_nan_is_black_as_in_save_video(tmp_path: Path, codec: str) -> None:
 
 @pytest.mark.parametrize("with_sound", [False, True], ids=["mute", "sound"])
 @pytest.mark.parametrize(("length", "fps"), [(1, 16), (37, 29.97)])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", MP4_CODECS)
 def test_comfyui_counts_times_and_trims_a_finished_file(
     tmp_path: Path, codec: str, length: int, fps: float, with_sound: bool
 ) -> None:
@@ -149,7 +150,7 @@ def test_comfyui_counts_times_and_trims_a_finished_file(
 
 
 @pytest.mark.parametrize("ending", ["close", "stop", "killed"])
-@pytest.mark.parametrize(("codec", "padding"), [*((name, 0) for name in CODECS), ("h264", 6 << 20)])
+@pytest.mark.parametrize(("codec", "padding"), [*((name, 0) for name in MP4_CODECS), ("h264", 6 << 20)])
 def test_any_workflow_comes_back_whole(
     tmp_path: Path, codec: str, padding: int, ending: str
 ) -> None:

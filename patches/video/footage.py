@@ -1,0 +1,147 @@
+"""A span of any VIDEO at any size, whose frames are made only when they are read."""
+
+import itertools
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import comfy.utils
+import torch
+from comfy_api.latest import Input, InputImpl, Types
+from torch import Tensor
+
+from .reader import VideoFile
+from .sound import Warn
+
+UPSCALE_METHODS = ("nearest-exact", "bilinear", "area", "bicubic", "lanczos")
+_LONGEST_SIDE = 16384
+
+
+@dataclass(frozen=True, eq=False)
+class Footage(Input.Video):
+    """Halo's nodes stream it. To any other node it is a VIDEO, and is then read whole."""
+
+    count: int
+    height: int
+    width: int
+    has_alpha: bool
+    rate: Fraction
+    audio: dict[str, Any] | None
+    #: Told whether to add alpha, it gives float32 ``[H, W, C]`` from the first frame on.
+    frames: Callable[[bool], Generator[Tensor, None, None]]
+
+    def resized(self, width: int, height: int, scale_by: float, method: str) -> "Footage":
+        """As Upscale Image where a side is given, and else as Upscale Image By."""
+        if method not in UPSCALE_METHODS:
+            raise ValueError(f"upscale_method is {method!r}; choose from {UPSCALE_METHODS}")
+        if not width and not height:
+            if scale_by == 1:
+                return self
+            width, height = round(self.width * scale_by), round(self.height * scale_by)
+        else:
+            width = width or max(round(self.width * height / self.height), 1)
+            height = height or max(round(self.height * width / self.width), 1)
+        if min(width, height) < 1 or max(width, height) > _LONGEST_SIDE:
+            raise ValueError(
+                f"The frames would be {width}x{height}; each side must be from 1 to {_LONGEST_SIDE}."
+            )
+
+        def scaled(planes: Tensor) -> Tensor:
+            planes = planes[None].movedim(-1, 1)
+            planes = comfy.utils.common_upscale(planes, width, height, method, "disabled")
+            return planes.reshape(-1, height, width).movedim(0, -1)
+
+        def frames(alpha: bool) -> Generator[Tensor, None, None]:
+            with closing(self.frames(alpha)) as originals:
+                for frame in originals:
+                    # Apart, because lanczos would weight the colours by their alpha.
+                    yield torch.cat([scaled(part) for part in frame.split(3, -1)], -1)
+
+        return replace(self, height=height, width=width, frames=frames)
+
+    def get_components(self) -> Any:
+        clip = torch.empty(self.count, self.height, self.width, 3 + self.has_alpha)
+        for place, frame in zip(clip, self.frames(self.has_alpha), strict=True):
+            place.copy_(frame)
+        alpha = clip[..., 3:] if self.has_alpha else None
+        return Types.VideoComponents(clip[..., :3], self.rate, self.audio, alpha=alpha)
+
+    def save_to(self, *arguments: Any, **keywords: Any) -> Any:
+        return InputImpl.VideoFromComponents(self.get_components()).save_to(*arguments, **keywords)
+
+    def as_trimmed(self, *arguments: Any, **keywords: Any) -> Any:
+        whole = InputImpl.VideoFromComponents(self.get_components())
+        return whole.as_trimmed(*arguments, **keywords)
+
+    def get_dimensions(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def get_frame_count(self) -> int:
+        return self.count
+
+    def get_frame_rate(self) -> Fraction:
+        return self.rate
+
+    def get_duration(self) -> float:
+        return float(self.count / self.rate)
+
+
+def footage_of(video: Any, warn: Warn, first: int = 0, count: int = 0, sound: bool = True) -> Footage:
+    """`count` frames from `first` on. A count of 0 is all the rest."""
+    if first < 0 or count < 0:
+        raise ValueError(f"start_frame is {first} and frame_count {count}; neither may be negative")
+    footage = video if isinstance(video, Footage) else None
+    if type(video) is InputImpl.VideoFromFile:
+        file = VideoFile(video.get_stream_source(), *video.get_active_trim_window())
+        # Otherwise ComfyUI does more to the frames than read them, such as a crop.
+        if file.stored_size() == tuple(video.get_dimensions()):
+            span = file.survey(first, count, warn)
+            audio = file.audio(*span.seconds, warn) if sound else None
+            frames = partial(file.frames, first, span.frames)
+            footage = Footage(
+                span.frames, span.height, span.width, span.has_alpha, span.rate, audio, frames
+            )
+            return _checked(footage, count, warn)
+    if footage is None and not isinstance(video, InputImpl.VideoFromComponents):
+        warn("This video is not a plain file, so ComfyUI reads all of it into RAM.")
+    return _checked(_span(footage or _in_ram(video.get_components()), first, count), count, warn)
+
+
+def _checked(footage: Footage, count: int, warn: Warn) -> Footage:
+    if footage.count < count:
+        warn(f"frame_count is {count}, but the video ends after {footage.count} of them.")
+    return footage
+
+
+def _in_ram(parts: Any) -> Footage:
+    images, alphas = parts.images, parts.alpha
+
+    def frames(alpha: bool) -> Generator[Tensor, None, None]:
+        for index, image in enumerate(images):
+            if alpha and alphas is not None:
+                image = torch.cat([image[..., :3], alphas[index].view(*image.shape[:2], 1)], -1)
+            yield image[..., : 3 + alpha].to("cpu", torch.float32)
+
+    count, height, width, channels = images.shape
+    has_alpha = alphas is not None or channels == 4
+    return Footage(count, height, width, has_alpha, Fraction(parts.frame_rate), parts.audio, frames)
+
+
+def _span(whole: Footage, first: int, count: int) -> Footage:
+    if first >= whole.count:
+        raise ValueError(f"start_frame is {first}, but the video has only {whole.count} frames.")
+    stop, audio = min(first + (count or whole.count), whole.count), whole.audio
+    if (first, stop) == (0, whole.count):
+        return whole
+    if audio is not None:
+        begin, end = (int(frame / whole.rate * audio["sample_rate"]) for frame in (first, stop))
+        audio = {"waveform": audio["waveform"][..., begin:end], "sample_rate": audio["sample_rate"]}
+
+    def frames(alpha: bool) -> Generator[Tensor, None, None]:
+        with closing(whole.frames(alpha)) as all_frames:
+            yield from itertools.islice(all_frames, first, stop)
+
+    return replace(whole, count=stop - first, audio=audio, frames=frames)

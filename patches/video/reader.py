@@ -1,0 +1,209 @@
+"""A video file's frames, one at a time, with the values that Get Video Components gives."""
+
+import contextlib
+import io
+import itertools
+import math
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+import comfy.model_management as management
+import numpy as np
+import torch
+from av.video.reformatter import VideoReformatter
+from torch import Tensor
+
+from .sound import Warn
+
+# ComfyUI reads these through 8 bits, and all others as floats.
+_BYTE_FORMATS = {"yuvj420p", "yuvj422p", "yuvj444p", "rgb24", "rgba", "pal8"}
+# FFmpeg's conversion to floats reads unset memory past a row of any other width.
+_ALIGNMENT = 32
+# Seconds by which a whole file's data may end before the length in its header.
+_SLACK = 0.25
+
+
+@dataclass(frozen=True)
+class Survey:
+    frames: int
+    height: int
+    width: int
+    has_alpha: bool
+    rate: Fraction
+    #: Where the first of the frames and the one after the last are, in seconds. None is the end.
+    seconds: tuple[float, float | None]
+
+
+class VideoFile:
+    """`start` and `duration` are Video Slice's, in seconds. A duration of 0 is all the rest."""
+
+    def __init__(self, source: str | io.BytesIO, start: float, duration: float) -> None:
+        self._source, self._start, self._duration = source, start, duration
+        self.name = "The video" if isinstance(source, io.BytesIO) else os.path.basename(source)
+
+    def stored_size(self) -> tuple[int, int]:
+        with self._opened() as container:
+            return container.streams.video[0].width, container.streams.video[0].height
+
+    def survey(self, first: int, count: int, warn: Warn) -> Survey:
+        """Decodes the span, since a plan needs its exact length and headers only estimate that."""
+        seen, start, stop, form = 0, self._start, None, None
+        with self._opened() as container:
+            rate = Fraction(container.streams.video[0].average_rate or 1)
+            for frame in self._decoded(container, warn):
+                management.throw_exception_if_processing_interrupted()
+                time = self._start + float(seen / rate) if frame.time is None else frame.time
+                if count and seen == first + count:
+                    stop = time
+                    break
+                if seen == first:
+                    start, form = time if first else start, _form(frame)
+                if form and _form(frame)[:2] != form[:2]:
+                    raise ValueError(
+                        f"{self.name} changes its size at frame {seen}. Choose frames of one size "
+                        "with start_frame and frame_count."
+                    )
+                seen += 1
+        if not seen:
+            raise ValueError(f"{self.name} has no frame that can be read: it is cut short or empty.")
+        if form is None:
+            raise ValueError(f"start_frame is {first}, but the video has only {seen} frames.")
+        return Survey(seen - first, *form, rate, (start, stop))
+
+    def frames(self, first: int, count: int, alpha: bool) -> Generator[Tensor, None, None]:
+        """Upright float32 `[H, W, 3]`, or 4 with `alpha`."""
+        convert, made = _Converter(), 0
+        with self._opened() as container:
+            decoded = self._decoded(container, lambda message: None)
+            for frame in itertools.islice(decoded, first, first + count):
+                yield convert(frame)[..., : 3 + alpha]
+                made += 1
+        if made < count:
+            raise ValueError(f"{self.name} has changed, and now ends at frame {first + made}.")
+
+    def audio(self, start: float, stop: float | None, warn: Warn) -> dict[str, Any] | None:
+        """The last track that can be decoded, between two times."""
+        if stop is None and self._duration:
+            stop = self._start + self._duration
+        pieces, rate = [], 0
+        with self._opened() as container:
+            tracks = [track for track in container.streams.audio if track.codec_context]
+            if not tracks:
+                return None
+            if self._start:
+                video = container.streams.video[0]
+                container.seek(int(self._start / video.time_base), stream=video)
+            resampler = av.AudioResampler(format="fltp")
+            try:
+                for coded in container.decode(tracks[-1]):
+                    if stop is not None and (coded.time or 0) > stop:
+                        break
+                    for frame in resampler.resample(coded):
+                        rate = frame.sample_rate
+                        early = 0 if pieces else max(int((start - (frame.time or 0)) * rate), 0)
+                        if early < frame.samples:
+                            pieces.append(frame.to_ndarray()[:, early:])
+            except (av.FFmpegError, ValueError) as error:
+                warn(f"{self.name} has damaged sound, which is kept up to the damage: {error}")
+        if not pieces:
+            return None
+        waveform = torch.from_numpy(np.concatenate(pieces, axis=1))
+        length = None if stop is None else int((stop - start) * rate + 1e-6)
+        return {"waveform": waveform[None, :, :length], "sample_rate": rate}
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        source = self._source
+        # A buffer's position is shared with whoever else reads it.
+        own = io.BytesIO(source.getvalue()) if isinstance(source, io.BytesIO) else source
+        try:
+            with av.open(own, "r", metadata_errors="replace") as container:
+                if not container.streams.video:
+                    raise ValueError(f"{self.name} has no picture.")
+                if container.streams.video[0].codec_context is None:
+                    raise ValueError(f"{self.name} has a codec that PyAV cannot decode.")
+                yield container
+        except av.FFmpegError as error:
+            cause = "it is cut short, damaged or not a video"
+            cause = str(error.strerror) if isinstance(error, OSError) else cause
+            raise ValueError(f"{self.name} cannot be read: {cause}.") from error
+
+    def _decoded(self, container: Any, warn: Warn) -> Iterator[av.VideoFrame]:
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO"
+        first = int(self._start / stream.time_base)
+        stop = int((self._start + self._duration) / stream.time_base) if self._duration else math.inf
+        if first:
+            container.seek(first, stream=stream)
+        reached, is_torn, is_damaged = 0.0, False, False
+        for packet in container.demux():
+            if packet.size:
+                is_torn = packet.is_corrupt
+                end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base
+                reached = max(reached, float(end))
+            if packet.stream.index != stream.index:
+                continue
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                frames, is_damaged = [], True
+            for frame in frames:
+                if frame.pts is not None and frame.pts >= stop:
+                    return
+                if frame.pts is None or frame.pts >= first:
+                    yield frame
+        length = (container.duration or 0) / av.time_base
+        if is_torn or 0 < reached < length - _SLACK - 1 / (stream.average_rate or 1):
+            warn(
+                f"{self.name} is cut short: its data ends at {reached:.2f} of {length:.2f} s. "
+                "The frames before that are used."
+            )
+        elif is_damaged:
+            warn(f"{self.name} is damaged. The frames that cannot be decoded are left out.")
+
+
+def _has_alpha(frame: av.VideoFrame) -> bool:
+    return frame.format.name == "pal8" or any(part.is_alpha for part in frame.format.components)
+
+
+def _form(frame: av.VideoFrame) -> tuple[int, int, bool]:
+    is_on_its_side = frame.rotation // 90 % 2
+    height, width = (frame.width, frame.height) if is_on_its_side else (frame.height, frame.width)
+    return height, width, _has_alpha(frame)
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+        self._widener: Any = None
+
+    def __call__(self, frame: av.VideoFrame) -> Tensor:
+        if frame.format.name in _BYTE_FORMATS:
+            values = self._values(frame, "rgba" if _has_alpha(frame) else "rgb24") / 255
+        else:
+            wide = self._widened(frame) if frame.width % _ALIGNMENT else frame
+            values = self._values(wide, "gbrapf32le" if _has_alpha(frame) else "gbrpf32le")
+        values = values[: frame.height, : frame.width]
+        return (values.rot90(frame.rotation // 90) if frame.rotation else values).contiguous()
+
+    def _values(self, frame: av.VideoFrame, pixel_format: str) -> Tensor:
+        values = self._reformatter.reformat(frame, format=pixel_format).to_ndarray()
+        return torch.from_numpy(np.ascontiguousarray(values))
+
+    def _widened(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """With its last row and column repeated, so that the edge's chroma stays its own."""
+        if self._widener is None:
+            right, bottom = -frame.width % _ALIGNMENT, -frame.height % _ALIGNMENT
+            graph = self._widener = av.filter.Graph()
+            graph.link_nodes(
+                graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1)),
+                graph.add("pad", f"w={frame.width + right}:h={frame.height + bottom}"),
+                graph.add("fillborders", f"right={right}:bottom={bottom}:mode=smear"),
+                graph.add("buffersink"),
+            ).configure()
+        self._widener.push(frame)
+        return self._widener.pull()

@@ -1,0 +1,168 @@
+"""Halo Encode from Video against Get Video Components, Upscale Image and VAE Encode."""
+
+import io
+import struct
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import torch
+from comfy_api.latest import InputImpl, Types
+from halo_support import synthetic_clip
+
+from comfy_halo.nodes import HaloEncodeFromVideo
+from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.video import footage_of
+
+FILES = {
+    "plain": {},
+    "mute": {"sound": False},
+    "phone": {"turns": 1},
+    "upside down": {"turns": 2},
+    "phone, other way": {"turns": 3},
+    "variable rate": {"gaps": (1, 5, 2, 9)},
+    "10 bits": {"codec": "libx265", "pix_fmt": "yuv420p10le", "matrix": 1},
+    "full range": {"pix_fmt": "yuvj420p", "range": 2},
+    "full range, 10 bits": {"pix_fmt": "yuv420p10le", "range": 2, "matrix": 1},
+    "bt601": {"matrix": 6},
+    "bt709": {"matrix": 1, "size": (32, 64)},
+    "bt709, unaligned": {"matrix": 1},
+    "odd": {"codec": "libvpx-vp9", "size": (35, 51), "suffix": "webm", "sound": False},
+    "odd 444": {"pix_fmt": "yuv444p", "size": (35, 51), "suffix": "mkv"},
+    "alpha": {"codec": "prores_ks", "pix_fmt": "yuva444p10le", "suffix": "mov"},
+    "png": {"codec": "png", "pix_fmt": "rgba", "suffix": "mov"},
+    "gif": {"codec": "gif", "pix_fmt": "rgb8", "suffix": "gif", "sound": False},
+    "broadcast": {"codec": "mpeg2video", "suffix": "ts"},
+}
+
+
+def make(folder, frames=11, size=(36, 52), codec="libx264", pix_fmt="yuv420p", **more):
+    path, gaps = folder / f"naïve 雪.{more.get('suffix', 'mp4')}", more.get("gaps", (1,))
+    options = {"movflags": "faststart"} if path.suffix == ".mp4" and more.get("front", 1) else {}
+    clip = synthetic_clip(frames, *size)
+    with av.open(str(path), "w", options=options) as container:
+        video = container.add_stream(codec, 25, {"x265-params": "log-level=none", "g": "5"})
+        video.height, video.width, video.pix_fmt = *size, pix_fmt
+        context = video.codec_context
+        context.colorspace, context.color_range = more.get("matrix", 2), more.get("range", 0)
+        sound = container.add_stream("aac", 44100) if more.get("sound", True) else None
+        time = 0
+        for index, picture in enumerate(torch.cat([clip, clip[..., :1]], -1)):
+            frame = av.VideoFrame.from_ndarray((picture * 255).byte().numpy(), format="rgba")
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            time += gaps[index % len(gaps)]
+            container.mux(video.encode(frame))
+        container.mux(video.encode(None))
+        if sound:
+            tone = np.sin(np.arange(2 * 1764 * time, dtype=np.float32) / 20).reshape(2, -1) / 2
+            frame = av.AudioFrame.from_ndarray(tone, format="fltp", layout="stereo")
+            frame.sample_rate, frame.pts = 44100, 0
+            container.mux([*sound.encode(frame), *sound.encode(None)])
+    if turns := more.get("turns"):  # a phone stores this matrix in the track's header
+        cos, sin = [(0, 1 << 16), (-1 << 16, 0), (0, -1 << 16)][turns - 1]
+        data = bytearray(path.read_bytes())
+        struct.pack_into(">5i", data, data.index(b"tkhd") + 44, cos, sin, 0, -sin, cos)
+        path.write_bytes(data)
+    return path
+
+
+def assert_same(ours, theirs):
+    assert torch.equal(ours.images, theirs.images) and ours.frame_rate == theirs.frame_rate
+    assert ours.alpha is theirs.alpha or torch.equal(ours.alpha, theirs.alpha)
+    assert (ours.audio is None) == (theirs.audio is None)
+    if theirs.audio:
+        assert ours.audio["sample_rate"] == theirs.audio["sample_rate"]
+        assert torch.equal(ours.audio["waveform"], theirs.audio["waveform"])
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_a_file_reads_as_in_get_video_components(tmp_path, kind):
+    video, warnings = InputImpl.VideoFromFile(str(make(tmp_path, **FILES[kind]))), []
+    theirs = video.get_components()
+    assert_same(footage_of(video, warnings.append).get_components(), theirs)
+    assert len(theirs.images) == 11 and not warnings
+    assert (theirs.images.shape[1] > theirs.images.shape[2]) == kind.startswith("phone")
+
+
+@pytest.mark.parametrize("window", [(0.25, 0), (0.1, 0.2), (0, 0.2), (-0.2, 0)])
+def test_video_slice_and_buffers_are_honoured(tmp_path, window):
+    data = io.BytesIO(make(tmp_path).read_bytes())
+    video = InputImpl.VideoFromFile(data, start_time=window[0], duration=window[1])
+    assert_same(footage_of(video, pytest.fail).get_components(), video.get_components())
+
+
+@pytest.mark.parametrize("held_in", ["file", "components", "footage"])
+def test_a_span_has_its_own_frames_and_sound(tmp_path, held_in):
+    video = InputImpl.VideoFromFile(str(make(tmp_path)))
+    whole = video.get_components()
+    if held_in != "file":
+        in_ram = InputImpl.VideoFromComponents(whole)
+        video = in_ram if held_in == "components" else footage_of(video, pytest.fail)
+    sound = whole.audio | {"waveform": whole.audio["waveform"][..., 3 * 1764 : 9 * 1764]}
+    expected = Types.VideoComponents(whole.images[3:9], whole.frame_rate, sound)
+    assert_same(footage_of(video, pytest.fail, 3, 6).get_components(), expected)
+    warnings = []
+    assert footage_of(video, warnings.append, 8, 6).count == 3 and "ends after 3" in warnings[0]
+    with pytest.raises(ValueError, match="start_frame is 11, but the video has only 11"):
+        footage_of(video, pytest.fail, 11)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "size"),
+    [
+        ("wan21", "phone", {}),
+        ("wan21", "alpha", {"width": 44, "upscale_method": "lanczos"}),
+        ("seedvr2", "odd", {"scale_by": 0.7}),
+        ("flux", "variable rate", {"height": 24, "upscale_method": "area"}),
+    ],
+)
+def test_the_latent_is_that_of_comfyuis_nodes(tmp_path, small, machine, family, kind, size):
+    import nodes
+    from comfy_extras.nodes_seedvr import SeedVR2Preprocess
+
+    vae, video = small(family), InputImpl.VideoFromFile(str(make(tmp_path, **FILES[kind])))
+    parts, method = video.get_components(), size.get("upscale_method", "bicubic")
+    if "scale_by" in size:
+        (resized,) = nodes.ImageScaleBy().upscale(parts.images, method, size["scale_by"])
+    else:
+        sides = size.get("width", 0), size.get("height", 0)
+        (resized,) = nodes.ImageScale().upscale(parts.images, method, *sides, "disabled")
+    pixels = SeedVR2Preprocess.execute(resized)[0] if family == "seedvr2" else resized
+    (expected,) = nodes.VAEEncode().encode(vae, pixels)
+
+    output = HaloEncodeFromVideo.execute(video, patch_vae(vae), **size)
+    latent, audio, fps, source = output.args
+    torch.testing.assert_close(latent["samples"], expected["samples"], rtol=0, atol=2e-3)
+    torch.testing.assert_close(source.get_components().images, resized, rtol=0, atol=1e-5)
+    assert (fps, audio is None) == (float(parts.frame_rate), parts.audio is None)
+    assert output.ui == {"warnings": []} and not records.latest()["ran_stock"]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_file_that_is_cut_short_says_so(tmp_path, suffix):
+    path, warnings = make(tmp_path, frames=60, suffix=suffix, sound=False), []
+    whole = InputImpl.VideoFromFile(str(path)).get_components().images
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    frames = footage_of(InputImpl.VideoFromFile(str(path)), warnings.append).get_components().images
+    assert 10 < len(frames) < 60 and torch.equal(frames[:10], whole[:10])
+    assert len(warnings) == 1 and f"naïve 雪.{suffix} is cut short" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("no index", "cut short, damaged or not a video"),
+        ("empty", "cut short, damaged or not a video"),
+        ("text", "cut short, damaged or not a video"),
+        ("header only", "no frame that can be read"),
+        ("missing", "No such file"),
+    ],
+)
+def test_an_unreadable_file_names_the_cause(tmp_path, fault, message):
+    path = make(tmp_path, front=fault != "no index")
+    data = path.read_bytes()
+    rest = {"no index": data[:2000], "header only": data[: data.index(b"mdat") + 4], "empty": b""}
+    path.unlink() if fault == "missing" else path.write_bytes(rest.get(fault, b"<html>" * 99))
+    with pytest.raises(ValueError, match=f"雪.mp4 .*{message}"):
+        footage_of(InputImpl.VideoFromFile(str(path)), lambda message: None)
