@@ -1,7 +1,8 @@
-"""What the launchers and the headers of csrc/token_passes/ must agree on, as in abi.py."""
+"""What the token ops' launchers and device headers must agree on, as in abi.py."""
 
 from __future__ import annotations
 
+from .abi import TENSOR_MAP
 from .params import F32, I32, I64, POINTER, Array, Struct
 
 FUNCTIONS = {"gelu_tanh": "kGeluOf", "swiglu": "kSwiGluOf", "add": "kGatedSum"}
@@ -74,4 +75,24 @@ ROPE = Struct(
     split=I32,
     normalised=I32,
     eps=F32,
+)
+
+HEAD_WIDTH, HEAD_QUERIES, HEAD_KEYS = 64, 192, 128
+HEAD_SHARED_BYTES = 210 * 1024
+HEAD_ATTENTION = Struct(
+    "HeadAttentionParams",
+    query_map=TENSOR_MAP,
+    key_map=TENSOR_MAP,
+    value_map=TENSOR_MAP,
+    out=POINTER,
+    batch_stride=I64,
+    token_stride=I64,
+    head_stride=I64,
+    batch=I32,
+    heads=I32,
+    queries=I32,
+    keys=I32,
+    log2_scale=F32,
+    limit=F32,
+    for_nan=F32,
 )

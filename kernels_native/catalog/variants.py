@@ -347,6 +347,28 @@ TOKEN_ROPE = Variant(
     threads=128,
     constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
 )
+#: By dtype.
+HEAD_ATTENTION_KERNELS = {dtype: f"halo_attention_heads_{dtype}" for dtype in ("fp16", "bf16")}
+
+
+def _head_attention_variant(dtype: str) -> Variant:
+    return Variant(
+        HEAD_ATTENTION_KERNELS[dtype],
+        "token_wgmma",
+        "attention/heads_sm90.cuh",
+        f"halo::HeadAttention<{str(dtype == 'bf16').lower()}>",
+        90,
+        architecture_specific=True,
+        params=token_abi.HEAD_ATTENTION,
+        threads=512,
+        constants={
+            "Kernel::kWidth": token_abi.HEAD_WIDTH,
+            "Kernel::kQueries": token_abi.HEAD_QUERIES,
+            "Kernel::kKeys": token_abi.HEAD_KEYS,
+            "Kernel::kSharedBytes": token_abi.HEAD_SHARED_BYTES,
+        },
+    )
+
 
 VARIANTS: dict[str, Variant] = {
     variant.name: variant
@@ -368,6 +390,7 @@ VARIANTS: dict[str, Variant] = {
         *TOKEN_NORMS.values(),
         TOKEN_MAP,
         TOKEN_ROPE,
+        *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
     )
 }
 

@@ -1,6 +1,6 @@
 // The warp-specialised pipeline of the sm_90 kernels.
 //
-// A block is two consumer warpgroups and a producer warpgroup. One thread of the producer warp
+// A block is consumer warpgroups, usually two, and a producer warpgroup. One thread of the producer
 // fills rings of shared-memory stages by TMA, and the consumers empty them by wgmma. The two blocks
 // of a cluster may share a ring's loading: each multicasts half of a stage to both, so the stage is
 // free only once the consumers of both are done with it.
@@ -10,8 +10,7 @@
 namespace halo {
 
 constexpr int kWarpgroupThreads = 128;
-constexpr int kConsumers = 2, kConsumerWarps = kConsumers * kWarpgroupThreads / 32;
-constexpr int kProducer = kConsumers;  // the last warpgroup
+constexpr int kConsumers = 2;  // the producer is the last warpgroup
 constexpr int kPipelineThreads = (kConsumers + 1) * kWarpgroupThreads;
 
 // Swizzle patterns repeat at this many bytes, so stages start on a multiple of it.
@@ -38,9 +37,10 @@ struct Ring {
   HALO_DEVICE u32 empty() const { return barrier(index, kEmpty); }
 
   // `blocks`: how many blocks' consumers release a stage.
+  template <int kWarpgroups = kConsumers>
   HALO_DEVICE void init(u32 stage, int blocks) const {
     barrier_init(barrier(stage, kFull), 1);
-    barrier_init(barrier(stage, kEmpty), kConsumerWarps * blocks);
+    barrier_init(barrier(stage, kEmpty), kWarpgroups * (kWarpgroupThreads / 32) * blocks);
   }
 
   HALO_DEVICE void advance(u32 stages) {
@@ -80,16 +80,16 @@ HALO_DEVICE void set_up_barriers(u32 stages, Init init) {
 
 // Runs produce() in one thread, and consume(warpgroup) in the consumers, which get the registers
 // that the producer's warpgroup gives up.
-template <int kProducerRegisters, class Produce, class Consume>
+template <int kProducerRegisters, int kWarpgroups = kConsumers, class Produce, class Consume>
 HALO_DEVICE void split_roles(Produce produce, Consume consume) {
-  constexpr int kAtLaunch = 65536 / kPipelineThreads / 8 * 8;
+  constexpr int kAtLaunch = 65536 / ((kWarpgroups + 1) * kWarpgroupThreads) / 8 * 8;
   // The shuffle tells the compiler that the value is the same across a warp.
   const int warpgroup = __shfl_sync(kFullWarp, threadIdx.x / kWarpgroupThreads, 0);
-  if (warpgroup == kProducer) {
+  if (warpgroup == kWarpgroups) {
     release_registers<kProducerRegisters>();
-    if (threadIdx.x == kProducer * kWarpgroupThreads) produce();
+    if (threadIdx.x == kWarpgroups * kWarpgroupThreads) produce();
   } else {
-    claim_registers<kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers>();
+    claim_registers<kAtLaunch + (kAtLaunch - kProducerRegisters) / kWarpgroups>();
     consume(warpgroup);
   }
 }

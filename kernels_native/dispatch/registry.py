@@ -1,6 +1,6 @@
 """Every op. The self-test takes its cases from here."""
 
-from ..attention import ATTENTION
+from ..attention import ATTENTION, HEAD_ATTENTION
 from ..conv import CONVOLUTION
 from ..frame_io import FRAME_IO
 from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
@@ -17,4 +17,5 @@ OPS = (
     *FUSED_LINEARS.values(),
     TOKEN_PASSES,
     FP8_TOKEN_PASSES,
+    *HEAD_ATTENTION.values(),
 )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..attention import HEAD_ATTENTION
 from ..dispatch import Backend, select
 from ..linear import (
     FP8,
@@ -140,7 +141,13 @@ class TokenOps:
         """Unmasked, on ``[batch, tokens, heads, width]`` views; ``out`` may be ``q``. ``finite``
         is ``nan_to_num`` on the result. It allocates ``attention_bytes``."""
         check_size("attention's output", out, q, *q.shape)
-        if out.numel():
+        if not out.numel():
+            return
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        op = HEAD_ATTENTION.get(q.dtype)
+        if op and (ours := self.backend.select(op).kernels).takes(q, k, v, out, scale):
+            ours.attend(q, k, v, out, scale, finite)
+        else:
             attention.attend(q, k, v, out, scale, finite)
 
     def operand(

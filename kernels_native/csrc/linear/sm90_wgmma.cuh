@@ -80,7 +80,7 @@ struct LinearWgmma {
       wgmma_fence();
       HALO_UNROLL for (int step = 0; step < kDepth / 32; ++step) {
         if constexpr (kScaled) wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
-        else wgmma_wide<kOperands == kBFloatOperands>(sum, a + 2 * step, b + 2 * step, i || step);
+        else wgmma_or_set<kOperands == kBFloatOperands>(sum, a + 2 * step, b + 2 * step, i || step);
       }
       wgmma_commit();
       wgmma_wait<1>();

@@ -53,6 +53,15 @@ HALO_DEVICE void warpgroup_sync(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
+// One warpgroup waits until another has given it its turn, on the barrier of warpgroup_sync.
+HALO_DEVICE void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+HALO_DEVICE void give_turn(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
 // A whole warpgroup goes down, or up, to kRegisters a thread.
 template <int kRegisters>
 HALO_DEVICE void release_registers() {
@@ -207,18 +216,23 @@ HALO_DEVICE void wgmma_bytes(float (&d)[96], u64 a, u64 b, bool add) {
       : "l"(a), "l"(b), "r"(u32(add)));
 }
 
-#define HALO_WGMMA_WIDE(type)                                                   \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %130, 0;"                         \
-               " wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type    \
-               " {" HALO_REGISTERS_256 "}, %128, %129, p, 1, 1, 0, 0;}"         \
-               : HALO_SUMS_96("+f"), HALO_SUMS_32("+f", 96)                     \
+#define HALO_OPERANDS_256 HALO_SUMS_96("+f"), HALO_SUMS_32("+f", 96)
+#define HALO_WGMMA_OR_SET_OF(type, n, matrices, adds)                          \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;"                    \
+               " wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" HALO_REGISTERS_##n "}, " matrices ", p, 1, 1, 0, 0;}"      \
+               : HALO_OPERANDS_##n                                             \
                : "l"(a), "l"(b), "r"(u32(add)))
+#define HALO_WGMMA_OR_SET(n, matrices, adds)                                              \
+  if constexpr (2 * kSums == n && kIsBFloat) HALO_WGMMA_OR_SET_OF("bf16", n, matrices, adds); \
+  if constexpr (2 * kSums == n && !kIsBFloat) HALO_WGMMA_OR_SET_OF("f16", n, matrices, adds)
 
-// d[64 x 256] = a[64 x 16] * b[16 x 256] in 16 bits, plus d if `add`.
-template <bool kIsBFloat>
-HALO_DEVICE void wgmma_wide(float (&d)[128], u64 a, u64 b, bool add) {
-  if constexpr (kIsBFloat) HALO_WGMMA_WIDE("bf16");
-  else HALO_WGMMA_WIDE("f16");
+// d[64 x n] = a[64 x 16] * b[16 x n] in 16 bits, plus d if `add`; n is 128 or 256.
+template <bool kIsBFloat, int kSums>
+HALO_DEVICE void wgmma_or_set(float (&d)[kSums], u64 a, u64 b, bool add) {
+  static_assert(kSums == 64 || kSums == 128);
+  HALO_WGMMA_OR_SET(128, "%64, %65", "%66");
+  HALO_WGMMA_OR_SET(256, "%128, %129", "%130");
 }
 
 }  // namespace halo

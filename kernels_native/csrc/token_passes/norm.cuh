@@ -32,7 +32,7 @@ struct TokenNorm {
   using Params = TokenNormParams;
   static constexpr int kColumns = kOutput == kValues ? 32 : RowPiece::kColumns;
   static constexpr int kVectors = kColumns / 8;
-  static constexpr int kThreads = 16384 / kColumns, kMinBlocks = 2;
+  static constexpr int kThreads = 16384 / kColumns, kMinBlocks = kOutput == kValues ? 1 : 2;
 
   // Combines a value from each of a token's threads. Each use in a kernel has a kUse of its own.
   template <int kUse, class Combine>

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from comfy_halo.kernels_native.attention import heads
 from comfy_halo.kernels_native.attention import launch as attention_launch
 from comfy_halo.kernels_native.attention import reference as attention_reference
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
@@ -41,11 +42,11 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
-    for module in (*launchers, linear_launch, token_launch):
+    for module in (*launchers, linear_launch, token_launch, heads):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
-    for module in (conv_launch, linear_launch):
+    for module in (conv_launch, linear_launch, heads):
         monkeypatch.setattr(module, "card", lambda index: SimpleNamespace(multiprocessors=8))
-    for module in (attention_launch, conv_launch, driver):
+    for module in (attention_launch, conv_launch, driver, heads):
         monkeypatch.setattr(module, "tensor_map", lambda *_: bytes(128))
     yield names
     linear_launch._matrix_map.cache_clear()
