@@ -49,7 +49,7 @@ from .scratch import (
     take_quantized,
     tiles,
 )
-from .spec import FeedForward, LinearShape
+from .spec import FeedForward, LinearShape, share_operand, swiglu_factors
 
 _UNFUSED = FusedKernels("torch", ())
 
@@ -285,7 +285,7 @@ class TokenOps:
             else:
                 results = hidden.split([shape.out_channels for shape in up], 1)
                 for layer, result in zip(layers.up, results, strict=True):
-                    if not _share_operand(layers.up[0], layer):
+                    if not share_operand(layers.up[0], layer):
                         operand = self.operand(part, layer, rest, norm=own_norm)
                     self.multiply(operand, layer, result, rest)
             self.linear(
@@ -296,13 +296,13 @@ class TokenOps:
         """The activated values, in the first half of ``room``, if one kernel can make them."""
         first, last = layers.up[0], layers.up[-1]
         fused = self._fused(first.weight.dtype)
-        if layers.activation != "swiglu" or not fused.gated or not _share_operand(first, last):
+        if layers.activation != "swiglu" or not fused.gated or not share_operand(first, last):
             return None
         factors = list(layers.up)
         if isinstance(first, Layer):
             prepare = self._eight_bit(first.weight.dtype).prepare
             factors = [prepare(layer) for layer in factors if isinstance(layer, Layer)]
-        gate, up = factors if len(factors) == 2 else _factors(*factors)
+        gate, up = factors if len(factors) == 2 else swiglu_factors(*factors)
         out = room.view(-1)[: room.numel() // 2].view(len(room), -1)
         if not fused.takes_swiglu(x, gate, up, out):
             return None
@@ -310,26 +310,6 @@ class TokenOps:
             check_layer(x.codes if isinstance(x, Quantized) else x, layer, None, out)
         fused.swiglu(x, gate, up, out)
         return out
-
-
-def _factors(layer: Linear) -> list[Linear]:
-    """The gate's rows of a SwiGLU layer, and the others."""
-    middle = len(layer.weight) // 2
-
-    def part(rows: slice) -> Linear:
-        weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
-        if isinstance(layer, Dense):
-            return Dense(weight, bias)
-        scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
-        return layer._replace(weight=weight, bias=bias, scale=scale)
-
-    return [part(slice(middle)), part(slice(middle, None))]
-
-
-def _share_operand(a: Linear, b: Linear) -> bool:
-    if isinstance(a, Layer) and isinstance(b, Layer):
-        return (a.is_fp8, a.group) == (b.is_fp8, b.group) and a.input_scale is b.input_scale
-    return type(a) is type(b)
 
 
 def _library_product(x: Tensor, layer: Dense, out: Tensor) -> None:

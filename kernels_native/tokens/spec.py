@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..linear import Layer, Linear
+from ..linear import Dense, Layer, Linear
 from ..token_passes import ActivationName
 
 
@@ -28,3 +28,24 @@ class FeedForward(NamedTuple):
     up: tuple[Linear, ...]
     activation: ActivationName
     down: Linear
+
+
+def swiglu_factors(layer: Linear) -> list[Linear]:
+    """The gate's rows of a SwiGLU layer, and the others."""
+    middle = len(layer.weight) // 2
+
+    def part(rows: slice) -> Linear:
+        weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
+        if isinstance(layer, Dense):
+            return Dense(weight, bias)
+        scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
+        return layer._replace(weight=weight, bias=bias, scale=scale)
+
+    return [part(slice(middle)), part(slice(middle, None))]
+
+
+def share_operand(a: Linear, b: Linear) -> bool:
+    """Whether two layers' GEMMs read an input in the same form."""
+    if isinstance(a, Layer) and isinstance(b, Layer):
+        return (a.is_fp8, a.group) == (b.is_fp8, b.group) and a.input_scale is b.input_scale
+    return type(a) is type(b)
