@@ -73,8 +73,8 @@ def _case(kernels: HeadAttentionKernels, dtype: torch.dtype, tokens: int, trial:
     if trial.native:
         kernels.attend(q, k, v, out, 0.25, finite=tokens > 200)
     else:
-        by_head = (x.transpose(1, 2).float() for x in (q, k, v))
-        out.copy_(functional.scaled_dot_product_attention(*by_head, scale=0.25).transpose(1, 2))
+        q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))
+        out.copy_(functional.scaled_dot_product_attention(q, k, v, scale=0.25).transpose(1, 2))
 
 
 def _op(dtype: torch.dtype) -> Op[HeadAttentionKernels]:

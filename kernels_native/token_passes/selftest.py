@@ -15,10 +15,11 @@ from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
 from . import launch, reference
 from .spec import ActivationName, HeadNorm, Norm, Rope, RopeAxis
 
+_Kind = Literal["rms", "layer"]
 _TOKENS, _GROUP_TOKENS = 35, 8
 
 
-def _norm(trial: Trial, kind: Literal["rms", "layer"], channels: int, dtype: torch.dtype) -> Norm:
+def _norm(trial: Trial, kind: _Kind, channels: int, dtype: torch.dtype) -> Norm:
     gain = trial.random(channels, dtype=dtype)
     if kind == "rms":
         return Norm(kind, 0.5, gain)
@@ -29,7 +30,7 @@ def _norm(trial: Trial, kind: Literal["rms", "layer"], channels: int, dtype: tor
 
 def _normalise(
     output: str,
-    kind: Literal["rms", "layer"],
+    kind: _Kind,
     channels: int,
     group: int,
     dtype: torch.dtype,
@@ -50,12 +51,13 @@ def _normalise(
 
 def _norm_cases(output: str) -> Iterator[Case]:
     # Tokens that share a warp, fill one, and take a block.
-    for kind, channels, group, dtype in (
+    forms: tuple[tuple[_Kind, int, int, torch.dtype], ...] = (
         ("rms", 48, 0, FP16),
         ("layer", 320, 64, BF16),
         ("rms", 1024, 256, BF16),
         ("layer", 2304, 256, FP16),
-    ):
+    )
+    for kind, channels, group, dtype in forms:
         yield Case(
             (TOKEN_NORMS[output].name,),
             f"{kind} norm of {channels} {dtype_name(dtype)} channels",
