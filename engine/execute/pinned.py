@@ -52,15 +52,16 @@ class PinnedMemory:
         pages = mmap.mmap(-1, size, **_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
-        self._device, self._pinning, self._reserved = device, pinning, 0
-        self._slab_bytes = whole_pages(ceil_div(size, slabs))
+        with torch.inference_mode(False):  # a later run may be outside it
+            self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
+        self._device, self.pinning, self._reserved = device, pinning, 0
+        self.slab_bytes = whole_pages(ceil_div(size, slabs))
         self._pinned: list[int] = []
         self._jobs: dict[int, Future[None]] = {}
         self._worker = ThreadPoolExecutor(1, "halo-pinning")
         try:
-            for start in range(0, size, self._slab_bytes) if device.type == "cuda" else ():
-                slab = self.bytes[start : start + self._slab_bytes]
+            for start in range(0, size, self.slab_bytes) if device.type == "cuda" else ():
+                slab = self.bytes[start : start + self.slab_bytes]
                 if not pinning.reserve(len(slab)):
                     break
                 self._reserved += len(slab)
@@ -81,20 +82,25 @@ class PinnedMemory:
     def pieces(self, start: int, size: int) -> Iterator[tuple[int, int]]:
         """A range as the (start, size) pieces that one copy may take, each once it can be used."""
         stop = start + size
-        for slab in range(start - start % self._slab_bytes, stop, self._slab_bytes):
+        for slab in range(start - start % self.slab_bytes, stop, self.slab_bytes):
             if job := self._jobs.pop(slab, None):
                 job.result()
             first = max(start, slab)
-            yield first, min(stop, slab + self._slab_bytes) - first
+            yield first, min(stop, slab + self.slab_bytes) - first
 
     def slab(self, index: int) -> Tensor:
         """One slab, once it can be used."""
-        ((start, size),) = self.pieces(index * self._slab_bytes, self._slab_bytes)
+        ((start, size),) = self.pieces(index * self.slab_bytes, self.slab_bytes)
         return self.bytes[start : start + size]
 
     def whole(self) -> Tensor:
         """All of a memory that has a single slab."""
         return self.slab(0)
+
+    def is_wholly_pinned(self) -> bool:
+        """Waits for the pinning to finish."""
+        self._worker.shutdown()
+        return len(self._pinned) == ceil_div(len(self.bytes), self.slab_bytes)
 
     def close(self) -> None:
         """No copy may be in flight."""
@@ -104,7 +110,7 @@ class PinnedMemory:
                 if int(torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())):
                     _clear_last_error(self._device)
         finally:
-            self._pinning.release(self._reserved)
+            self.pinning.release(self._reserved)
             self._reserved, self._jobs = 0, {}
             self.bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 

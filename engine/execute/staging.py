@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from ..plan import DEVICE_SLOTS, HOST_SLOTS, Staging
+from . import pinned_pool
 from .feed import Window
-from .pinned import PinnedMemory, Pinning, whole_pages
+from .pinned import Pinning
 
 #: Takes (clip, frames, rows, a ``[frames, rows, W, C]`` block that is valid during the call).
 Consumer = Callable[[int, range, range, Tensor], None]
@@ -33,8 +34,8 @@ class _Ring:
         self._turn, self._slots = 0, staging.host_slots
         # The slots may have been in use on the compute stream until now.
         self.side.wait_stream(self.compute)
-        slot_bytes = whole_pages(staging.values * dtype.itemsize)
-        self._far = PinnedMemory(self._slots * slot_bytes, device, self._slots, pinning)
+        slot_bytes = staging.values * dtype.itemsize
+        self._far = pinned_pool.borrow(slot_bytes, self._slots, device, pinning)
 
     def take(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The next slot on the device, and the next on the host."""
@@ -47,7 +48,7 @@ class _Ring:
         try:
             self.side.synchronize()
         finally:
-            self._far.close()
+            pinned_pool.give_back(self._far)
             del self._near
 
 
