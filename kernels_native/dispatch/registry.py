@@ -6,6 +6,7 @@ from ..frame_io import FRAME_IO
 from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
 from ..norm import NORM
 from ..token_passes import FP8_TOKEN_PASSES, TOKEN_PASSES
+from ..window import WINDOW
 
 OPS = (
     CONVOLUTION,
@@ -18,4 +19,5 @@ OPS = (
     TOKEN_PASSES,
     FP8_TOKEN_PASSES,
     *HEAD_ATTENTION.values(),
+    WINDOW,
 )

@@ -34,13 +34,12 @@ def _struct(kernel: str, field: str | None = None) -> Struct:
 def attention_kernel(window: Sequence[int]) -> str | None:
     if max(window) > _LONGEST_WINDOW:
         return None
-    names = (name for most, name in ATTENTION_KERNELS.items() if window[2] <= most)
-    return next((name for name in names if name in VARIANTS), None)
+    return next((name for most, name in ATTENTION_KERNELS.items() if window[2] <= most), None)
 
 
 def has_feed_forward(width: int, hidden: int) -> bool:
     name = FEED_FORWARD_KERNEL
-    if name not in VARIANTS or width != _constant(name, "kWidth"):
+    if width != _constant(name, "kWidth"):
         return False
     return hidden % _constant(name, "kHiddenStep") == 0
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from comfy_halo.engine.execute import pinned, spill
+from comfy_halo.engine.execute import pinned, pinned_pool, spill
 from comfy_halo.kernels_native.dispatch.selection import select
 from comfy_halo.kernels_native.runtime import driver
 
@@ -21,10 +21,12 @@ OTHERS = 3 * MIB
 def management(monkeypatch):
     import comfy.model_management as management
 
+    pinned_pool.clear()
     monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 1 << 32)
     monkeypatch.setattr(management, "TOTAL_PINNED_MEMORY", OTHERS)
     monkeypatch.setattr(management, "current_loaded_models", [])
-    return management
+    yield management
+    pinned_pool.clear()
 
 
 @pytest.fixture
@@ -61,6 +63,21 @@ def test_as_much_is_pinned_as_the_limit_allows(management, pinning, registered, 
     assert sum(registered.values()) == management.TOTAL_PINNED_MEMORY - OTHERS == expected * MIB
     memory.close()
     memory.close()
+    assert not registered and management.TOTAL_PINNED_MEMORY == OTHERS
+
+
+def test_the_pool_lends_again_and_keeps_no_more_than_its_limit(
+    management, pinning, registered, monkeypatch
+):
+    monkeypatch.setattr(pinned_pool, "_MOST_BYTES", 8 * MIB)
+    first, second, third = (pinned_pool.borrow(2 * MIB, 2, CUDA, pinning) for _ in range(3))
+    large = pinned_pool.borrow(3 * MIB, 2, CUDA, pinning)
+    for memory in (first, second, third, large):
+        pinned_pool.give_back(memory)
+    assert sum(registered.values()) == management.TOTAL_PINNED_MEMORY - OTHERS == 8 * MIB
+    assert pinned_pool.borrow(MIB, 2, CUDA, pinning) is second
+    second.close()
+    pinned_pool.clear()
     assert not registered and management.TOTAL_PINNED_MEMORY == OTHERS
 
 
@@ -117,6 +134,7 @@ def test_a_run_gives_back_what_it_pinned(spilling, management, pinning, limit):
         on_progress=lambda done: counts.append(management.TOTAL_PINNED_MEMORY),
     )
     assert OTHERS < max(counts) <= limit if limit > 0 else max(counts) == OTHERS
+    pinned_pool.clear()
     assert management.TOTAL_PINNED_MEMORY == OTHERS
     assert torch.equal(result, spilling(CUDA, backend, spills=False))
 
@@ -142,4 +160,5 @@ def test_a_refused_registration_harms_neither_the_call_nor_later_ones(
     assert len(errors) > 3 and all(errors)
     assert torch.ones(4, device=CUDA).sum().item() == 4
     assert torch.equal(spilling(CUDA, backend, pinning=pinning), expected)
+    pinned_pool.clear()
     assert management.TOTAL_PINNED_MEMORY == OTHERS

@@ -26,6 +26,7 @@ from comfy_halo.kernels_native.runtime import driver
 from comfy_halo.kernels_native.selftest_case import Case
 from comfy_halo.kernels_native.token_passes import launch as token_launch
 from comfy_halo.kernels_native.token_passes import reference as token_reference
+from comfy_halo.kernels_native.window import launch as window_launch
 
 CPU = torch.device("cpu")
 CONV, WINOGRAD = "halo_conv_mma_n32_r24_f1", "halo_conv_mma_n32_r16_f4_half"
@@ -42,7 +43,7 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
-    for module in (*launchers, linear_launch, token_launch, heads):
+    for module in (*launchers, linear_launch, token_launch, window_launch, heads):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
     for module in (conv_launch, linear_launch, heads):
         monkeypatch.setattr(module, "card", lambda index: SimpleNamespace(multiprocessors=8))

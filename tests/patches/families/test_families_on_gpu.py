@@ -83,6 +83,8 @@ def test_full_precision(family, harsh, monkeypatch, force_plan, record_property)
             result = check(f"{frames} latents", backend, *case)
             assert torch.equal(result, _call(patched, operation, x))
 
+    for case in cases:
+        check("first call", "cudnn", *case)  # its check against stock is outside any plan
     plans = force_plan(Tiling(4, 4, 2), squeeze=0.3)
     for case, backend in itertools.product(cases, [*backends, "cudnn"]):
         torch.cuda.reset_peak_memory_stats()

@@ -8,6 +8,8 @@ import pytest
 import torch
 from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
 
+from comfy_halo.engine.execute import pinned_pool
+from comfy_halo.kernels_native.log import warn_once
 from comfy_halo.patches import patch_vae, records
 
 pytestmark = pytest.mark.gpu
@@ -82,6 +84,8 @@ def test_memory_that_cannot_be_pinned_gives_the_same_bits(monkeypatch, caplog):
     patch_vae(stock).decode(x)
     patched = patch_vae(stock, vram_budget_gb=0.5 * records.latest()["peak_bytes"] / 2**30)
     expected = patched.decode(x)
+    pinned_pool.clear()
+    warn_once.cache_clear()
     runtime, turns = torch.cuda.cudart(), itertools.count()
 
     def every_other(address, size, flags):
