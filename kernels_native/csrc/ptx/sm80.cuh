@@ -34,6 +34,12 @@ HALO_DEVICE void load_matrices(u32 address, u32 (&fragment)[4]) {
                : "r"(address));
 }
 
+HALO_DEVICE void load_matrices_transposed(u32 address, u32 (&fragment)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address));
+}
+
 #define HALO_MMA_FLOAT(type)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "             \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \

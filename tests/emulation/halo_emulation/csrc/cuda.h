@@ -110,6 +110,7 @@ inline void __trap() { emu::fault("the kernel trapped"); }
 inline void __syncthreads() { emu::barrier(); }
 inline void __syncwarp(unsigned mask = ~0u) { emu::shuffle(mask, 0, 0); }
 inline unsigned __reduce_max_sync(unsigned mask, unsigned x) { return emu::reduce_max(mask, x); }
+inline bool __any_sync(unsigned mask, bool x) { return emu::reduce_max(mask, x); }
 
 template <class Value>
 inline Value __shfl_xor_sync(unsigned mask, Value value, int flipped) {

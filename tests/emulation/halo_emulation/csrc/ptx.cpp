@@ -113,6 +113,26 @@ template <Operand kType, class Sum>
   d0 = own[0], d1 = own[1], d2 = own[64], d3 = own[65];
 }
 
+// Lanes 8 i to 8 i + 7 give the rows of matrix i, which becomes every lane's register i.
+template <bool kIsTransposed>
+[[gnu::always_inline]] inline void ldmatrix(u32& d0, u32& d1, u32& d2, u32& d3, u32 row) {
+  Warp& w = *warp;
+  const u32 lane = threadIdx.x % 32;
+  w.value[lane] = u64(shared_memory(row, 16, "read"));
+  gather([](Warp& w) {
+    require_whole(w);
+    for (int i = 0; i < 32; ++i) {
+      const u16* from = reinterpret_cast<const u16*>(w.value[i]);
+      u16* matrix = reinterpret_cast<u16*>(w.a[i / 8]);
+      if constexpr (kIsTransposed)
+        for (int j = 0; j < 8; ++j) matrix[8 * j + i % 8] = from[j];
+      else
+        memcpy(matrix + i % 8 * 8, from, 16);
+    }
+  });
+  d0 = w.a[0][lane], d1 = w.a[1][lane], d2 = w.a[2][lane], d3 = w.a[3][lane];
+}
+
 template <class Word>
 void read_four(const u8* from, Word& d0, Word& d1, Word& d2, Word& d3) {
   const Word* words = reinterpret_cast<const Word*>(from);
@@ -180,18 +200,14 @@ void cp_async_wait_all() {
   cp_async_wait_group(0);
 }
 
-// Lanes 8 i to 8 i + 7 give the rows of matrix i, which becomes every lane's register i.
 void ldmatrix_m8n8_x4_shared_b16(u32& d0, u32& d1, u32& d2, u32& d3, u32 row) {
   EMU_NOTE_SITE();
-  Warp& w = *warp;
-  const u32 lane = threadIdx.x % 32;
-  w.value[lane] = u64(shared_memory(row, 16, "read"));
-  gather([](Warp& w) {
-    require_whole(w);
-    for (int i = 0; i < 32; ++i)
-      memcpy(&w.a[i / 8][i % 8 * 4], reinterpret_cast<const u8*>(w.value[i]), 16);
-  });
-  d0 = w.a[0][lane], d1 = w.a[1][lane], d2 = w.a[2][lane], d3 = w.a[3][lane];
+  ldmatrix<false>(d0, d1, d2, d3, row);
+}
+
+void ldmatrix_m8n8_x4_trans_shared_b16(u32& d0, u32& d1, u32& d2, u32& d3, u32 row) {
+  EMU_NOTE_SITE();
+  ldmatrix<true>(d0, d1, d2, d3, row);
 }
 
 #define EMU_DEFINE_MMA(name, type, Sum)                                \

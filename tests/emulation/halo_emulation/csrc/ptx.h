@@ -44,6 +44,7 @@ void cp_async_wait_group(u32 pending);
 void cp_async_wait_all();
 
 void ldmatrix_m8n8_x4_shared_b16(u32& d0, u32& d1, u32& d2, u32& d3, u32 row);
+void ldmatrix_m8n8_x4_trans_shared_b16(u32& d0, u32& d1, u32& d2, u32& d3, u32 row);
 
 // By reference, so that the loads are the runtime's, which the sanitizer does not slow down.
 #define EMU_A_B \
