@@ -94,7 +94,7 @@ def file_to_file(folder: Path, lengths: tuple[int, ...] = LENGTHS) -> Iterator[d
     for frames in lengths:
         seconds, peak, (latent_bytes, warnings) = _with_peak_ram(lambda n=frames: round_trip(n))
         yield {
-            "case": f"seedvr2 {LONG_WIDTH}x{LONG_HEIGHT}x{frames}, file to latent to file, with lab",
+            "case": f"seedvr2 {LONG_WIDTH}x{LONG_HEIGHT}x{frames}, file to file, with lab",
             "seconds": round(seconds, 2),
             "milliseconds_a_frame": round(1000 * seconds / frames, 2),
             "peak_ram_mib": peak // MIB,

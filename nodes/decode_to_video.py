@@ -90,7 +90,9 @@ class HaloDecodeToVideo(io.ComfyNode):
                     tooltip="nvenc uses the card's encoder for h264, h265 and av1. Where that "
                     "does not open, the CPU encodes, with a warning.",
                 ),
-                _frame_count("trim_start", 0, "Frames to leave out at the start, with their sound."),
+                _frame_count(
+                    "trim_start", 0, "Frames to leave out at the start, with their sound."
+                ),
                 _frame_count("trim_end", 0, "Frames to leave out at the end."),
                 _frame_count("last_frames", 1, "How many frames the last_frames output has."),
                 io.Video.Input(

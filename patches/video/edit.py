@@ -39,7 +39,9 @@ class Edit:
 
     @property
     def vram_per_pixel(self) -> int:
-        return WORKSPACE_PER_PIXEL + (COLOR_CORRECTIONS[self.color_correction] if self.source else 0)
+        return WORKSPACE_PER_PIXEL + (
+            COLOR_CORRECTIONS[self.color_correction] if self.source else 0
+        )
 
     def size(self, height: int, width: int) -> tuple[int, int]:
         """What is left of a decoded frame."""
@@ -71,7 +73,10 @@ class Editor:
                     f"source has {source.count} frames and the latent {total}, so the video ends "
                     f"after {min(total, source.count)}."
                 )
-            total, self._originals = min(total, source.count), read_ahead(self._source_frames(source))
+            total, self._originals = (
+                min(total, source.count),
+                read_ahead(self._source_frames(source)),
+            )
         self._kept = range(edit.trim_start, total - edit.trim_end)
         if not self._kept:
             raise ValueError(

@@ -46,7 +46,7 @@ class Footage(Input.Video):
             height = height or max(round(self.height * width / self.width), 1)
         if min(width, height) < 1 or max(width, height) > _LONGEST_SIDE:
             raise ValueError(
-                f"The frames would be {width}x{height}; each side must be from 1 to {_LONGEST_SIDE}."
+                f"The frames would be {width}x{height}; a side must be from 1 to {_LONGEST_SIDE}."
             )
 
         def scaled(planes: Tensor) -> Tensor:
@@ -89,7 +89,9 @@ class Footage(Input.Video):
         return float(self.count / self.rate)
 
 
-def footage_of(video: Any, warn: Warn, first: int = 0, count: int = 0, sound: bool = True) -> Footage:
+def footage_of(
+    video: Any, warn: Warn, first: int = 0, count: int = 0, sound: bool = True
+) -> Footage:
     """`count` frames from `first` on. A count of 0 is all the rest."""
     if first < 0 or count < 0:
         raise ValueError(f"start_frame is {first} and frame_count {count}; neither may be negative")

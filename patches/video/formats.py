@@ -46,7 +46,9 @@ _NVENC_OPTIONS = {"preset": "p5", "rc": "vbr", "b": "0"}
 MP4_CODECS = {
     "h264": Codec("libx264", "yuv420p", (40, 8), nvenc="h264_nvenc"),
     # Apple's players take HEVC only under the hvc1 tag.
-    "h265": Codec("libx265", "yuv420p10le", (42, 10), _X265_OPTIONS, "hvc1", 16, nvenc="hevc_nvenc"),
+    "h265": Codec(
+        "libx265", "yuv420p10le", (42, 10), _X265_OPTIONS, "hvc1", 16, nvenc="hevc_nvenc"
+    ),
     "vp9": Codec("libvpx-vp9", "yuv420p", (55, 10), {"b": "0", "cpu-used": "4", "row-mt": "1"}),
     # SVT-AV1 accepts smaller frames, but can then corrupt the heap.
     "av1": Codec("libsvtav1", "yuv420p10le", (55, 10), _SVT_OPTIONS, None, 16, nvenc="av1_nvenc"),

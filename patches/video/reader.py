@@ -69,7 +69,9 @@ class VideoFile:
                     )
                 seen += 1
         if not seen:
-            raise ValueError(f"{self.name} has no frame that can be read: it is cut short or empty.")
+            raise ValueError(
+                f"{self.name} has no frame that can be read: it is cut short or empty."
+            )
         if form is None:
             raise ValueError(f"start_frame is {first}, but the video has only {seen} frames.")
         return Survey(seen - first, *form, rate, (start, stop))
@@ -136,7 +138,9 @@ class VideoFile:
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
         first = int(self._start / stream.time_base)
-        stop = int((self._start + self._duration) / stream.time_base) if self._duration else math.inf
+        stop = (
+            int((self._start + self._duration) / stream.time_base) if self._duration else math.inf
+        )
         if first:
             container.seek(first, stream=stream)
         reached, is_torn, is_damaged = 0.0, False, False

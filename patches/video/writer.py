@@ -83,7 +83,9 @@ class VideoWriter:
 
     @property
     def contents(self) -> Contents:
-        return Contents(self._frames, self._rate, self._metadata, CODECS[self._settings.codec].container)
+        return Contents(
+            self._frames, self._rate, self._metadata, CODECS[self._settings.codec].container
+        )
 
     def write(self, frames: torch.Tensor) -> None:
         """Append frames [n, H, W, C] in 0..1. Nothing of `frames` is kept after the call."""
@@ -144,7 +146,10 @@ class VideoWriter:
         self._container = av.open(self._sink, "w", format=codec.container, options=_MUXER_OPTIONS)
         self._container.metadata.update(self._metadata)
 
-        self._pixel_format, options = codec.format_for(channels), codec.options_at(self._settings.quality)
+        self._pixel_format, options = (
+            codec.format_for(channels),
+            codec.options_at(self._settings.quality),
+        )
         self._video = self._container.add_stream(codec.encoder, self._rate, options)
         context = self._video.codec_context
         context.width, context.height, context.pix_fmt = width, height, self._pixel_format

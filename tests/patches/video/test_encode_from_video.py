@@ -118,8 +118,9 @@ def test_a_span_has_its_own_frames_and_sound(tmp_path, held_in):
     ],
 )
 def test_the_latent_is_that_of_comfyuis_nodes(tmp_path, small, machine, family, kind, size):
-    import nodes
     from comfy_extras.nodes_seedvr import SeedVR2Preprocess
+
+    import nodes
 
     vae, video = small(family), InputImpl.VideoFromFile(str(make(tmp_path, **FILES[kind])))
     parts, method = video.get_components(), size.get("upscale_method", "bicubic")

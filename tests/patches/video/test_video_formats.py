@@ -63,7 +63,9 @@ def test_a_mov_keeps_picture_alpha_sound_and_workflow(save, tmp_path, codec, cli
     parts, (path,) = video.get_components(), tmp_path.iterdir()
     assert (path.name, warnings, video.get_frame_count()) == ("a_00001_.mov", [], 40)
     assert video.get_frame_rate() == 24
-    assert worst_frame_psnr(read_frames(path), CLIP) > {"ffv1": 100, "prores_4444": 38}.get(codec, 30)
+    assert worst_frame_psnr(read_frames(path), CLIP) > {"ffv1": 100, "prores_4444": 38}.get(
+        codec, 30
+    )
     if clip is RGBA and codec != "prores_422_hq":
         torch.testing.assert_close(parts.alpha, clip[..., 3:], rtol=0, atol=0.005)
     else:
@@ -111,7 +113,9 @@ def test_every_format_leaves_a_playable_part(save, tmp_path, monkeypatch, codec,
             raise KeyboardInterrupt
         if editor._seen == 36:
             size = max(path.stat().st_size for path in tmp_path.glob("*.partial.*"))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (999 if codec in SEQUENCES else size, limits[1]))
+            resource.setrlimit(
+                resource.RLIMIT_FSIZE, (999 if codec in SEQUENCES else size, limits[1])
+            )
         take(editor, frames)
 
     monkeypatch.setattr(edit.Editor, "take", failing)
@@ -163,7 +167,9 @@ def test_trimming_cuts_picture_and_sound_alike(save, tmp_path):
     inputs = {"codec": "ffv1", "audio": TONE, "trim_start": 5, "trim_end": 6}
     video, last, _ = save(Pictures(CLIP), last_frames=7, **inputs)
     parts = video.get_components()
-    torch.testing.assert_close(read_frames(video.get_stream_source()), CLIP[5:34], rtol=0, atol=2e-5)
+    torch.testing.assert_close(
+        read_frames(video.get_stream_source()), CLIP[5:34], rtol=0, atol=2e-5
+    )
     assert torch.equal(last, CLIP[27:34])
     sound = torch.nn.functional.pad(TONE["waveform"], (0, 6000))[..., 15000:]
     torch.testing.assert_close(parts.audio["waveform"], sound, rtol=0, atol=1e-6)
@@ -223,7 +229,11 @@ def test_a_latents_own_sound_is_decoded_or_missed(model):
         audio_sample_rate=32000,
         first_stage_model=types.SimpleNamespace(output_sample_rate=24000),
     )
-    cores = LTXVAudioVAEDecode.execute(samples, vae) if model == "ltx" else VAEDecodeAudio.execute(vae, samples)
+    cores = (
+        LTXVAudioVAEDecode.execute(samples, vae)
+        if model == "ltx"
+        else VAEDecodeAudio.execute(vae, samples)
+    )
     audio = audio_for(samples, None, vae, pytest.fail)
     assert torch.equal(audio["waveform"], cores[0]["waveform"])
     assert audio["sample_rate"] == cores[0]["sample_rate"]
@@ -233,7 +243,9 @@ def test_a_latents_own_sound_is_decoded_or_missed(model):
     assert "was dropped" in warnings[0] and "could not decode" in warnings[1]
 
 
-@pytest.mark.parametrize(("model", "steps", "own"), [("ltx", 101, 24), ("ltx", 49, 50), ("h3", 9, 24)])
+@pytest.mark.parametrize(
+    ("model", "steps", "own"), [("ltx", 101, 24), ("ltx", 49, 50), ("h3", 9, 24)]
+)
 def test_a_rate_that_is_not_the_models_is_noticed(model, steps, own):
     check_rate(joint(model, steps=steps), own, pytest.fail)
     warnings = []
@@ -242,7 +254,9 @@ def test_a_rate_that_is_not_the_models_is_noticed(model, steps, own):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("method", "budget"), [("lab", 0), ("lab", 0.6), ("wavelet", 0), ("adain", 0)])
+@pytest.mark.parametrize(
+    ("method", "budget"), [("lab", 0), ("lab", 0.6), ("wavelet", 0), ("adain", 0)]
+)
 def test_frames_are_matched_and_converted_on_the_gpu(save, method, budget):
     with torch.inference_mode():
         vae = patch_vae(seeded_vae("wan21", drawn_on="cuda"), vram_budget_gb=budget)

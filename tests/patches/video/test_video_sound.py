@@ -16,8 +16,8 @@ from halo_support import synthetic_clip
 from halo_support.video import read_frames, write
 
 from comfy_halo.patches.video import sound as sound_module
-from comfy_halo.patches.video.sound import Sound, sounds_for
 from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.sound import Sound, sounds_for
 from comfy_halo.patches.video.writer import VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})

@@ -17,8 +17,8 @@ from comfy_api.latest import InputImpl, Types
 from halo_support import synthetic_clip, worst_frame_psnr
 from halo_support.video import large_workflow, luma, read_frames, write
 
-from comfy_halo.patches.video.sound import Sound
 from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.sound import Sound
 from comfy_halo.patches.video.writer import VideoWriter
 
 
@@ -150,7 +150,9 @@ def test_comfyui_counts_times_and_trims_a_finished_file(
 
 
 @pytest.mark.parametrize("ending", ["close", "stop", "killed"])
-@pytest.mark.parametrize(("codec", "padding"), [*((name, 0) for name in MP4_CODECS), ("h264", 6 << 20)])
+@pytest.mark.parametrize(
+    ("codec", "padding"), [*((name, 0) for name in MP4_CODECS), ("h264", 6 << 20)]
+)
 def test_any_workflow_comes_back_whole(
     tmp_path: Path, codec: str, padding: int, ending: str
 ) -> None:
