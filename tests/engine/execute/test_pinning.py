@@ -123,7 +123,7 @@ def test_torchs_back_end_needs_no_driver_on_a_gpu(spilling, no_driver):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("limit", [-1, OTHERS + MIB // 8, 1 << 32])
+@pytest.mark.parametrize("limit", [-1, OTHERS + MIB, 1 << 32])
 def test_a_run_gives_back_what_it_pinned(spilling, management, pinning, limit):
     backend, counts = select(CUDA, torch.float16).name, []
     management.MAX_PINNED_MEMORY = limit
