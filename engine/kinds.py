@@ -43,7 +43,7 @@ def is_too_small(program: Program, size: Size) -> bool:
     if not isinstance(program, ir.Program):
         return min(size) < 1
     frames, *sides = ir.lowest_size(program, size)
-    reflects = any(isinstance(s, ir.Conv) and s.border == "reflect" for s in program.stages)
+    reflects = any(isinstance(s, ir.Conv) and s.window.border == "reflect" for s in program.stages)
     return frames < 1 or min(sides) < 1 + reflects
 
 

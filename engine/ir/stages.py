@@ -199,10 +199,6 @@ class Conv(StageBase):
     arrangement: Literal["plain", "unfolded", "taps"] = "plain"
 
     @property
-    def border(self) -> Border:
-        return self.window.border
-
-    @property
     def scale(self) -> int:
         """The output rows that each row of sums becomes."""
         return 2 if self.prologue.upsample else self.shuffle.side
