@@ -30,6 +30,7 @@ from comfy_halo.kernels_native.dispatch.registry import OPS  # noqa: E402
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_emulation: leaves out the `emulated` back end")
+    config.addinivalue_line("markers", "plants_failure: makes Halo fail, so that stock takes over")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_failure(request, caplog):
+    """Stock takes over from a call that raises, so a bug could pass a comparison with stock."""
+    yield
+    if not request.node.get_closest_marker("plants_failure"):
+        logged = [each for each in caplog.get_records("call") if each.name == "halo"]
+        assert not [each.getMessage() for each in logged if each.exc_info]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from halo_support import FAMILIES, seeded_vae
 
 from comfy_halo.engine.execute.runner import into, run
 from comfy_halo.engine.ir.axes import Size
-from comfy_halo.engine.ir.program import lowest_size, output_size
+from comfy_halo.engine.ir.program import Program, lowest_size, output_size
 from comfy_halo.engine.ir.target import Target
 from comfy_halo.engine.plan.plan import Problem, draft
 from comfy_halo.engine.plan.tiling import Tiling
@@ -38,13 +38,15 @@ def _program(family, operation):
 
     spec = FAMILIES[family]
     with spec.architecture(spec.dim) as build, torch.device("meta"):
-        return getattr(getattr(recognise(build()), operation), "program", None)
+        program = getattr(getattr(recognise(build()), operation), "program", None)
+    return program if isinstance(program, Program) else None
 
 
 @pytest.fixture(scope="session")
 def call_of():
     """Gives the call of a family at its released width, which takes no weights. The size is at the
-    lowest rate and resolution. None for a network that is left to ComfyUI."""
+    lowest rate and resolution. None for a network that is not convolutional, or is left to
+    ComfyUI."""
 
     def make(family, operation, frames, height, width, backend="mma"):
         if (program := _program(family, operation)) is None:

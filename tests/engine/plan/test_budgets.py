@@ -101,7 +101,8 @@ def test_planning_checks_for_cancel_throughout(call_of, share):
         fit(call, given)
     times.append(time.thread_time())
     assert len(times) > 4
-    assert max(later - earlier for earlier, later in itertools.pairwise(times)) < 0.2
+    longest = max(later - earlier for earlier, later in itertools.pairwise(times))
+    assert longest < (times[-1] - times[0]) / 3
 
 
 def test_a_cancelled_plan_leaves_nothing_behind_and_other_threads_alone(call_of):

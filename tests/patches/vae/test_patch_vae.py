@@ -111,11 +111,21 @@ def test_without_kernels_stock_runs_and_says_why(wan, monkeypatch, budget):
     assert ("vram_budget_gb does not apply" in records.latest()["fallbacks"][0]) == bool(budget)
 
 
-def test_a_host_that_computes_something_else_is_noticed():
+@pytest.mark.plants_failure
+def test_a_bug_in_halo_costs_only_speed(wan, monkeypatch, caplog):
+    patched = patch_vae(wan)
+    patched.decode(LATENT)
+    monkeypatch.setattr(executor, "_HANDLERS", {})
+    assert torch.equal(patched.decode(LATENT), wan.decode(LATENT))
+    assert records.latest()["fallbacks"][0].startswith("Halo failed (KeyError")
+    assert "Traceback" in caplog.text
+
+
+def test_another_activation_is_noticed():
     stock = _narrow()
     stock.first_stage_model.decoder.head[1] = torch.nn.Tanh()
     assert torch.equal(patch_vae(stock).decode(LATENT), stock.decode(LATENT))
-    assert "differs from ComfyUI's" in records.latest()["fallbacks"][0]
+    assert "head.1 has the class Tanh" in records.latest()["fallbacks"][0]
 
 
 @pytest.mark.parametrize(
