@@ -111,16 +111,6 @@ def test_without_kernels_stock_runs_and_says_why(wan, monkeypatch, budget):
     assert ("vram_budget_gb does not apply" in records.latest()["fallbacks"][0]) == bool(budget)
 
 
-@pytest.mark.plants_failure
-def test_a_bug_in_halo_costs_only_speed(wan, monkeypatch, caplog):
-    patched = patch_vae(wan)
-    patched.decode(LATENT)
-    monkeypatch.setattr(executor, "_HANDLERS", {})
-    assert torch.equal(patched.decode(LATENT), wan.decode(LATENT))
-    assert records.latest()["fallbacks"][0].startswith("Halo failed (KeyError")
-    assert "Traceback" in caplog.text
-
-
 def test_another_activation_is_noticed():
     stock = _narrow()
     stock.first_stage_model.decoder.head[1] = torch.nn.Tanh()
@@ -175,6 +165,7 @@ def test_a_shape_that_only_stock_knows_goes_to_stock(wan, monkeypatch):
     assert "has shape" in records.latest()["fallbacks"][0]
 
 
+@pytest.mark.plants_failure
 def test_a_fault_in_the_engine_costs_speed_and_no_frame(wan, monkeypatch, caplog):
     patched, frames = patch_vae(wan), []
     patched.decode(LATENT)
