@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 import halo_support
-from halo_support.server import Server, node
+from halo_support.server import Server, link, node
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def main() -> None:
         server = Server(Path(directory), ["--cpu"] if arguments.cpu else [])
         vae_name = arguments.vae.name if arguments.vae else f"{arguments.family}.safetensors"
         if arguments.vae:
-            (server.vaes / vae_name).symlink_to(arguments.vae)
+            link(server.vaes / vae_name, arguments.vae)
         else:
             server.add_vae(vae_name, halo_support.seeded_state_dict(arguments.family))
         with server:

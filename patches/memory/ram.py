@@ -36,7 +36,7 @@ class Need(NamedTuple):
 
 
 def measure() -> Ram:
-    ram = Ram(psutil.virtual_memory().available, psutil.swap_memory().free)
+    ram = Ram(psutil.virtual_memory().available, _free_swap())
     for limit in _container_limits():
         ram = Ram(*map(min, ram, limit))
     return ram
@@ -63,6 +63,13 @@ def can_hold(result_bytes: int) -> bool:
     if (missing := result_bytes - sum(measure())) > 0:
         _release(missing)
     return missing <= 0 or result_bytes <= sum(measure())
+
+
+def _free_swap() -> int:
+    try:
+        return psutil.swap_memory().free
+    except RuntimeError:  # on Windows, where the performance counters are off or damaged
+        return 0
 
 
 def _release(missing: int) -> None:

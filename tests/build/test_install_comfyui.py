@@ -9,7 +9,7 @@ import pytest
 import torch
 from build_support import copy_checkout, make_venv, run
 from halo_support import ROOT, comfyui_path, seeded_state_dict, worst_frame_psnr
-from halo_support.server import PACK_FOLDER, Server, node
+from halo_support.server import Server, node
 
 from comfy_halo._version import __version__
 
@@ -47,8 +47,7 @@ def unpacked_archive(tools, checkout, tmp_path_factory):
 
 def check_workflow(pack, directory):
     """Boots ComfyUI with this copy of the pack, and decodes through stock and patched VAEs."""
-    server = Server(directory, ["--cpu"])
-    (directory / "custom_nodes" / PACK_FOLDER).unlink()
+    server = Server(directory, ["--cpu"], pack=None)
     shutil.copytree(pack, directory / "custom_nodes" / pack.name)
     server.add_vae("wan.safetensors", seeded_state_dict("wan21", dim=32))
     latent = torch.randn(1, 16, 2, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -42,14 +42,14 @@ def machine(monkeypatch, tmp_path):
         return fit(call, budget)
 
     state = SimpleNamespace(vram=64 * GIB, ram=64 * GIB, swap=0, reserve=0, area=math.inf)
-    memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+    memory = psutil.virtual_memory()
 
     def free_memory(device=None, torch_free_too=False):
         return (state.vram, 0) if torch_free_too else state.vram
 
     monkeypatch.setenv("HALO_BACKEND", "torch")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=state.ram))
-    monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(free=state.swap))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=state.swap))
     monkeypatch.setattr(management, "get_free_memory", free_memory)
     monkeypatch.setattr(management, "extra_reserved_memory", lambda: state.reserve)
     monkeypatch.setattr(vram, "fit", fit_up_to_an_area)

@@ -1,5 +1,6 @@
 """The RAM that a call may count on."""
 
+import psutil
 import pytest
 
 from comfy_halo.patches.memory import ram
@@ -42,6 +43,16 @@ def test_a_containers_limit_counts(
     monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
     machine.swap = 16 * GIB
     assert ram.measure() == tuple(GIB * n for n in expected)
+
+
+def test_swap_that_windows_cannot_measure_is_not_counted_on(machine, monkeypatch):
+    def swap_memory():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    monkeypatch.setattr(psutil, "swap_memory", swap_memory)
+    machine.ram = 4 * GIB
+    assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=GIB)) == 0
+    assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=2 * GIB)) == GIB
 
 
 def test_the_result_may_be_swapped_out_and_the_working_set_may_not(machine):

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -33,6 +34,16 @@ _RUN_SECONDS = 3600
 def node(class_type: str, **inputs: Any) -> dict[str, Any]:
     """One node of an API-format graph. A link is written `[node_id, output_index]`."""
     return {"class_type": class_type, "inputs": inputs}
+
+
+def link(path: Path, target: Path) -> None:
+    """A symbolic link. On Windows, where an ordinary user may not make one, a copy."""
+    if sys.platform != "win32":
+        path.symlink_to(target)
+    elif target.is_dir():
+        shutil.copytree(target, path, ignore=shutil.ignore_patterns(".*", "build", "venv"))
+    else:
+        shutil.copyfile(target, path)
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class Run:
 class Server:
     """Runs while used as a context manager: on the GPU if there is one, unless given `--cpu`."""
 
-    def __init__(self, directory: Path, flags: Sequence[str] = ()) -> None:
+    def __init__(self, directory: Path, flags: Sequence[str] = (), pack: Path | None = ROOT) -> None:
         self.directory = directory
         self.input = directory / "input"
         self.output = directory / "output"
@@ -92,8 +103,9 @@ class Server:
         custom_nodes = directory / "custom_nodes"
         for folder in (self.input, self.output, self.vaes, custom_nodes):
             folder.mkdir(parents=True)
-        (custom_nodes / PACK_FOLDER).symlink_to(ROOT, target_is_directory=True)
-        (custom_nodes / "probe_nodes.py").symlink_to(Path(__file__).with_name("probe_nodes.py"))
+        if pack:
+            link(custom_nodes / PACK_FOLDER, pack)
+        link(custom_nodes / "probe_nodes.py", Path(__file__).with_name("probe_nodes.py"))
         if importlib.util.find_spec("comfyui_frontend_package") is None:
             (directory / "no_frontend").mkdir()
             self._flags += ["--front-end-root", str(directory / "no_frontend")]
