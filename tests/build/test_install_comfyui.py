@@ -47,7 +47,7 @@ def unpacked_archive(tools, checkout, tmp_path_factory):
 
 def check_workflow(pack, directory):
     """Boots ComfyUI with this copy of the pack, and decodes through stock and patched VAEs."""
-    server = Server(directory, ["--cpu"], pack=None)
+    server = Server(directory, ["--cpu"], pack=False)
     shutil.copytree(pack, directory / "custom_nodes" / pack.name)
     server.add_vae("wan.safetensors", seeded_state_dict("wan21", dim=32))
     latent = torch.randn(1, 16, 2, 4, 4, generator=torch.Generator().manual_seed(0))

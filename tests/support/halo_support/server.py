@@ -90,7 +90,7 @@ class Run:
 class Server:
     """Runs while used as a context manager: on the GPU if there is one, unless given `--cpu`."""
 
-    def __init__(self, directory: Path, flags: Sequence[str] = (), pack: Path | None = ROOT) -> None:
+    def __init__(self, directory: Path, flags: Sequence[str] = (), *, pack: bool = True) -> None:
         self.directory = directory
         self.input = directory / "input"
         self.output = directory / "output"
@@ -104,7 +104,7 @@ class Server:
         for folder in (self.input, self.output, self.vaes, custom_nodes):
             folder.mkdir(parents=True)
         if pack:
-            link(custom_nodes / PACK_FOLDER, pack)
+            link(custom_nodes / PACK_FOLDER, ROOT)
         link(custom_nodes / "probe_nodes.py", Path(__file__).with_name("probe_nodes.py"))
         if importlib.util.find_spec("comfyui_frontend_package") is None:
             (directory / "no_frontend").mkdir()
