@@ -2,6 +2,10 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from ..kernels_native import settings
+from ..kernels_native.log import warn_once
+from ..patches import automatic, records
+from ._automatic import HaloAutoModel, HaloAutoVAE
 from ._routes import add_routes
 from .compare_vae import HaloCompareVAE
 from .decode_to_video import HaloDecodeToVideo
@@ -12,7 +16,14 @@ from .patch_vae import HaloPatchVAE
 
 class HaloExtension(ComfyExtension):
     async def on_load(self) -> None:
-        add_routes()
+        for problem in settings.problems():
+            warn_once(problem)
+        if (server := records.running_server()) is not None:
+            import nodes  # ComfyUI's, which a script has no use for
+
+            add_routes(server)
+            automatic.install(server, nodes.NODE_CLASS_MAPPINGS)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [HaloPatchVAE, HaloPatchModel, HaloEncodeFromVideo, HaloDecodeToVideo, HaloCompareVAE]
+        shown = HaloPatchVAE, HaloPatchModel, HaloEncodeFromVideo, HaloDecodeToVideo, HaloCompareVAE
+        return [*shown, HaloAutoVAE, HaloAutoModel]

@@ -3,21 +3,67 @@
 import logging
 import sys
 import threading
+import time
 from collections import deque
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
 
+from ..kernels_native import settings
 from ..kernels_native.util import GIB
 
 EVENT = "halo.record"
+MODEL_EVENT = "halo.model"
 MAX_PROMPTS = 64
 MAX_RECORDS_PER_PROMPT = 64
+#: The owner of what automatic mode has patched, and how the ids of its nodes begin.
+AUTOMATIC = "halo-auto"
+
+_History = dict[str, deque[dict[str, Any]]]
 
 _logger = logging.getLogger("halo")
 _lock = threading.Lock()  # calls run on ComfyUI's worker thread, and the route on its event loop
-_history: dict[str, deque[dict[str, Any]]] = {}
+_history: _History = {}
+_model_history: _History = {}
+_output_history: _History = {}
+_called: set[tuple[object, ...]] = set()
+_last_model_summary = ""
+
+
+class StrictError(RuntimeError):
+    """HALO_STRICT forbids a fallback."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"HALO_STRICT is set, and {what.removesuffix('.')}. To allow that, start ComfyUI "
+            "without HALO_STRICT."
+        )
+
+
+class Picture(NamedTuple):
+    """What a decode gives or an encode takes. All 0 if it is no picture."""
+
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    clips: int = 0
+
+    @classmethod
+    def of(cls, value: Any, channels_last: bool, batch_is_time: bool = False) -> "Picture":
+        shape = tuple(getattr(value, "shape", ()))
+        if len(shape) not in (4, 5):
+            return cls()
+        *counts, height, width = shape[:-1] if channels_last else (shape[0], *shape[2:])
+        if len(counts) == 1:
+            counts = [1, *counts] if batch_is_time else [*counts, 1]
+        return cls(width, height, counts[1], counts[0])
+
+
+def picture_text(width: int, height: int, frames: int, clips: int = 1) -> str:
+    """As in "1280x720, 81 frames"."""
+    parts = [f"{width}x{height}"] + [f"{frames} frames"] * (frames > 1)
+    return ", ".join(parts + [f"{clips} {'clips' if frames > 1 else 'images'}"] * (clips > 1))
 
 
 @dataclass(frozen=True)
@@ -37,9 +83,15 @@ class CallRecord:
     fallbacks: tuple[str, ...]  #: each with its reason
     ran_stock: bool
     tiles: int = 0  #: how many were blended; 0 for an exact result
+    width: int = 0  #: these four are a Picture's
+    height: int = 0
+    frames: int = 0
+    clips: int = 0
 
     def __str__(self) -> str:
-        call = f"{self.family} {self.operation} {'x'.join(map(str, self.shape))}"
+        call = f"{self.family} {self.operation}"
+        if self.width:
+            call += f" of {picture_text(self.width, self.height, self.frames, self.clips)}"
         if self.ran_stock:
             facts = [f"{call} ran ComfyUI's own code in {self.seconds:.2f} s"]
         else:
@@ -51,32 +103,98 @@ class CallRecord:
         return "; ".join(" ".join(fact.split()) for fact in (*facts, *self.fallbacks) if fact)
 
 
+@dataclass(frozen=True)
+class ModelRecord:
+    """Which paths a diffusion model's layers take."""
+
+    summary: str
+    active: bool
+    fallbacks: tuple[str, ...]  #: why ComfyUI's own code runs quantized layers
+    has_run: bool  #: False for what patching has planned
+
+
 def publish(record: CallRecord, owner: str | None, is_warning: bool = False) -> None:
     """Report a call. `owner` is the id of the patch node that made the VAE, if a node did."""
     is_warning = is_warning or record.ran_stock or record.tiles > 0
     _logger.log(logging.WARNING if is_warning else logging.INFO, "Halo: %s", record)
+    # Kernels, checks and timings are had once for a network, and a plan once for each size.
+    call = record.family, record.operation, record.shape, record.precision
+    is_first = call not in _called
+    _called.add(call)
+    _keep_and_send(_history, EVENT, asdict(record) | {"first_call": is_first}, owner)
 
+
+def publish_model(record: ModelRecord, owner: str | None) -> None:
+    """Report a model, when it is patched and after each sampling."""
+    global _last_model_summary
     context = get_executing_context()
-    prompt_id = context.prompt_id if context else ""
-    entry = asdict(record) | {
-        "prompt_id": prompt_id,
-        "node": context.node_id if context else None,
-        "owner": owner,
-    }
-    with _lock:
-        _history.setdefault(prompt_id, deque(maxlen=MAX_RECORDS_PER_PROMPT)).append(entry)
-        if len(_history) > MAX_PROMPTS:
-            del _history[next(iter(_history))]
+    if context and context.node_id.startswith(AUTOMATIC):
+        return  # automatic mode may yet pass the model over, which it does in silence
+    if record.summary != _last_model_summary or (owner is None and not record.has_run):
+        _last_model_summary = record.summary
+        level = logging.INFO if record.active else logging.WARNING
+        _logger.log(level, "Halo: %s", record.summary.replace("\n", "; "))
+    if owner is not None:
+        _keep_and_send(_model_history, MODEL_EVENT, asdict(record), owner)
+    # This also runs while Cancel or a sampler's own error is on its way, which must not be hidden.
+    if record.has_run and record.fallbacks and settings.strict() and sys.exc_info()[0] is None:
+        reasons = ", and ".join(record.fallbacks)
+        raise StrictError(f"ComfyUI's own code ran quantized layers, because {reasons}")
 
-    server = running_server()
+
+def publish_output(ui: dict[str, Any]) -> None:
+    """Keep a UI output for the running node, which ComfyUI does not if it fails or is cancelled."""
+    if context := get_executing_context():
+        _keep(_output_history, context.prompt_id, {context.node_id: ui})
+
+
+def _keep(kept: _History, prompt_id: str, entry: dict[str, Any]) -> None:
+    with _lock:
+        kept.setdefault(prompt_id, deque(maxlen=MAX_RECORDS_PER_PROMPT)).append(entry)
+        if len(kept) > MAX_PROMPTS:
+            del kept[next(iter(kept))]
+
+
+def _keep_and_send(kept: _History, event: str, entry: dict[str, Any], owner: str | None) -> None:
+    context, server = get_executing_context(), running_server()
+    prompt_id = context.prompt_id if context else ""
+    running = server.prompt_queue.get_current_queue_volatile()[0] if server else ()
+    entry |= {
+        "time": time.time(),
+        "prompt_id": prompt_id,
+        "workflow_id": next((workflow_id(item) for item in running if item[1] == prompt_id), None),
+        "node": context.node_id if context else None,
+        "owner": None if owner == AUTOMATIC else owner,
+        "automatic": owner == AUTOMATIC,
+    }
+    _keep(kept, prompt_id, entry)
     if server is not None and server.client_id is not None:
-        server.send_sync(EVENT, entry, server.client_id)
+        server.send_sync(event, entry, server.client_id)
+
+
+def workflow_id(queue_item: tuple[Any, ...]) -> str | None:
+    """The editor's id for the workflow behind a prompt. An API client may send anything there."""
+    match queue_item[3]:
+        case {"extra_pnginfo": {"workflow": {"id": str(found)}}}:
+            return found
+    return None
 
 
 def history(prompt_id: str | None = None) -> dict[str, list[dict[str, Any]]]:
     """The kept records by prompt id, oldest first. Calls made outside a prompt are under ""."""
     with _lock:
         return {key: list(kept) for key, kept in _history.items() if prompt_id in (None, key)}
+
+
+def models(prompt_id: str) -> list[dict[str, Any]]:
+    with _lock:
+        return list(_model_history.get(prompt_id, ()))
+
+
+def outputs(prompt_id: str) -> dict[str, Any]:
+    """What ``publish_output`` kept, by node."""
+    with _lock:
+        return {key: ui for each in _output_history.get(prompt_id, ()) for key, ui in each.items()}
 
 
 def latest() -> dict[str, Any] | None:

@@ -36,6 +36,7 @@ class Room(NamedTuple):
     source: str
     #: Whether it is the system's RAM, so that moving a buffer there frees nothing.
     is_ram: bool = False
+    is_budget: bool = False
 
 
 def declared(problem: Problem, vae: Any, budget: int) -> tuple[Plan | None, int]:
@@ -75,13 +76,14 @@ def load(vae: Any, memory_required: int) -> None:
     )
 
 
-def room(free: int, device: torch.device, budget: int) -> Room:
+def room(free: int, device: torch.device, budget: int, name: str = "vram_budget_gb") -> Room:
+    """``name`` is what the user knows the budget as."""
     is_ram = shares_ram(device)
     if is_ram:
         # The driver leaves out the file cache, which the system gives up on demand.
         free = ram.measure().available
     if 0 < budget <= free - management.extra_reserved_memory():
-        return Room(budget, "vram_budget_gb", is_ram)
+        return Room(budget, name, is_ram, is_budget=True)
     return Room(_usable(free), "the free memory, less ComfyUI's reserve,", is_ram)
 
 

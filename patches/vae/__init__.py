@@ -1,13 +1,14 @@
 """A VAE whose decode and encode run on the engine."""
 
 from .options import IF_TOO_LARGE, PRECISIONS
-from .wrapper import decode_stream, encode_stream, patch_vae, unpatched
+from .wrapper import decode_stream, encode_stream, patch_quietly, patch_vae, unpatched
 
 __all__ = [
     "IF_TOO_LARGE",
     "PRECISIONS",
     "decode_stream",
     "encode_stream",
+    "patch_quietly",
     "patch_vae",
     "unpatched",
 ]

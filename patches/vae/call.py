@@ -17,11 +17,12 @@ from ...engine.interrupts import interruptible
 from ...engine.ir import Program, Size
 from ...engine.kinds import Plan, Problem
 from ...engine.tokens import TokenPlan
+from ...kernels_native import settings
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.runtime import loader
 from ..families import Network
 from ..memory import COMFY_PINNING, ram, vram
-from ..records import CallRecord, publish
+from ..records import AUTOMATIC, CallRecord, Picture, StrictError, publish
 from . import ladder, parity_check, targets
 from .ladder import Layout, TooLarge
 from .lent_weights import LentWeights
@@ -30,6 +31,14 @@ from .patch import Declined, Final, Patch, StrangeInput
 
 _PROGRESS_STEPS = 100
 _NOT_FINITE = "NaN or infinite values, which come from the sampler or the diffusion model"
+_FOR_NOT_FINITE = (
+    "Try a lower cfg on the sampler, fewer LoRAs, or another weight_dtype on the model's loader."
+)
+_FOR_WRONG_SHAPE = {
+    "decode": "It was probably made for another model: on the VAE's loader, choose the VAE that "
+    "belongs to the diffusion model.",
+    "encode": "Connect RGB images to the node that encodes.",
+}
 
 
 class Work:
@@ -51,8 +60,8 @@ class Work:
         self._patch, self._model, self._argument = patch, model, argument
         self.operation, self.network, self.device = operation, network, device
         if reason := targets.slower_than_stock(device, dtype, network.program):
-            unkept = ", so vram_budget_gb does not apply" if patch.options.budget_bytes else ""
-            raise Declined(reason + unkept)
+            unkept = f", so {patch.budget_name} does not apply"
+            raise Declined(reason + unkept * bool(patch.options.budget_bytes))
         if torch.is_grad_enabled() and argument.requires_grad:
             raise Declined("gradients are wanted")
         #: ``[N, C, T, H, W]``.
@@ -80,6 +89,13 @@ class Work:
         """``[N, T, H, W, C]``."""
         return len(self._clips), *kinds.output_shape(self.problem.program, self.problem.size)
 
+    @property
+    def picture(self) -> Picture:
+        if self.operation == "encode":
+            return Picture.of(self._argument, channels_last=False)
+        clips, frames, height, width, _ = self.result_shape
+        return Picture(width, height, frames, clips)
+
     def run(self, vae: Any, output: Output, input_values: ValueMap = ValueMap()) -> None:  # noqa: B008
         """``vae`` is the wrapper whose model is to be loaded, or None if the caller has done so."""
         self._vae, self._output = vae, output
@@ -105,11 +121,14 @@ class Work:
         if clips.dim() != 5 or clips.shape[1] != kinds.input_channels(program):
             raise StrangeInput(
                 f"This {what} has shape {given}, but the {self._patch.family_name} VAE takes "
-                f"[batch, {probe[0]}, {'frames, ' * (len(probe) == 4)}height, width]."
-                + (" It was probably made for another model." if what == "latent" else "")
+                f"[batch, {probe[0]}, {'frames, ' * (len(probe) == 4)}height, width]. "
+                + _FOR_WRONG_SHAPE[self.operation]
             )
         if not clips.numel() or kinds.is_too_small(program, Size(*clips.shape[2:])):
-            raise StrangeInput(f"This {what} is too small to {self.operation}: it is {given}.")
+            raise StrangeInput(
+                f"This {what} is too small to {self.operation}: it is {given}. Raise the width, "
+                "height or length on the node that makes it."
+            )
         return clips
 
     def _latent_is_spoiled(self) -> bool:
@@ -118,6 +137,9 @@ class Work:
             return False
         if not finite.any():
             message = f"The latent holds only {_NOT_FINITE}, so there is no picture to decode."
+            message += f" {_FOR_NOT_FINITE}"
+            if self._patch.owner == AUTOMATIC:  # stock finishes such a prompt, with blank frames
+                raise Declined(message)
             raise Final(ValueError(message))
         return True
 
@@ -159,7 +181,8 @@ class Work:
 
     def _room(self) -> vram.Room:
         free = (management if self._vae is None else self._vae.patcher).get_free_memory(self.device)
-        return vram.room(int(free), self.device, self._patch.options.budget_bytes)
+        budget, name = self._patch.options.budget_bytes, self._patch.budget_name
+        return vram.room(int(free), self.device, budget, name)
 
     def _climb(self, room: vram.Room) -> Layout:
         if beside := self._output.vram_bytes:
@@ -174,22 +197,32 @@ class Work:
             except TooLarge:  # cuDNN takes more memory, and is not worth tiles or a refusal
                 self._choice = self._choice.without_cudnn()
                 self.problem = self.problem._replace(target=self._choice.target)
-        may_blend = self._patch.options.if_too_large == "blend_tiles"
+        stops = self._patch.options.if_too_large == "stop"
+        may_blend = not stops and not settings.strict()
         try:
             while True:
                 layout = ladder.climb(self.problem, room, self._ram_need, may_blend)
                 # What a tile keeps of a feed is known only once the tile has a plan.
                 kept = self._feed_bytes(layout.plan) if layout.grid else 0
                 if kept <= self._tile_feed_bytes:
-                    return layout
+                    return layout._replace(why=layout.why and f"{layout.why} {self._remedy(room)}")
                 self._tile_feed_bytes = kept
         except TooLarge as refusal:
+            why = f"{refusal} {self._remedy(room)}"
+            if stops:
+                why += f" Or set if_too_large to blend_tiles {self._patch.place}."
+                raise Final(type(refusal.error)(why)) from None
             if not may_blend:
-                raise Final(refusal.error) from None
+                raise Final(StrictError(f"an exact {self.operation} does not fit. {why}")) from None
             self._output.require_whole()
             has_tiles = isinstance(self.problem.program, Program)
             what = "neither the whole frame nor tiles fit" if has_tiles else "no plan fits"
-            raise Declined(f"{what}. {refusal}") from None
+            raise Declined(f"{what}. {why}") from None
+
+    def _remedy(self, room: vram.Room) -> str:
+        patch = self._patch
+        more = f"Raise {patch.budget_name} {patch.place}" if room.is_budget else "Free some memory"
+        return f"{more}, or lower the width and height."
 
     def _check_reader(self) -> None:
         model, target = self._model, self.problem.target
@@ -282,6 +315,7 @@ class Work:
             fallbacks=tuple(notes),
             ran_stock=False,
             tiles=grid.tiles if grid else 0,
+            **self.picture._asdict(),
         )
         publish(record, self._patch.owner, is_warning)
 

@@ -86,7 +86,7 @@ def after_running_out(problem: Problem, plan: Plan, room: Room) -> Room:
         fit(problem._replace(size=plan.size), less)
     except BudgetTooSmall as error:
         less = error.floor if error.floor < 0.95 * plan.bytes else less
-    return room._replace(bytes=less, source="what was left once memory ran out")
+    return room._replace(bytes=less, source="what was left once memory ran out", is_budget=False)
 
 
 def _fitted(problem: Problem, room: Room, output: OutputRam) -> Plan:
@@ -106,8 +106,8 @@ def _fitted(problem: Problem, room: Room, output: OutputRam) -> Plan:
         f"{_rounded_up(missing):.2f} GiB more RAM than is available"
     )
     if spilled_bytes(plan) >= missing and not room.is_ram:
-        is_budget = room.source == "vram_budget_gb"
-        message += f", or about as much more {'in vram_budget_gb' if is_budget else 'free VRAM'}"
+        where = f"in {room.source}" if room.is_budget else "free VRAM"
+        message += f", or about as much more {where}"
     total = plan.bytes + plan.ram_bytes
     raise TooLarge(MemoryError(f"{message}."), total / max(total - missing, 1))
 

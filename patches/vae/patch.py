@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ...kernels_native import settings
 from ..families import Unrecognised
 from ..memory import vram
-from ..records import CallRecord, publish
+from ..records import AUTOMATIC, CallRecord, Picture, StrictError, publish
 from . import reading, targets, wrapper_checks
 from .options import Options
 
@@ -42,8 +43,19 @@ class Patch:
     #: The wrapper that was patched.
     stock: Any
     options: Options
-    #: The id of the node that made it.
+    #: The id of the node that made it, or AUTOMATIC.
     owner: str | None = None
+
+    @property
+    def budget_name(self) -> str:
+        return "HALO_VRAM_BUDGET_GB" if self.owner == AUTOMATIC else "vram_budget_gb"
+
+    @property
+    def place(self) -> str:
+        """Where the user has set the options, to follow one's name in a message."""
+        if self.owner == AUTOMATIC:
+            return "where ComfyUI is started"
+        return f"on Halo Patch VAE (node {self.owner})" if self.owner else "in patch_vae"
 
     @property
     def family_name(self) -> str | None:
@@ -64,12 +76,20 @@ class Patch:
         if len(obstacles) == len(_OPERATIONS):
             reasons = ", and ".join(dict.fromkeys(obstacles.values()))
             return f"Not patched: {reasons}. ComfyUI's own code runs."
-        if reason := targets.slower_than_stock(self.stock.device, self.stock.vae_dtype):
+        if reason := self._slower_than_stock():
             return f"{name}: ComfyUI's own code runs, because {reason}."
         for theirs, reason in obstacles.items():
             (ours,) = set(_OPERATIONS) - {theirs}
             return f"{name}: {ours} runs on Halo. ComfyUI's own {theirs} runs, because {reason}."
         return f"{name}: decode and encode run on Halo."
+
+    def _slower_than_stock(self) -> str | None:
+        try:
+            return targets.slower_than_stock(self.stock.device, self.stock.vae_dtype)
+        except Exception as error:
+            if not vram.is_out_of_memory(error):
+                raise
+        return None  # the self-test found no room, and the first call runs it again
 
     def _obstacles(self) -> dict[str, str]:
         found, model = {}, self._model
@@ -83,7 +103,12 @@ class Patch:
         return found
 
     def attempt(
-        self, operation: str, x: Any, ours: Callable[[], _Result], stock: Callable[[], _Result]
+        self,
+        operation: str,
+        x: Any,
+        ours: Callable[[], _Result],
+        stock: Callable[[], _Result],
+        picture_of: Callable[[Any], Picture],
     ) -> _Result:
         """``ours()``, or else ``stock()`` with a record of why. Cancel is not an Exception."""
         final, is_strange = None, False
@@ -91,7 +116,7 @@ class Patch:
             return ours()
         except Final as carrier:
             final = carrier.error
-        except (Declined, Unrecognised) as declined:
+        except (Declined, Unrecognised, settings.SettingError) as declined:
             reason, is_strange = str(declined), isinstance(declined, StrangeInput)
         except Exception as error:
             if vram.is_out_of_memory(error):
@@ -102,6 +127,8 @@ class Patch:
         # Out here, no traceback keeps the failed attempt's tensors alive.
         if final is not None:
             raise final
+        if settings.strict():
+            raise StrictError(f"ComfyUI's own {operation} would have to run: {reason}")
 
         start = time.perf_counter()
         try:
@@ -123,6 +150,7 @@ class Patch:
             budget_bytes=self.options.budget_bytes,
             fallbacks=(reason,),
             ran_stock=True,
+            **picture_of(result if operation == "decode" else x)._asdict(),
         )
         publish(record, self.owner)
         return result

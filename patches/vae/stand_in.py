@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..records import Picture
 from . import value_ranges
 from .call import Work
 from .outputs import Filled
@@ -72,7 +73,8 @@ class _Method:
         if tiled:  # Halo chooses its own tiles, if it needs any
             arguments, keywords = (), {}
         ours = partial(self._on_engine, operation, x, *arguments, **keywords)
-        return self.patch.attempt(operation, x, ours, stock)
+        picture_of = partial(Picture.of, channels_last=False)
+        return self.patch.attempt(operation, x, ours, stock, picture_of)
 
     def _on_engine(
         self,

@@ -21,7 +21,7 @@ from torch import Tensor
 from ...engine.execute import Feed, OpenFrames
 from ...kernels_native.util import GIB
 from .. import records
-from ..families import Network, Unrecognised
+from ..families import Network
 from ..memory import vram
 from . import value_ranges, wrapper_checks
 from .call import Work
@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # the mixin reads the wrapper's attributes
 else:
     _Wrapper = object
 
-__all__ = ["decode_stream", "encode_stream", "patch_vae", "unpatched"]
+__all__ = ["decode_stream", "encode_stream", "patch_quietly", "patch_vae", "unpatched"]
 
 _log = logging.getLogger("halo")
 _OnHalo = Callable[[Network, Tensor], Any]
@@ -58,13 +58,22 @@ def patch_vae(
     """
     options = Options(precision, encode_precision, vram_budget_gb, if_too_large)
     if not (hasattr(vae, "decode") and hasattr(vae, "encode")):
-        raise TypeError(f"vae must be a ComfyUI VAE, not {type(vae).__name__}")
+        raise TypeError(
+            f"vae must be a ComfyUI VAE, not {type(vae).__name__}. Connect it to Load VAE, or to a "
+            "checkpoint loader's VAE."
+        )
     if hasattr(vae, "throw_exception_if_invalid"):
         vae.throw_exception_if_invalid()
     patched = _patched(Patch(unpatched(vae), options))
     if not patched.halo.active:
         _log.warning("Halo: %s", patched.halo.summary)
     return patched
+
+
+def patch_quietly(vae: Any, owner: str, vram_budget_gb: float) -> Any:
+    """A patched copy with the defaults, or None for anything but a VAE of a known family."""
+    patch = Patch(unpatched(vae), Options(vram_budget_gb=vram_budget_gb), owner)
+    return _patched(patch) if patch.family_name else None
 
 
 def decode_stream(
@@ -195,9 +204,9 @@ class _Estimate:
             wrapper_checks.check_wrapper(vae, vae._stock_class, operation, vae._model)
             x = torch.empty(1, *shape[1:], device="meta")
             work = vae._work(operation, network_of(vae._model, operation), x)
-        except (Declined, Unrecognised, ValueError):
+            _, wanted = vram.declared(work.problem, vae, vae.halo.options.budget_bytes)
+        except Exception:  # the call itself will meet this too, run stock, and say why
             return self.stock(shape, dtype)
-        _, wanted = vram.declared(work.problem, vae, vae.halo.options.budget_bytes)
         return max(wanted, 1)
 
 
@@ -281,7 +290,9 @@ class _Patched(_Wrapper):
             # From the class, since a later node's wrapper on the instance may be the caller.
             return getattr(self._stock_class, method)(unpatched(self), given, *more, **keywords)
 
-        return self.halo.attempt(operation, x, on_halo, on_stock)
+        is_video = getattr(self, "latent_dim", 0) == 3 and not getattr(self, "not_video", False)
+        picture_of = partial(records.Picture.of, channels_last=True, batch_is_time=is_video)
+        return self.halo.attempt(operation, x, on_halo, on_stock, picture_of)
 
     def _work(self, operation: str, network: Network, x: Tensor) -> Work:
         return Work(self.halo, operation, self._model, network, self.device, self.vae_dtype, x)

@@ -21,6 +21,10 @@ RECORD = records.CallRecord(
     budget_bytes=2**31,
     fallbacks=(),
     ran_stock=False,
+    width=40,
+    height=32,
+    frames=9,
+    clips=1,
 )
 
 
@@ -33,8 +37,8 @@ def test_a_call_logs_one_line(caplog: pytest.LogCaptureFixture) -> None:
     with caplog.at_level(logging.INFO, "halo"):
         records.publish(RECORD, None)
     assert caplog.messages == [
-        "Halo: wan21 decode 1x16x3x4x5 in 0.25 s; mma (nvrtc); full; peak 0.50 GiB of 2.00; "
-        "4 frames a step 1 band"
+        "Halo: wan21 decode of 40x32, 9 frames in 0.25 s; mma (nvrtc); full; "
+        "peak 0.50 GiB of 2.00; 4 frames a step 1 band"
     ]
     assert list(records.history()) == [""]
 
