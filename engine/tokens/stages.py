@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 from ...kernels_native.tokens import ActivationName, LinearShape
 
@@ -62,6 +65,9 @@ class Attention(NamedTuple):
     window: tuple[int, int, int] | None = None
     #: Whether results that are not finite are replaced by finite ones.
     finite: bool = False
+    #: The int8 attention that stock runs here, on ``[batch, heads, tokens, width]``. It takes the
+    #: place of the exact one on a card where it is faster.
+    in_int8: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     @property
     def linears(self) -> tuple[Linear, ...]:

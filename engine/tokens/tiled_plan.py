@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...kernels_native.tokens import attention_bytes, feed_forward_bytes, linear_bytes
-from ...kernels_native.util import ceil_div
+from ...kernels_native.util import ceil_div, round_up
 from ..ir import Size
 from .memory import Memory, aligned, staging_in, staging_out
 from .plan import TokenPlan
@@ -23,6 +23,8 @@ _GROUP_TOKENS = 40_000
 _BATCH_TOKENS = (13_000, 7_500, 4_000, 1)
 # What a GEMM's start and end cost, and what borrowing the weights does, in tokens.
 _BATCH_COST, _GROUP_COST = 300, 2000
+# Stock's int8 attention copies q, k and v, in whole blocks of keys.
+_INT8_KEY_BLOCK = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,10 @@ class TiledPlan(TokenPlan):
         tokens = batch * self.tokens
         own = tokens * stage.qkv.outputs * dtype.itemsize
         own += linear_bytes(tokens, stage.out.shape, dtype, norm=True, add=True)
-        return own, weights + attention_bytes(batch, self.tokens, stage.heads, width, dtype)
+        taken = attention_bytes(batch, self.tokens, stage.heads, width, dtype)
+        if stage.in_int8:
+            taken += batch * round_up(self.tokens, _INT8_KEY_BLOCK) * stage.qkv.outputs
+        return own, weights + taken
 
     @property
     def cost(self) -> float:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ...kernels_native import tokens
+from ...kernels_native.dispatch import autotune
+from ...kernels_native.runtime import disk_cache
 from .operands import split_heads
 from .session import Session
 from .stages import Attention, FeedForward, Rotation
@@ -17,6 +19,10 @@ from .tiled_plan import TiledPlan
 from .tiles import Mosaic, Place
 
 _Tile = tuple[int, Place]
+
+# Int8 attention is the less exact, so it has to win clearly.
+_INT8_MARGIN = 0.9
+_int8_wins: dict[tuple[object, ...], bool] = {}
 
 
 def execute(plan: TiledPlan, session: Session, clips: int) -> None:
@@ -76,9 +82,39 @@ def _attend(
             q, k, _ = split_heads(stage, qkv)
             ops.norm_rope(q, k, head_norm, rope)
             mixed = rest.view(x.dtype)[: len(x) * stage.out.inputs].view(len(x), -1)
-            q, k, v = split_heads(stage, qkv.unflatten(0, tiles.shape[:2]))
-            ops.attention(q, k, v, mixed.view(q.shape), finite=stage.finite)
+            _mix(ops, stage, qkv.unflatten(0, tiles.shape[:2]), mixed)
             ops.linear(mixed, second, x, rest[mixed.nbytes :], add=True, gate=gate)
+
+
+def _mix(ops: tokens.TokenOps, stage: Attention, qkv: Tensor, mixed: Tensor) -> None:
+    q, k, v = split_heads(stage, qkv)
+    out = mixed.view(q.shape)
+
+    def exact() -> None:
+        ops.attention(q, k, v, out, finite=stage.finite)
+
+    def in_int8() -> None:
+        assert stage.in_int8 and stage.finite
+        by_head = (each.transpose(1, 2) for each in (q, k, v))
+        torch.nan_to_num(stage.in_int8(*by_head).transpose(1, 2), out=out)
+
+    (in_int8 if stage.in_int8 and _is_faster(in_int8, exact, ops, q) else exact)()
+
+
+def _is_faster(
+    in_int8: Callable[[], None], exact: Callable[[], None], ops: tokens.TokenOps, q: Tensor
+) -> bool:
+    """Timed once for each size of tile, and remembered, so that a latent keeps its picture."""
+    if not q.is_cuda:
+        return False
+    if (question := (q.device, ops.name, q.dtype, *q.shape[1:])) not in _int8_wins:
+        card = torch.cuda.get_device_name(q.device)
+        key = f"int8 attention wins/{card}/torch {torch.__version__}/{question[1:]}"
+        if (answer := disk_cache.recall(key)) is None:
+            challenger, holder = (autotune.best_seconds(f, q.device) for f in (in_int8, exact))
+            disk_cache.remember(key, answer := challenger < _INT8_MARGIN * holder)
+        _int8_wins[question] = answer
+    return _int8_wins[question]
 
 
 def _feed_forward(session: Session, stage: FeedForward, x: Tensor) -> None:

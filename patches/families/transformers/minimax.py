@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 
+import comfy.quant_ops
 import torch
 import torch.nn.functional as F
 
@@ -87,12 +89,21 @@ def _block(net: TokenBuilder, name: str, rotation: Rotation) -> tuple[Attention,
     tree.expect(inner, "dim_head", out.inputs // heads)
     gates = [net.parameter(f"{name}.scale{n}") for n in (1, 2)]
     norms = [net.norm(net.module(f"{name}.norm{n}", "RMSNorm")) for n in (1, 2)]
+    attention = Attention(norms[0], qkv, heads, True, HeadNorm(eps), rotation, out, gates[0])
+    in_int8 = comfy.quant_ops.ck.int8_attention if _attends_in_int8(tree, inner) else None
     inner = net.module(f"{name}.ff", "FeedForward")
     up, down = net.linear(f"{inner}.w1"), net.linear(f"{inner}.w2")
     return (
-        Attention(norms[0], qkv, heads, True, HeadNorm(eps), rotation, out, gates[0], finite=True),
+        attention._replace(finite=True, in_int8=in_int8),
         FeedForward(norms[1], (up,), "swiglu", down, gates[1]),
     )
+
+
+def _attends_in_int8(tree: Tree, attention: str) -> bool:
+    """The versions of ComfyUI that do so, after a quantized layer, import this name for it."""
+    source = sys.modules[type(tree.modules[attention]).__module__]
+    is_quantized = getattr(tree.modules[f"{attention}.to_qkv"], "layout_type", None)
+    return bool(is_quantized and getattr(source, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", 0))
 
 
 def _head(net: TokenBuilder, tiles: Tiles, is_signed: bool) -> Head:

@@ -3,7 +3,10 @@
 import copy
 import weakref
 
+import comfy.ldm.minimax.vae
 import comfy.model_management
+import comfy.quant_ops
+import comfy.utils
 import pytest
 import torch
 from halo_support import architectures, latent_for, transformers, worst_frame_psnr
@@ -150,6 +153,37 @@ def test_other_h3_decoders_are_named():
     assert "Sol decoder" in patch_vae(vae).halo.summary
 
 
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_file_with_only_a_decoder_of_any_depth(layers):
+    vae = transformers.seeded_h3(layers, 1, dtype=torch.float32)
+    del vae.first_stage_model.encoder, vae.first_stage_model.quant_conv
+    _assert_halo(vae, latent_for(vae, 2, 2, 3))
+    assert "has no encoder" in patch_vae(vae).halo.summary
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_lora(offloaded, monkeypatch):
+    vae = _h3()
+    latent = latent_for(vae, 2, 5, 5)
+    before = vae.decode(latent)
+    vae.patcher = vae.patcher.clone()
+    transformers.add_lora(vae)
+    if offloaded:
+        vae.patcher.patch_model(vae.device, lowvram_model_memory=1)
+        monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)
+    _assert_halo(vae, latent)
+    assert bool(vae.first_stage_model.decoder.x_embedder.weight_function) == offloaded
+    assert (vae.decode(latent) - before).abs().max() > 0.02
+
+
+def test_progress_is_steady_through_a_batch(h3, monkeypatch):
+    shown = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", None)
+    monkeypatch.setattr(comfy.utils.ProgressBar, "update_absolute", lambda _, n: shown.append(n))
+    patch_vae(h3).decode(latent_for(h3, 8, 5, 5, batch=2))
+    assert shown == sorted(set(shown)) and len(shown) > 3 and shown[-1] == 100
+
+
 def test_what_other_nodes_change():
     vae = _h3()
     model, latent = vae.first_stage_model, latent_for(vae, 2, 5, 5)
@@ -244,6 +278,29 @@ def test_int8_layers_that_comfyui_dequantizes():
             layer.weight_function = [torch.neg]
     vae.patcher.load = lambda *arguments, **options: None
     _assert_halo(vae, latent_for(vae, 2, 2, 2))
+
+
+@needs_033
+def test_int8_attention_runs_only_where_stocks_does_and_is_faster(monkeypatch):
+    calls = []
+
+    def attend(q, k, v):
+        calls.append(q.shape)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    def is_used(vae):
+        calls.clear()
+        actual = patch_vae(vae).decode(latent := latent_for(vae, 2, 2, 3))
+        assert not records.latest()["ran_stock"]
+        assert worst_frame_psnr(actual, vae.decode(latent)) > 55
+        return bool(calls)
+
+    monkeypatch.setattr(comfy.quant_ops.ck, "int8_attention", attend)
+    flag = comfy.ldm.minimax.vae, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE"
+    for in_stock, int8, is_faster in ((1, 1, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0)):
+        monkeypatch.setattr(*flag, in_stock, raising=False)
+        monkeypatch.setattr(tiled_run, "_is_faster", lambda *_, answer=is_faster: answer)
+        assert is_used(_h3(int8=int8)) == (in_stock and int8 and is_faster)
 
 
 @needs_033

@@ -1,18 +1,23 @@
 """The `full` promise for the transformer decoders, at their real widths, against stock in fp32."""
 
 import functools
+import gc
 
+import comfy.ldm.minimax.vae
 import comfy.model_management
+import comfy.quant_ops
 import pytest
 import torch
 from halo_support import latent_for, transformers, worst_frame_psnr
 
-from comfy_halo.engine.tokens import candidates
+from comfy_halo.engine.tokens import candidates, tiled_run
 from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.memory import vram
 
 pytestmark = pytest.mark.gpu
 _H3 = functools.partial(transformers.seeded_h3, 6)
+#: In dB. Two roundings to int8 of nearly the same values differ by this much.
+_INT8_SCATTER = 0.3
 #: How each is built, what the fp32 model lacks, and a clip's latent.
 MODELS = {
     "h3": (_H3, {}, (8, 17, 20)),
@@ -39,16 +44,29 @@ def _case(name, harsh):
     for latent in (latent_for(stock, frames, *sides), latent_for(stock, 1, *sides)):
         exact = in_fp32.decode(latent)
         psnr = worst_frame_psnr(stock.decode(latent), exact)
-        # Two roundings to int8 of nearly the same values differ by this much.
-        inputs.append((latent, exact, min(psnr - (0.5 if options else 1), 65)))
+        inputs.append((latent, exact, min(psnr - (_INT8_SCATTER if options else 1), 65)))
     return stock, inputs
+
+
+def _backends():
+    return ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma"]
+
+
+def _within_its_memory(stock, latent):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result, record = patch_vae(stock).decode(latent), records.latest()
+    assert not record["ran_stock"], record["fallbacks"]
+    assert torch.cuda.max_memory_allocated() - before <= record["peak_bytes"], record
+    assert torch.cuda.memory_allocated() == before
+    return result
 
 
 @pytest.mark.parametrize("harsh", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_full_precision(name, harsh, monkeypatch, record_property):
     stock, inputs = _case(name, harsh)
-    for backend in ["wgmma"] * (torch.cuda.get_device_capability() == (9, 0)) + ["mma"]:
+    for backend in _backends():
         monkeypatch.setenv("HALO_BACKEND", backend)
         for latent, exact, least in inputs:
             result, record = patch_vae(stock).decode(latent), records.latest()
@@ -63,6 +81,7 @@ def test_full_precision(name, harsh, monkeypatch, record_property):
 def test_plans_keep_the_promise_and_their_memory(name, monkeypatch):
     stock, ((latent, exact, least), _) = _case(name, False)
     patch_vae(stock).decode(latent)
+    gc.collect()  # or earlier tests' models are freed in the middle of a measurement
     for share in (0, 0.5, 1):
 
         def fit(problem, budget, share=share):
@@ -70,12 +89,40 @@ def test_plans_keep_the_promise_and_their_memory(name, monkeypatch):
             return plans[int(share * (len(plans) - 1))]
 
         monkeypatch.setattr(vram, "fit", fit)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        assert worst_frame_psnr(_within_its_memory(stock, latent), exact) >= least, share
+
+
+@pytest.mark.parametrize("is_faster", [False, True, None])
+def test_the_int8_attention_of_later_comfyui(is_faster, monkeypatch):
+    """None leaves the choice to the timing."""
+    plain, ((latent, exact, _), _) = _case("h3 int8", False)
+    in_fp16, stock = patch_vae(plain).decode(latent), _H3(device="cuda", int8=True)
+    h3, attend = comfy.ldm.minimax.vae, comfy.quant_ops.ck.int8_attention
+    monkeypatch.setattr(h3, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", True, raising=False)
+    monkeypatch.setattr(
+        h3, "optimized_attention", lambda *qkv, **_: attend(*qkv[:3]).transpose(1, 2).flatten(2)
+    )
+    if is_faster is not None:
+        monkeypatch.setattr(tiled_run, "_is_faster", lambda *_: is_faster)
+    least = worst_frame_psnr(stock.decode(latent), exact) - _INT8_SCATTER
+    first = patch_vae(stock).decode(latent)
+    gc.collect()
+    assert torch.equal(_within_its_memory(stock, latent), first)
+    assert worst_frame_psnr(first, exact) >= least
+    assert is_faster is None or torch.equal(first, in_fp16) != is_faster
+
+
+@pytest.mark.parametrize("name", ["h3", "h3 int8"])
+def test_a_nan_spoils_no_more_than_in_stock(name, monkeypatch):
+    stock, ((latent, _, _), _) = _case(name, False)
+    latent = latent.clone()
+    latent[0, 3, 1, 0, 0] = torch.nan
+    spoiled = stock.decode(latent).isnan()
+    for backend in _backends():
+        monkeypatch.setenv("HALO_BACKEND", backend)
         result, record = patch_vae(stock).decode(latent), records.latest()
-        assert torch.cuda.max_memory_allocated() - before <= record["peak_bytes"], record
-        assert torch.cuda.memory_allocated() == before
-        assert worst_frame_psnr(result, exact) >= least, record
+        assert not record["ran_stock"] and "NaN or infinite" in record["fallbacks"][-1]
+        assert result[~spoiled].isfinite().all() and spoiled.float().mean() < 0.01
 
 
 @pytest.mark.parametrize("name", ["h3", "h3 int8"])

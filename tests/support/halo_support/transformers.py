@@ -79,6 +79,23 @@ def _harshen(name: str, value: torch.Tensor, generator: torch.Generator) -> None
         value *= _SHARP_SCORES
 
 
+def h3_state(
+    layers: int, heads: int, *, int8: bool = False, device: str = "cpu", harsh: bool = False
+) -> State:
+    """A file with a narrow encoder. `int8` is the ConvRot one, of the same weights."""
+    use_comfyui()
+    with architectures.minimax(32, layers, heads) as build, torch.device("meta"):
+        shapes = build()
+    state = seeded_transformer(shapes, torch.float16, harsh, device)
+    form = FORMS["convrot" if heads % 4 == 0 else "convrot64"]
+    for name, weight in list(state.items()) if int8 else ():
+        if "transformer_blocks" in name and weight.dim() == 2:
+            layer = quantized_layer(weight, form)
+            layer["comfy_quant"] = layer["comfy_quant"].cpu()
+            state |= {name.removesuffix("weight") + key: v for key, v in layer.items()}
+    return state
+
+
 def seeded_h3(
     layers: int = 36,
     heads: int = 32,
@@ -88,22 +105,22 @@ def seeded_h3(
     device: str = "cpu",
     harsh: bool = False,
 ) -> Any:
-    """A `comfy.sd.VAE` with a narrow encoder. `int8` is the ConvRot file, of the same weights."""
-    use_comfyui()
+    """A `comfy.sd.VAE` of `h3_state`."""
+    state = h3_state(layers, heads, int8=int8, device=device, harsh=harsh)
     import comfy.sd
 
-    with architectures.minimax(32, layers, heads) as build:
-        with torch.device("meta"):
-            shapes = build()
-        state = seeded_transformer(shapes, torch.float16, harsh, device)
-        form = FORMS["convrot" if heads % 4 == 0 else "convrot64"]
-        for name, weight in list(state.items()) if int8 else ():
-            if "transformer_blocks" in name and weight.dim() == 2:
-                layer = quantized_layer(weight, form)
-                layer["comfy_quant"] = layer["comfy_quant"].cpu()
-                state |= {name.removesuffix("weight") + key: v for key, v in layer.items()}
-        with torch.device(device):
-            return comfy.sd.VAE(sd=state, dtype=dtype, device=_device(device))
+    with architectures.minimax(32, layers, heads), torch.device(device):
+        return comfy.sd.VAE(sd=state, dtype=dtype, device=_device(device))
+
+
+def add_lora(vae: Any) -> None:
+    """A seeded difference for every matrix of the decoder, which ComfyUI applies as it loads."""
+    generator, patches = torch.Generator().manual_seed(0), {}
+    for name, weight in vae.first_stage_model.decoder.named_parameters("decoder"):
+        if weight.dim() == 2:
+            change = 0.2 * weight.shape[1] ** -0.5 * torch.randn(weight.shape, generator=generator)
+            patches[name] = ("diff", (change,))
+    assert len(vae.patcher.add_patches(patches)) == len(patches)
 
 
 def seeded_ltx25(
