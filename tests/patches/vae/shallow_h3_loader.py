@@ -3,14 +3,13 @@
 import sys
 from pathlib import Path
 
-import comfy.sd
 import comfy.utils
 import folder_paths
 from comfy_aimdo import model_vbar
 from comfy_api.latest import ComfyExtension, io
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "support"))
-from halo_support import architectures, transformers
+from halo_support import transformers
 
 _fault = model_vbar.vbar_fault
 
@@ -30,10 +29,7 @@ class ShallowH3Loader(io.ComfyNode):
     def execute(cls, name: str, lora: bool, crowded: bool) -> io.NodeOutput:
         model_vbar.vbar_fault = _fault_the_small if crowded else _fault
         state = comfy.utils.load_torch_file(folder_paths.get_full_path_or_raise("vae", name))
-        layers = sum(key.endswith(".scale1") for key in state)
-        heads = state["decoder.register_tokens"].shape[-1] // 64
-        with architectures.minimax(32, layers, heads):
-            vae = comfy.sd.VAE(sd=state)
+        vae = transformers.load_h3(state)
         if lora:
             transformers.add_lora(vae)
         return io.NodeOutput(vae)

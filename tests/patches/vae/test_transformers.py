@@ -9,7 +9,7 @@ import comfy.quant_ops
 import comfy.utils
 import pytest
 import torch
-from halo_support import architectures, latent_for, transformers, worst_frame_psnr
+from halo_support import architectures, diffusion, latent_for, transformers, worst_frame_psnr
 
 from comfy_halo.engine.tokens import session, tiled_run
 from comfy_halo.patches import overrides, patch_vae, records
@@ -249,7 +249,6 @@ def test_a_nan_spoils_what_it_spoils_in_stock(h3):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4, equal_nan=True)
 
 
-@needs_033
 def test_int8_is_as_close_to_fp32_as_stocks(h3):
     vae, latent = _h3(int8=True), latent_for(h3, 7, 5, 5)
     exact, actual = h3.decode(latent), patch_vae(vae).decode(latent)
@@ -270,7 +269,20 @@ def test_comparing_int8_with_its_own_weights_in_fp32():
     assert 50 < stock.worst_psnr < 90 and abs(halo.worst_psnr - stock.worst_psnr) < 1
 
 
-@needs_033
+def test_a_file_with_some_layers_in_int8_and_one_in_another_format():
+    plain, state = transformers.h3_state(2, 2), transformers.h3_state(2, 2, int8=True)
+    layer = "decoder.transformer_blocks.1.ff.w2."
+    state = {name: value for name, value in state.items() if not name.startswith(layer)}
+    state |= {layer + key: plain[layer + key] for key in ("weight", "bias")}
+    vae = transformers.load_h3(dict(state), torch.float32)
+    actual = patch_vae(vae).decode(latent := latent_for(vae, 2, 2, 3))
+    assert not records.latest()["ran_stock"] and worst_frame_psnr(actual, vae.decode(latent)) > 55
+
+    fp8 = diffusion.quantized_layer(plain[layer + "weight"], diffusion.FORMS["fp8"])
+    state |= {layer + key: value for key, value in fp8.items()}
+    _assert_stock(transformers.load_h3(state, torch.float32), "the format float8_e4m3fn")
+
+
 def test_int8_layers_that_comfyui_dequantizes():
     vae = _h3(int8=True)
     for layer in vae.first_stage_model.decoder.transformer_blocks.modules():
@@ -280,7 +292,6 @@ def test_int8_layers_that_comfyui_dequantizes():
     _assert_halo(vae, latent_for(vae, 2, 2, 2))
 
 
-@needs_033
 def test_int8_attention_runs_only_where_stocks_does_and_is_faster(monkeypatch):
     calls = []
 
@@ -295,7 +306,7 @@ def test_int8_attention_runs_only_where_stocks_does_and_is_faster(monkeypatch):
         assert worst_frame_psnr(actual, vae.decode(latent)) > 55
         return bool(calls)
 
-    monkeypatch.setattr(comfy.quant_ops.ck, "int8_attention", attend)
+    monkeypatch.setattr(comfy.quant_ops.ck, "int8_attention", attend, raising=False)
     flag = comfy.ldm.minimax.vae, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE"
     for in_stock, int8, is_faster in ((1, 1, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0)):
         monkeypatch.setattr(*flag, in_stock, raising=False)
@@ -312,9 +323,10 @@ def test_ltx25():
     assert "2 denoising steps" in patch_vae(vae).halo.summary
 
 
-def test_h3_on_the_emulated_kernels(h3, emulated_card, monkeypatch):
-    vae, latent = _h3(torch.float16), latent_for(h3, 1, 2, 5)
+@pytest.mark.parametrize(("int8", "least"), [(False, 70), (True, 55)])
+def test_h3_on_the_emulated_kernels(h3, emulated_card, monkeypatch, int8, least):
+    vae, latent = _h3(torch.float16, int8=int8), latent_for(h3, 1, 2, 5)
     monkeypatch.setenv("HALO_BACKEND", "mma")
     actual = patch_vae(vae).decode(latent)
     assert records.latest()["backend"] == "mma", records.latest()["fallbacks"]
-    assert worst_frame_psnr(actual, h3.decode(latent)) > 70
+    assert worst_frame_psnr(actual, h3.decode(latent)) > least

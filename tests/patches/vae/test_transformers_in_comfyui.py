@@ -28,8 +28,6 @@ def server(request, tmp_path_factory):
 @pytest.mark.parametrize(("lora", "crowded"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("form", LEAST_PSNR)
 def test_halo_gives_stocks_picture(server, form, lora, crowded):
-    if form == "int8" and not transformers.has_int8_h3():
-        pytest.skip("needs ComfyUI 0.33")
     graph = {
         "loader": node("ShallowH3Loader", name=f"{form}.safetensors", lora=lora, crowded=crowded),
         "halo": node("HaloPatchVAE", vae=["loader", 0], precision="full", vram_budget_gb=0),

@@ -13,6 +13,7 @@ from halo_support import latent_for, transformers, worst_frame_psnr
 from comfy_halo.engine.tokens import candidates, tiled_run
 from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.memory import vram
+from comfy_halo.patches.vae import decode_stream
 
 pytestmark = pytest.mark.gpu
 _H3 = functools.partial(transformers.seeded_h3, 6)
@@ -36,7 +37,7 @@ def _exact_fp32(monkeypatch):
 @functools.lru_cache(maxsize=1)
 def _case(name, harsh):
     """The stock VAE; and for a clip and a still: the latent, fp32's result, and the least PSNR."""
-    if name != "h3" and not transformers.has_ltx25():
+    if name == "ltx25" and not transformers.has_ltx25():
         pytest.skip("needs ComfyUI 0.33")
     build, options, (frames, *sides) = MODELS[name]
     stock = build(device="cuda", harsh=harsh, **options)
@@ -95,6 +96,8 @@ def test_plans_keep_the_promise_and_their_memory(name, monkeypatch):
 @pytest.mark.parametrize("is_faster", [False, True, None])
 def test_the_int8_attention_of_later_comfyui(is_faster, monkeypatch):
     """None leaves the choice to the timing."""
+    if not hasattr(comfy.quant_ops.ck, "int8_attention"):
+        pytest.skip("needs the comfy-kitchen of ComfyUI 0.33")
     plain, ((latent, exact, _), _) = _case("h3 int8", False)
     in_fp16, stock = patch_vae(plain).decode(latent), _H3(device="cuda", int8=True)
     h3, attend = comfy.ldm.minimax.vae, comfy.quant_ops.ck.int8_attention
@@ -123,6 +126,16 @@ def test_a_nan_spoils_no_more_than_in_stock(name, monkeypatch):
         result, record = patch_vae(stock).decode(latent), records.latest()
         assert not record["ran_stock"] and "NaN or infinite" in record["fallbacks"][-1]
         assert result[~spoiled].isfinite().all() and spoiled.float().mean() < 0.01
+
+
+@pytest.mark.parametrize("vram_per_pixel", [0, 16])
+def test_streamed_frames_have_the_same_bits(vram_per_pixel):
+    stock, ((latent, _, _), _) = _case("h3 int8", False)
+    vae, frames = patch_vae(stock), []
+    decode_stream(vae, latent, lambda b: frames.append(b.clone()), vram_per_pixel=vram_per_pixel)
+    assert len(frames) > 1 and frames[0].is_cuda == bool(vram_per_pixel)
+    torch.cuda.synchronize()
+    assert torch.equal(torch.cat(frames).cpu(), vae.decode(latent)[0])
 
 
 @pytest.mark.parametrize("name", ["h3", "h3 int8"])

@@ -7,6 +7,7 @@ import json
 import re
 import zlib
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -105,12 +106,26 @@ def seeded_h3(
     device: str = "cpu",
     harsh: bool = False,
 ) -> Any:
-    """A `comfy.sd.VAE` of `h3_state`."""
     state = h3_state(layers, heads, int8=int8, device=device, harsh=harsh)
-    import comfy.sd
+    with torch.device(device):
+        return load_h3(state, dtype=dtype, device=_device(device))
 
-    with architectures.minimax(32, layers, heads), torch.device(device):
-        return comfy.sd.VAE(sd=state, dtype=dtype, device=_device(device))
+
+def load_h3(state: State, dtype: torch.dtype = torch.float16, **options: Any) -> Any:
+    """A `comfy.sd.VAE` of an `h3_state`. A ComfyUI that cannot load int8 is given the layers."""
+    use_comfyui()
+    import comfy.ops
+    import comfy.sd
+    import comfy.utils
+    from comfy.ldm.minimax import vae
+
+    layers = sum(name.endswith(".scale1") for name in state)
+    heads = state["decoder.register_tokens"].shape[-1] // 64
+    ops, quantization = vae.ops, comfy.utils.detect_layer_quantization(state, "")
+    if quantization and not has_int8_h3():
+        ops = comfy.ops.mixed_precision_ops(quantization, dtype)
+    with architectures.minimax(32, layers, heads), mock.patch.object(vae, "ops", ops):
+        return comfy.sd.VAE(sd=state, dtype=dtype, **options)
 
 
 def add_lora(vae: Any) -> None:
