@@ -1,7 +1,6 @@
-"""Attention with one wide head, with many narrow ones, and in 8 bits."""
+"""Attention with one wide head, and with many narrow ones."""
 
 from .heads import HEAD_ATTENTION
-from .int8 import INT8_ATTENTION, Int8Problem, int8_scratch_bytes
 from .op import ATTENTION
 
-__all__ = ["ATTENTION", "HEAD_ATTENTION", "INT8_ATTENTION", "Int8Problem", "int8_scratch_bytes"]
+__all__ = ["ATTENTION", "HEAD_ATTENTION"]
