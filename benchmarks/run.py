@@ -21,11 +21,11 @@ SUITES = (
     "budgets",
     "scarce",
     "families",
-    "transformers",
+    "h3",
+    "ltx25",
+    "video",
     "calls",
 )
-#: A file named transformers.py would hide the package that ComfyUI imports.
-_MODULES = {"transformers": "transformer_decoders"}
 
 
 def _commit() -> str:
@@ -84,7 +84,7 @@ def main() -> None:
     }
     for suite in arguments.suites or SUITES:
         with torch.inference_mode():
-            results = importlib.import_module(_MODULES.get(suite, suite)).run()
+            results = importlib.import_module(suite).run()
             _record(results, facts, arguments.out / f"{suite}{suffix}.json")
 
 

@@ -1,11 +1,8 @@
-"""MiniMax H3's and LTX 2.5's decoders: stock, both back ends, under a budget, and offloaded.
-
-H3's int8 file and LTX 2.5 need ComfyUI 0.33, and are left out where COMFYUI_PATH is older.
-"""
+"""How a transformer decoder is measured: stock, both back ends, under a budget, and offloaded."""
 
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,7 +13,7 @@ import psutil
 import scarce
 import timing
 import torch
-from halo_support import latent_for, transformers, worst_frame_psnr
+from halo_support import latent_for, worst_frame_psnr
 
 from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.vae import decode_stream
@@ -33,28 +30,15 @@ class Case(NamedTuple):
     #: Takes a dtype. The fp32 model has the weights that an int8 one was made from.
     build: Callable[..., Any]
     options: dict[str, Any] = {}  # noqa: RUF012
+    #: Sizes of latents that are streamed, each with a budget in GiB.
+    streamed: tuple[tuple[tuple[int, int, int], float], ...] = ()
 
 
-_H3 = (37, 48, 84), (7, 16, 20), 7, 1.5, transformers.seeded_h3
-CASES = (
-    Case("MiniMax H3 fp16, 1344x768x124", *_H3),
-    Case("MiniMax H3 int8, 1344x768x124", *_H3, {"int8": True}),
-    Case("LTX 2.5, 1280x704x121", (16, 22, 40), (4, 5, 7), 16, 4, transformers.seeded_ltx25),
-)
 OFFLOADED_FREE_GIB = 3
-#: 1920x1088x241, and its budget in GiB.
-LONG_LTX25 = (31, 34, 60), 6
-
-
-def run() -> Iterator[dict[str, Any]]:
-    h3, int8, ltx25 = CASES
-    covered = [h3] + [int8] * transformers.has_int8_h3() + [ltx25] * transformers.has_ltx25()
-    for case in covered:
-        yield measure(case)
-        _free_models()
 
 
 def measure(case: Case) -> dict[str, Any]:
+    _free_models()
     small, exact = _in_fp32(case.build, case.small)
     _free_models()
     stock = case.build(device="cuda", **case.options)
@@ -75,17 +59,19 @@ def measure(case: Case) -> dict[str, Any]:
 
     budgeted = _on_halo(patch_vae(stock, vram_budget_gb=case.budget_gib), latent, case)
     limited = {"budgeted": budgeted | {"budget_gib": case.budget_gib}}
-    if stock.disable_offload:
-        size, budget = LONG_LTX25
-        vae, long = patch_vae(stock, vram_budget_gb=budget), latent_for(stock, *size)
-        figures = _timed(lambda: decode_stream(vae, long, len)) | _recorded()
-        row["1920x1088x241, streamed"] = figures | {"budget_gib": budget}
-    else:
+    if not stock.disable_offload:
         limited["offloaded"] = offloaded(stock, latent, case)
     for name, figures in limited.items():
         slowdown = figures["seconds"] / row[backends[0]]["seconds"]
         row[name] = figures | {"slowdown": round(slowdown, 2)}
-    return row
+    return row | {"streamed": [_streamed(stock, *each) for each in case.streamed]}
+
+
+def _streamed(stock: Any, size: tuple[int, int, int], budget_gib: float) -> dict[str, Any]:
+    vae, latent = patch_vae(stock, vram_budget_gb=budget_gib), latent_for(stock, *size)
+    figures = _timed(lambda: decode_stream(vae, latent, len)) | _recorded()
+    shape = "{width}x{height}x{frames}".format_map(records.latest() or {})
+    return figures | {"size": shape, "budget_gib": budget_gib}
 
 
 def offloaded(stock: Any, latent: torch.Tensor, case: Case) -> dict[str, Any]:
