@@ -23,7 +23,7 @@ from ..fingerprint import Watch, has_global_hooks, walk
 from ..loan import Loan
 from ..overrides import in_modules, override
 from .recognition import FeedForward, is_hooked_inside, recognise
-from .report import Entry, Path, stock
+from .report import FULL_PRECISION_BY_DESIGN, Entry, Path, stock
 
 FORMATS = {"int8_tensorwise": "int8", "float8_e4m3fn": "fp8"}
 _FULL_PRECISION = "another node asks for full precision"
@@ -52,7 +52,7 @@ def format_obstacle(module: Any) -> str | None:
     if module.quant_format not in FORMATS:
         return f"the kernels do not take the format {module.quant_format}"
     if getattr(module, "_full_precision_mm_config", False):
-        return "the checkpoint asks for full precision"
+        return FULL_PRECISION_BY_DESIGN.reason
     if getattr(module, "_full_precision_mm", False):
         return f"ComfyUI runs {module.quant_format} in full precision on this device"
     if getattr(module, "pre_quant_scale", None) is not None:

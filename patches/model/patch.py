@@ -54,7 +54,10 @@ def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
     ``model`` is left as it was. The clone's ``get_attachment("halo")`` is a ``ModelReport``.
     """
     if not hasattr(model, "add_object_patch") or not hasattr(model.model, _ROOT):
-        raise TypeError(f"model must be a ComfyUI MODEL, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be a ComfyUI MODEL, not {type(model).__name__}. Connect it to Load "
+            "Diffusion Model, or to a checkpoint loader's MODEL."
+        )
     patched = model.clone()
     patched.object_patches = _ObjectPatches(
         (key, patch)
@@ -169,4 +172,4 @@ def _begin(patcher: Any) -> None:
 
 
 def _publish(patcher: Any) -> None:
-    patcher.get_attachment(KEY).publish()
+    patcher.get_attachment(KEY).publish(has_run=True)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..records import running_server
-
-_logger = logging.getLogger("halo")
+from ..records import ModelRecord, publish_model
 
 
 class Path(NamedTuple):
@@ -34,6 +31,9 @@ def stock(reason: str | None) -> Path:
 REPLACED = stock("another node replaces the layer")
 # ``comfy.ops.linear_input_act`` reads a layer's weight and never calls it.
 _NOT_CALLED = stock("the model did not call the layer: it used the weight itself, or had no need")
+FULL_PRECISION_BY_DESIGN = stock("the checkpoint asks for full precision")
+#: No fallbacks: nothing that the user could change would put these layers on the kernels.
+_AS_INTENDED = (_NOT_CALLED, FULL_PRECISION_BY_DESIGN)
 
 
 @dataclass(eq=False)
@@ -50,9 +50,8 @@ class ModelReport:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        #: The id of the node that patched the model, if a node did.
+        #: The id of the node that patched the model, or AUTOMATIC.
         self.owner: str | None = None
-        self._published = ""
 
     def _current(self) -> dict[str, Path]:
         has_run = any(entry.ran for entry in self.entries.values())
@@ -83,13 +82,8 @@ class ModelReport:
             f"{count} layer{'s' * (count != 1)}: {path}" for path, count in self.counts.items()
         )
 
-    def publish(self) -> None:
-        """Shows the summary on the node, and logs it if it has changed."""
-        summary = self.summary
-        if summary != self._published:
-            self._published = summary
-            level = logging.INFO if self.active else logging.WARNING
-            _logger.log(level, "Halo: %s", summary.replace("\n", "; "))
-        server = running_server()
-        if self.owner and server is not None and server.client_id is not None:
-            server.send_progress_text(summary, self.owner, server.client_id)
+    def publish(self, has_run: bool = False) -> None:
+        paths = self._current().values()
+        reasons = [p.reason for p in paths if p.kernels is None and p not in _AS_INTENDED]
+        fallbacks = tuple(dict.fromkeys(filter(None, reasons)))
+        publish_model(ModelRecord(self.summary, self.active, fallbacks, has_run), self.owner)

@@ -109,6 +109,8 @@ def test_a_sample_is_as_close_to_fp32_as_stock(server, mode, form, steps):
     report = last_report(server)
 
     assert "4 layers: Halo" in run.outputs["halo"]["text"][0]
+    sent = run.messages("halo.model")[-1]
+    assert (sent["owner"], sent["node"], sent["has_run"]) == ("halo", "sampler", True)
     assert "Halo" in report.partition(" layers: ")[2]
     assert ("stock" in report) == (mode == "offloaded" and "lora" in steps), report
     # The two round differently, so their errors are two draws of the same noise.
