@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from halo_support.diffusion import FORMS, quantized_state, small_wan_lora, small_wan_state
-from halo_support.server import Server, node
+from halo_support.server import Server, link, node
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def mode(request):
 def server(mode, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("comfyui"), FLAGS[mode])
     helper = Path(__file__).with_name("seeded_conditioning.py")
-    (server.directory / "custom_nodes" / helper.name).symlink_to(helper)
+    link(server.directory / "custom_nodes" / helper.name, helper)
     state = small_wan_state()
     files = {"diffusion_models/plain": state, "loras/lora": small_wan_lora()}
     for form, config in FORMS.items():

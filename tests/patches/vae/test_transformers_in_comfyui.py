@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from halo_support import seeded_latent, transformers, worst_frame_psnr
-from halo_support.server import Server, node
+from halo_support.server import Server, link, node
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -17,7 +17,7 @@ LEAST_PSNR = {"fp16": 70, "int8": 55}
 def server(request, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("comfyui"), FLAGS[request.param])
     loader = Path(__file__).with_name("shallow_h3_loader.py")
-    (server.directory / "custom_nodes" / loader.name).symlink_to(loader)
+    link(server.directory / "custom_nodes" / loader.name, loader)
     for form in LEAST_PSNR:
         server.add_vae(f"{form}.safetensors", transformers.h3_state(3, 16, int8=form == "int8"))
     with server:
