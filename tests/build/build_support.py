@@ -13,6 +13,7 @@ import torch
 from halo_support import ROOT
 
 NVCC = shutil.which("nvcc")
+needs_linux = pytest.mark.skipif(sys.platform == "win32", reason="needs Linux's tool chain")
 needs_nvcc = pytest.mark.skipif(not NVCC, reason="needs nvcc on the PATH")
 
 

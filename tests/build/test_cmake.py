@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from build_support import NVCC, copy_checkout, images_in, needs_nvcc, run, without_nvcc
+from build_support import NVCC, copy_checkout, images_in, needs_linux, needs_nvcc, run, without_nvcc
 from halo_support import ROOT
 from halo_support.fake_driver import TOY_HEADER
 
-pytestmark = [pytest.mark.slow, needs_nvcc]
+pytestmark = [pytest.mark.slow, needs_linux, needs_nvcc]
 
 TOY_TABLE = """
 VARIANTS = {

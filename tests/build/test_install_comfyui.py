@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from build_support import copy_checkout, make_venv, run
+from build_support import copy_checkout, make_venv, needs_linux, run
 from halo_support import ROOT, comfyui_path, seeded_state_dict, worst_frame_psnr
 from halo_support.server import Server, node
 
@@ -69,6 +69,7 @@ def check_workflow(pack, directory):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_manager_installs_from_a_git_url(tools, checkout, tmp_path):
     host = tmp_path / "ComfyUI"
     unwanted = shutil.ignore_patterns(".*", "venv", "custom_nodes", "user", "input", "output")
@@ -93,6 +94,7 @@ def test_manager_installs_from_a_git_url(tools, checkout, tmp_path):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_the_registrys_archive_runs(unpacked_archive, tools, tmp_path):
     check_workflow(unpacked_archive, tmp_path / "server")
     diagnosis = run(tools / "python", unpacked_archive / "scripts/diagnose.py", "--no-self-test")
@@ -100,6 +102,7 @@ def test_the_registrys_archive_runs(unpacked_archive, tools, tmp_path):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_the_archive_obeys_the_registrys_rules(unpacked_archive, tools):
     def headers(root):
         return {path.relative_to(root) for path in root.glob("kernels_native/csrc/**/*.cuh")}

@@ -6,13 +6,13 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from build_support import copy_checkout, make_venv, needs_nvcc, run, without_nvcc
+from build_support import copy_checkout, make_venv, needs_linux, needs_nvcc, run, without_nvcc
 from halo_support import comfyui_path
 
 from comfy_halo._version import __version__
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_linux]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import ctypes
 import json
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,8 @@ def kernel_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 
 @pytest.fixture(scope="session")
 def fake_driver_library(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    if sys.platform == "win32":
+        pytest.skip("the fake driver needs Linux's tool chain")
     site_packages = Path(torch.__file__).parents[1]
     headers = [*site_packages.glob("nvidia/*/include/cuda.h")]
     headers += Path("/usr/local").glob("cuda/include/cuda.h")
