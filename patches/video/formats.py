@@ -40,11 +40,13 @@ class Codec:
 # bits, and 10-bit colours miss by more the lower the CRF. (hbd-mds mends that too, but can crash
 # the process.) Its temporal filter blends neighbouring frames that differ only in hue.
 _SVT_OPTIONS = {"preset": "7", "svtav1-params": "enable-tf=0"}
+# The same PSNR and size as x264's default, in a fifth less time. Faster presets lose detail.
+_X264_OPTIONS = {"preset": "fast"}
 _X265_OPTIONS = {"x265-params": "log-level=error"}
 _NVENC_OPTIONS = {"preset": "p5", "rc": "vbr", "b": "0"}
 
 MP4_CODECS = {
-    "h264": Codec("libx264", "yuv420p", (40, 8), nvenc="h264_nvenc"),
+    "h264": Codec("libx264", "yuv420p", (40, 8), _X264_OPTIONS, nvenc="h264_nvenc"),
     # Apple's players take HEVC only under the hvc1 tag.
     "h265": Codec(
         "libx265", "yuv420p10le", (42, 10), _X265_OPTIONS, "hvc1", 16, nvenc="hevc_nvenc"
@@ -55,16 +57,20 @@ MP4_CODECS = {
 }
 
 
-def _mov(encoder: str, pixel_format: str, alpha_format: str | None, **options: str) -> Codec:
+def _master(
+    container: str, encoder: str, pixel_format: str, alpha_format: str | None, **options: str
+) -> Codec:
     codec = Codec(encoder, pixel_format, None, options, alpha_format=alpha_format)
-    return replace(codec, container="mov", sound="pcm_s24le", least_side=16)
+    return replace(codec, container=container, sound="pcm_s24le", least_side=16)
 
 
-MOV_CODECS = {
-    "prores_422_hq": _mov("prores_ks", "yuv422p10le", None, profile="hq", vendor="apl0"),
-    "prores_4444": _mov("prores_ks", "yuv444p10le", "yuva444p10le", profile="4444", vendor="apl0"),
-    # Not Matroska, in which ComfyUI counts one frame and the editor finds no workflow.
-    "ffv1": _mov("ffv1", "gbrp16le", "gbrap16le", level="3", g="1"),
+MASTER_CODECS = {
+    "prores_422_hq": _master("mov", "prores_ks", "yuv422p10le", None, profile="hq", vendor="apl0"),
+    "prores_4444": _master(
+        "mov", "prores_ks", "yuv444p10le", "yuva444p10le", profile="4444", vendor="apl0"
+    ),
+    # QuickTime has no tag for it. In Matroska, ComfyUI counts one frame and finds no workflow.
+    "ffv1": _master("mp4", "ffv1", "gbrp16le", "gbrap16le", level="3", g="1"),
 }
 
 SEQUENCES = {
@@ -80,7 +86,7 @@ SEQUENCES = {
     ),
 }
 
-CODECS = MP4_CODECS | MOV_CODECS | SEQUENCES
+CODECS = MP4_CODECS | MASTER_CODECS | SEQUENCES
 ENCODERS = ("cpu", "nvenc")
 
 

@@ -19,7 +19,7 @@ from PIL import Image
 from comfy_halo.nodes import HaloDecodeToVideo
 from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.video import audio_for, check_rate, edit, formats, pixels
-from comfy_halo.patches.video.formats import CODECS, MOV_CODECS, SEQUENCES
+from comfy_halo.patches.video.formats import CODECS, MASTER_CODECS, SEQUENCES
 
 CLIP = synthetic_clip(40, 48, 80)
 RGBA = torch.cat([CLIP, CLIP[..., :1].flip(1)], -1)
@@ -57,11 +57,12 @@ def video_of(images, alpha=None):
 
 
 @pytest.mark.parametrize("clip", [CLIP, RGBA], ids=["rgb", "alpha"])
-@pytest.mark.parametrize("codec", MOV_CODECS)
-def test_a_mov_keeps_picture_alpha_sound_and_workflow(save, tmp_path, codec, clip):
+@pytest.mark.parametrize("codec", MASTER_CODECS)
+def test_a_master_keeps_picture_alpha_sound_and_workflow(save, tmp_path, codec, clip):
     video, _, warnings = save(Pictures(clip), codec=codec, audio=TONE, fps=24)
     parts, (path,) = video.get_components(), tmp_path.iterdir()
-    assert (path.name, warnings, video.get_frame_count()) == ("a_00001_.mov", [], 40)
+    name = "a_00001_.mp4" if codec == "ffv1" else "a_00001_.mov"
+    assert (path.name, warnings, video.get_frame_count()) == (name, [], 40)
     assert video.get_frame_rate() == 24
     assert worst_frame_psnr(read_frames(path), CLIP) > {"ffv1": 100, "prores_4444": 38}.get(
         codec, 30
@@ -104,7 +105,7 @@ def test_a_sequence_has_16_bits_and_a_preview(save, tmp_path, codec, clip):
 
 
 @pytest.mark.parametrize("fault", ["cancel", "full disk"])
-@pytest.mark.parametrize("codec", MOV_CODECS | SEQUENCES)
+@pytest.mark.parametrize("codec", MASTER_CODECS | SEQUENCES)
 def test_every_format_leaves_a_playable_part(save, tmp_path, monkeypatch, codec, fault):
     take, limits = edit.Editor.take, resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -124,7 +125,7 @@ def test_every_format_leaves_a_playable_part(save, tmp_path, monkeypatch, codec,
             save(Pictures(CLIP), codec=codec, audio=TONE, fps=8)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    files = sorted(tmp_path.glob("a_00001_/*" if codec in SEQUENCES else "a_00001_.partial.mov"))
+    files = sorted(tmp_path.glob("a_00001_/*" if codec in SEQUENCES else "a_00001_.partial.*"))
     kept = torch.cat([read_frames(file) for file in files])
     assert len(kept) == 36 if fault == "cancel" else 8 <= len(kept) < 40
     assert codec == "exr_sequence" or worst_frame_psnr(kept, CLIP[: len(kept)]) > 30
