@@ -26,6 +26,9 @@ _ALIGNMENT = 32
 # Seconds by which a whole file's data may end before the length in its header.
 _SLACK = 0.25
 
+#: A frame's time is exact, so that its sound starts on the right sample.
+Seconds = float | Fraction
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -35,7 +38,7 @@ class Survey:
     has_alpha: bool
     rate: Fraction
     #: Where the first of the frames and the one after the last are, in seconds. None is the end.
-    seconds: tuple[float, float | None]
+    seconds: tuple[Seconds, Seconds | None]
 
 
 class VideoFile:
@@ -51,12 +54,13 @@ class VideoFile:
 
     def survey(self, first: int, count: int, warn: Warn) -> Survey:
         """Decodes the span, since a plan needs its exact length and headers only estimate that."""
-        seen, start, stop, form = 0, self._start, None, None
+        start: Seconds = self._start
+        seen, stop, form = 0, None, None
         with self._opened() as container:
             rate = Fraction(container.streams.video[0].average_rate or 1)
             for frame in self._decoded(container, warn):
                 management.throw_exception_if_processing_interrupted()
-                time = self._start + float(seen / rate) if frame.time is None else frame.time
+                time = _time(frame, self._start + seen / rate)
                 if count and seen == first + count:
                     stop = time
                     break
@@ -87,7 +91,7 @@ class VideoFile:
         if made < count:
             raise ValueError(f"{self.name} has changed, and now ends at frame {first + made}.")
 
-    def audio(self, start: float, stop: float | None, warn: Warn) -> dict[str, Any] | None:
+    def audio(self, start: Seconds, stop: Seconds | None, warn: Warn) -> dict[str, Any] | None:
         """The last track that can be decoded, between two times."""
         if stop is None and self._duration:
             stop = self._start + self._duration
@@ -106,7 +110,7 @@ class VideoFile:
                         break
                     for frame in resampler.resample(coded):
                         rate = frame.sample_rate
-                        early = 0 if pieces else max(int((start - (frame.time or 0)) * rate), 0)
+                        early = 0 if pieces else max(int((start - _time(frame, 0)) * rate), 0)
                         if early < frame.samples:
                             pieces.append(frame.to_ndarray()[:, early:])
             except (av.FFmpegError, ValueError) as error:
@@ -168,6 +172,10 @@ class VideoFile:
             )
         elif is_damaged:
             warn(f"{self.name} is damaged. The frames that cannot be decoded are left out.")
+
+
+def _time(frame: Any, otherwise: Seconds) -> Seconds:
+    return otherwise if frame.pts is None else frame.pts * frame.time_base
 
 
 def _has_alpha(frame: av.VideoFrame) -> bool:

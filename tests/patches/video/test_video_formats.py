@@ -52,8 +52,23 @@ def save(tmp_path, monkeypatch):
     return run
 
 
-def video_of(images, alpha=None):
-    return InputImpl.VideoFromComponents(Types.VideoComponents(images, Fraction(16), alpha=alpha))
+def video_of(images):
+    return InputImpl.VideoFromComponents(Types.VideoComponents(images, Fraction(16)))
+
+
+def stored(frame):
+    """The values of planar RGB as they lie. FFmpeg's own conversion rounds them, by way of YUV."""
+    kind, scale = {"16le": ("<u2", 65535), "f16le": ("<f2", 1), "f32le": ("<f4", 1)}[
+        frame.format.name.partition("p")[2]
+    ]
+    planes = [np.frombuffer(plane, kind).reshape(frame.height, -1) for plane in frame.planes]
+    values = np.stack([planes[index] for index in (2, 0, 1, 3)[: len(planes)]], -1)
+    return torch.from_numpy(values[:, : frame.width].astype(np.float32)) / scale
+
+
+def lossless(video):
+    with av.open(video.get_stream_source()) as container:
+        return torch.stack([stored(frame) for frame in container.decode(video=0)])
 
 
 @pytest.mark.parametrize("clip", [CLIP, RGBA], ids=["rgb", "alpha"])
@@ -64,9 +79,9 @@ def test_a_master_keeps_picture_alpha_sound_and_workflow(save, tmp_path, codec, 
     name = "a_00001_.mp4" if codec == "ffv1" else "a_00001_.mov"
     assert (path.name, warnings, video.get_frame_count()) == (name, [], 40)
     assert video.get_frame_rate() == 24
-    assert worst_frame_psnr(read_frames(path), CLIP) > {"ffv1": 100, "prores_4444": 38}.get(
-        codec, 30
-    )
+    assert worst_frame_psnr(parts.images, CLIP) > {"ffv1": 70, "prores_4444": 38}.get(codec, 30)
+    if codec == "ffv1":
+        torch.testing.assert_close(lossless(video), clip, rtol=0, atol=0.51 / 65535)
     if clip is RGBA and codec != "prores_422_hq":
         torch.testing.assert_close(parts.alpha, clip[..., 3:], rtol=0, atol=0.005)
     else:
@@ -89,9 +104,15 @@ def test_a_sequence_has_16_bits_and_a_preview(save, tmp_path, codec, clip):
     for file in files:
         with av.open(str(file)) as container:
             frame = next(container.decode(video=0))
-            read.append(torch.from_numpy(frame.to_ndarray().astype(np.float32)))
+            is_png = codec == "png_sequence"
+            read.append(torch.tensor(frame.to_ndarray() / 1).float() if is_png else stored(frame))
             if file == files[0]:
-                assert json.loads(frame.metadata["workflow"]) == large_workflow()
+                workflow = frame.metadata["workflow"]
+    if codec == "exr_sequence":  # FFmpeg reads only the first 8 KiB of an attribute
+        attribute = files[0].read_bytes().partition(b"workflow\0string\0")[2]
+        assert attribute[4:].startswith(workflow.encode())
+        workflow = attribute[4 : 4 + int.from_bytes(attribute[:4], "little")]
+    assert json.loads(workflow) == large_workflow()
     if codec == "png_sequence":
         torch.testing.assert_close(torch.stack(read) / 65535, clip, rtol=0, atol=1e-5)
         with Image.open(files[0]) as image:
@@ -168,9 +189,7 @@ def test_trimming_cuts_picture_and_sound_alike(save, tmp_path):
     inputs = {"codec": "ffv1", "audio": TONE, "trim_start": 5, "trim_end": 6}
     video, last, _ = save(Pictures(CLIP), last_frames=7, **inputs)
     parts = video.get_components()
-    torch.testing.assert_close(
-        read_frames(video.get_stream_source()), CLIP[5:34], rtol=0, atol=2e-5
-    )
+    torch.testing.assert_close(lossless(video), CLIP[5:34], rtol=0, atol=2e-5)
     assert torch.equal(last, CLIP[27:34])
     sound = torch.nn.functional.pad(TONE["waveform"], (0, 6000))[..., 15000:]
     torch.testing.assert_close(parts.audio["waveform"], sound, rtol=0, atol=1e-6)
@@ -192,12 +211,12 @@ def test_a_source_is_matched_as_in_cores_post_processing(save, method, size):
     original = synthetic_clip(7, *size, seed=1)
     original = torch.cat([original, original[..., 1:2]], -1)
     expected = post_processed(CLIP[:9], original, method)[2:]
-    source = video_of(original[..., :3], original[..., 3:])
+    source = video_of(original)
     inputs = {"source": source, "color_correction": method, "trim_start": 2, "last_frames": 9}
     video, last, warnings = save(Pictures(CLIP[:9]), codec="ffv1", **inputs)
     # lab sorts pixels, so a last bit can swap two of them.
     assert worst_frame_psnr(last, expected) > 70 and not warnings
-    assert worst_frame_psnr(read_frames(video.get_stream_source()), expected[..., :3]) > 70
+    assert worst_frame_psnr(lossless(video), expected) > 70
 
 
 def test_a_source_that_does_not_fit_is_named(save):
