@@ -45,7 +45,7 @@ def parse(text: str, known: Collection[int], origin: str) -> list[int]:
             capabilities.add(int(match[1] + match[2]))
         else:
             raise ArchitectureError(
-                f"{origin} names {word!r}, which cannot be built with this nvcc. "
+                f"{origin} names {word!r}, which cannot be built with this compiler. "
                 f"Valid: {', '.join(map(str, known))}, or all."
             )
     return sorted(capabilities)

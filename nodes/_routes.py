@@ -1,10 +1,15 @@
-"""The pack's routes, all read-only (docs/operating.md)."""
+"""The pack's routes, all read-only (docs/operators.md)."""
 
+import asyncio
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 
-from ..patches import automatic, prompts, records
+from ..patches import automatic, prompts, records, vae
+
+_OF_NEEDS = ("vae", "size", "operation", "vram_budget_gb")
 
 
 def add_routes(server: Any) -> None:
@@ -24,6 +29,28 @@ def add_routes(server: Any) -> None:
         except ValueError as error:
             return _refusal(error)
         return web.json_response(prompts.recent(server.prompt_queue, *ids)[-limit:])
+
+    planning = asyncio.Lock()  # it holds the GIL, which a running prompt wants too
+
+    @server.routes.get("/halo/needs")
+    async def get_needs(request: web.Request) -> web.Response:
+        try:
+            async with planning:
+                return web.json_response(await asyncio.to_thread(_needs, request.query))
+        except ValueError as error:
+            return _refusal(error)
+
+
+def _needs(query: Mapping[str, str]) -> dict[str, Any]:
+    if unknown := sorted(set(query) - set(_OF_NEEDS)):
+        raise ValueError(f"{unknown[0]!r} is not one of {', '.join(_OF_NEEDS)}")
+    budget = query.get("vram_budget_gb")
+    try:
+        gibibytes = None if budget is None else float(budget)
+    except ValueError:
+        raise ValueError(f"vram_budget_gb is {budget!r}; give GiB, such as 6.5") from None
+    size, file = vae.parse_size(query.get("size", "")), vae.model_file(query.get("vae", ""))
+    return asdict(vae.needs(file, size, query.get("operation", "decode"), gibibytes))
 
 
 def _count(request: web.Request, name: str, default: int | None = None) -> int:

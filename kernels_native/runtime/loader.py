@@ -244,6 +244,16 @@ def choices(device_index: int) -> dict[str, Choice]:
         return dict.fromkeys(VARIANTS, Choice(None, reason=str(error)))
 
 
+def uncompiled(device_index: int) -> list[str]:
+    """The variants that NVRTC would have to compile, because the cache lacks them."""
+    return [
+        name
+        for name, choice in choices(device_index).items()
+        if choice.route not in (None, _BUILT)
+        and not compiler().is_cached(VARIANTS[name], choice.architecture)
+    ]
+
+
 def route(device_index: int) -> str:
     """The routes in use: "built module", "NVRTC 13.0", both joined by "and", or "none"."""
     routes = {choice.route for choice in choices(device_index).values() if choice.route}

@@ -109,14 +109,21 @@ class Nvrtc:
 
     def image(self, variant: Variant, architecture: str) -> tuple[bytes, bool]:
         """A variant's code, and whether it had to be compiled because the cache lacked it."""
-        source = sources.digest(variant.source())
-        key = f"nvrtc {self.version} {' '.join(_options(architecture))} {source}"
+        key = self._key(variant, architecture)
         with disk_cache.lock(key):
             if (cached := disk_cache.read(key)) is not None:
                 return cached, False
             image = self.compile(variant, architecture).image
             disk_cache.write(key, image)
         return image, True
+
+    def is_cached(self, variant: Variant, architecture: str) -> bool:
+        return disk_cache.read(self._key(variant, architecture)) is not None
+
+    def _key(self, variant: Variant, architecture: str) -> str:
+        """Nothing of the card, the driver or a path, so a cache can be made on another machine."""
+        source = sources.digest(variant.source())
+        return f"nvrtc {self.version} {' '.join(_options(architecture))} {source}"
 
     def compile(self, variant: Variant, architecture: str, *extra_options: str) -> Compiled:
         """Compiles a variant, without the cache."""

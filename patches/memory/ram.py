@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ _TRIFLE = GIB // 4
 _SETTLING_SECONDS = 0.05
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_may_release = ContextVar("may_release", default=True)
 
 
 class Ram(NamedTuple):
@@ -65,6 +68,16 @@ def can_hold(result_bytes: int) -> bool:
     return missing <= 0 or result_bytes <= sum(measure())
 
 
+@contextmanager
+def releasing_nothing() -> Iterator[None]:
+    """For a question that is asked beside a running prompt, whose caches are not to be touched."""
+    token = _may_release.set(False)
+    try:
+        yield
+    finally:
+        _may_release.reset(token)
+
+
 def _free_swap() -> int:
     try:
         return psutil.swap_memory().free
@@ -75,6 +88,8 @@ def _free_swap() -> int:
 def _release(missing: int) -> None:
     """ComfyUI fills RAM on purpose: with earlier prompts' outputs, and with pinned copies of
     weights that it can read from their files again."""
+    if not _may_release.get():
+        return
     # Its target is in terms of the whole machine, whatever a container allows.
     freed = comfy.memory_management.extra_ram_release(psutil.virtual_memory().available + missing)
     if management.free_pins(missing - freed) > 0:

@@ -1,5 +1,6 @@
 """A VAE whose decode and encode run on the engine."""
 
+from .forecast import model_file, needs, parse_size
 from .options import IF_TOO_LARGE, PRECISIONS
 from .wrapper import decode_stream, encode_stream, patch_quietly, patch_vae, unpatched
 
@@ -8,6 +9,9 @@ __all__ = [
     "PRECISIONS",
     "decode_stream",
     "encode_stream",
+    "model_file",
+    "needs",
+    "parse_size",
     "patch_quietly",
     "patch_vae",
     "unpatched",

@@ -115,6 +115,11 @@ class Work:
             self.warnings.append(f"the result is not finite in {self.problem.target.dtype}")
         self._publish(layout, limit, is_warning=not finite)
 
+    def foresee(self, output: Output, room: vram.Room) -> Layout:
+        """What ``run`` would do with this much VRAM. Nothing is loaded."""
+        self._output = output
+        return self._climb(room)
+
     def _checked(self, clips: Tensor) -> Tensor:
         program, probe, given = self.network.program, self.network.probe, list(self._argument.shape)
         what = "latent" if self.operation == "decode" else "clip"

@@ -28,12 +28,16 @@ def empty_result(
 ) -> Tensor:
     """``[N, T, H, W, C]``, over memory in that order or in ``[N, C, T, H, W]``."""
     if torch.device(device).type == "cpu":
-        advice = " Halo Decode to Video writes frames to a file as they come." * channels_last
-        require_ram(math.prod(shape) * dtype.itemsize, advice)
+        require_result_ram(math.prod(shape) * dtype.itemsize, is_picture=channels_last)
     if channels_last:
         return torch.empty(shape, dtype=dtype, device=device)
     clips, *size, channels = shape
     return torch.empty((clips, channels, *size), dtype=dtype, device=device).movedim(1, -1)
+
+
+def require_result_ram(result_bytes: int, is_picture: bool) -> None:
+    advice = " Halo Decode to Video writes frames to a file as they come."
+    require_ram(result_bytes, advice * is_picture)
 
 
 def require_ram(result_bytes: int, advice: str, what: str = "result") -> None:
