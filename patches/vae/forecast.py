@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -126,7 +127,8 @@ def _without_weights(file: Path) -> Any:
         with torch.device("meta"):
             vae = comfy.sd.VAE(sd=state, metadata=metadata)
     except Exception as error:  # a damaged file can fail in any way
-        raise ValueError(f"ComfyUI cannot read {file.name} as a VAE ({error})") from error
+        cause = textwrap.shorten(str(error), 200)
+        raise ValueError(f"ComfyUI cannot read {file.name} as a VAE ({cause})") from error
     if vae.first_stage_model is None:
         raise ValueError(f"{file.name} holds no VAE; name the file that Load VAE is given")
     return vae
