@@ -37,6 +37,8 @@ if [ "$wanted" != "$(cat "$folder/installed.txt" 2>/dev/null)" ]; then
   echo 'EXPORTS ProcessPrng = advapi32.SystemFunction036' >"$folder/random.def"
   x86_64-w64-mingw32-ld --shared --entry 0 "$folder/random.def" \
     -o "$folder/python/bcryptprimitives.dll"
+  # Nor has it CopyFile2, without which shutil copies by itself.
+  echo 'import _winapi; del _winapi.CopyFile2' >"$folder/python/Lib/site-packages/wine.pth"
   echo "$wanted" >"$folder/installed.txt"
 fi
 
