@@ -23,7 +23,7 @@ class HaloEncodeFromVideo(io.ComfyNode):
             "never in RAM. It resizes, and pads for SeedVR2, as ComfyUI's own nodes do.",
             search_aliases=["long video", "stream encode", "video to latent", "seedvr2"],
             inputs=[
-                io.Video.Input("video", tooltip="From Load Video, or from Video Slice after it."),
+                io.Video.Input("video", tooltip="From Load Video, or from Trim Video after it."),
                 io.Vae.Input(
                     "vae",
                     tooltip="A VAE from Halo Patch VAE. Any other works too, but needs the whole "

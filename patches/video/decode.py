@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import folder_paths
 import torch
 
+from .. import records
 from ..vae import decode_stream
 from .edit import Edit, Editor
 from .formats import CODECS, SEQUENCES, VideoSettings
@@ -103,9 +105,17 @@ def _write_clip(
         if sequence and sequence.frames:
             outcome = f"{sequence.frames} frames are in {sequence.folder}. The preview: {outcome}"
         _logger.warning("Halo: the video was not finished. %s", outcome)
+        _show_partial(writer.path, f"The video was not finished. {outcome}")
         if isinstance(error, OSError):
             raise OSError(error.errno, f"Could not write the video: {error}. {outcome}") from error
         raise
+
+
+def _show_partial(path: Path, warning: str) -> None:
+    if os.path.exists(path):
+        folder = Path(os.path.relpath(path.parent, folder_paths.get_output_directory()))
+        file = {"filename": path.name, "subfolder": "/".join(folder.parts), "type": "output"}
+        records.publish_output({"images": [file], "animated": [True], "warnings": [warning]})
 
 
 def _writers(

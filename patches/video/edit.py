@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.execute import read_ahead
+from ...kernels_native.util import GIB
+from ..memory import ram
 from .encode import SEEDVR2_FRAMES, SEEDVR2_SIDE
 from .footage import Footage
 from .pixels import WORKSPACE_PER_PIXEL
@@ -81,7 +83,7 @@ class Editor:
         if not self._kept:
             raise ValueError(
                 f"trim_start and trim_end take {edit.trim_start} and {edit.trim_end} frames, "
-                f"which leaves none of the clip's {total}."
+                f"which leaves none of the clip's {total}. Lower them."
             )
 
     def take(self, frames: Tensor) -> None:
@@ -93,6 +95,8 @@ class Editor:
                 height, width = self._edit.size(*frame.shape[:2])
                 frame = _matched(frame, next(self._originals), self._edit.color_correction)
                 frame = frame[:height, :width]
+            if index == self._kept.start:
+                _require_ram(len(last), frame)
             self._write(frame[None])
             if index == last.start:
                 self.last_frames = torch.empty(len(last), *frame.shape, device="cpu")
@@ -107,6 +111,14 @@ class Editor:
     def _source_frames(self, source: Footage) -> Generator[Tensor, None, None]:
         with closing(source.frames(source.has_alpha)) as frames:
             yield from itertools.islice(frames, self._kept.start, self._kept.stop)
+
+
+def _require_ram(count: int, frame: Tensor) -> None:
+    if not ram.can_hold(size := count * frame.nbytes):
+        raise MemoryError(
+            f"The last {count} frames would take {size / GIB:.1f} GiB, which is more RAM than is "
+            "available. Lower last_frames."
+        )
 
 
 def _matched(frame: Tensor, original: Tensor, method: str) -> Tensor:

@@ -1,6 +1,7 @@
 """A span of any VIDEO at any size, whose frames are made only when they are read."""
 
 import itertools
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -46,7 +47,8 @@ class Footage(Input.Video):
             height = height or max(round(self.height * width / self.width), 1)
         if min(width, height) < 1 or max(width, height) > _LONGEST_SIDE:
             raise ValueError(
-                f"The frames would be {width}x{height}; a side must be from 1 to {_LONGEST_SIDE}."
+                f"The frames would be {width}x{height}; a side must be from 1 to {_LONGEST_SIDE}. "
+                "Change scale_by, width or height."
             )
 
         def scaled(planes: Tensor) -> Tensor:
@@ -72,9 +74,20 @@ class Footage(Input.Video):
     def save_to(self, *arguments: Any, **keywords: Any) -> Any:
         return InputImpl.VideoFromComponents(self.get_components()).save_to(*arguments, **keywords)
 
-    def as_trimmed(self, *arguments: Any, **keywords: Any) -> Any:
-        whole = InputImpl.VideoFromComponents(self.get_components())
-        return whole.as_trimmed(*arguments, **keywords)
+    def as_trimmed(
+        self,
+        start_time: float | None = None,
+        duration: float | None = None,
+        strict_duration: bool = False,
+    ) -> "Footage | None":
+        """A negative start counts from the end, and a duration of 0 is all the rest."""
+        length, start = self.get_duration(), start_time or 0
+        start = max(length + start, 0) if start < 0 else start
+        end = start + duration if duration else length
+        first, stop = (math.ceil(time * self.rate - 1e-6) for time in (start, end))
+        if first >= min(stop, self.count) or (strict_duration and stop > self.count):
+            return None
+        return _span(self, first, stop - first)
 
     def get_dimensions(self) -> tuple[int, int]:
         return self.width, self.height
@@ -98,8 +111,7 @@ def footage_of(
     footage = video if isinstance(video, Footage) else None
     if type(video) is InputImpl.VideoFromFile:
         file = VideoFile(video.get_stream_source(), *video.get_active_trim_window())
-        # Otherwise ComfyUI does more to the frames than read them, such as a crop.
-        if file.stored_size() == tuple(video.get_dimensions()):
+        if _is_as_stored(video, file):
             span = file.survey(first, count, warn)
             audio = file.audio(*span.seconds, warn) if sound else None
             frames = partial(file.frames, first, span.frames)
@@ -110,6 +122,15 @@ def footage_of(
     if footage is None and not isinstance(video, InputImpl.VideoFromComponents):
         warn("This video is not a plain file, so ComfyUI reads all of it into RAM.")
     return _checked(_span(footage or _in_ram(video.get_components()), first, count), count, warn)
+
+
+def _is_as_stored(video: Any, file: VideoFile) -> bool:
+    """Otherwise ComfyUI does more to the frames than read them, such as a crop."""
+    stored = file.stored_size()
+    try:
+        return stored == tuple(video.get_dimensions())
+    except UnicodeDecodeError:  # ComfyUI cannot open a file whose title is not in UTF-8
+        return True
 
 
 def _checked(footage: Footage, count: int, warn: Warn) -> Footage:
@@ -134,7 +155,9 @@ def _in_ram(parts: Any) -> Footage:
 
 def _span(whole: Footage, first: int, count: int) -> Footage:
     if first >= whole.count:
-        raise ValueError(f"start_frame is {first}, but the video has only {whole.count} frames.")
+        raise ValueError(
+            f"start_frame is {first}, but the video has only {whole.count} frames. Lower it."
+        )
     stop, audio = min(first + (count or whole.count), whole.count), whole.audio
     if (first, stop) == (0, whole.count):
         return whole

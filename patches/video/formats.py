@@ -105,10 +105,13 @@ class VideoSettings:
             raise ValueError(f"encoder is {self.encoder!r}; choose from {', '.join(ENCODERS)}")
         if (encoder := CODECS[self.codec].encoder) not in av.codecs_available:
             raise ValueError(
-                f"codec {self.codec} needs {encoder}, which this PyAV was built without"
+                f"codec {self.codec} needs {encoder}, which this PyAV was built without. "
+                "Choose another codec, or install PyAV's own wheel with pip."
             )
-        if not 0.01 <= self.fps <= 240:
-            raise ValueError(f"fps is {self.fps}, but must be from 0.01 to 240")
+        # A linked rate can pass the widget's limit: slow motion often averages just over 240.
+        most = 240 if self.codec == "av1" else 1000
+        if not 0.01 <= self.fps <= most:
+            raise ValueError(f"fps is {self.fps}, but must be from 0.01 to {most} for {self.codec}")
         if not 0 <= self.quality <= 100:
             raise ValueError(f"quality is {self.quality}, but must be from 0 to 100")
 

@@ -31,7 +31,10 @@ def video_frame(picture: Tensor, pixel_format: str) -> av.VideoFrame:
     """``picture`` is ``[H, W, C]`` in 0..1. Only the encoder's own bytes leave its device."""
     height, width, channels = picture.shape
     if channels not in (1, 3, 4):
-        raise ValueError(f"the VAE gives {channels} channels a pixel; a video takes 1, 3 or 4")
+        raise ValueError(
+            f"the VAE gives {channels} channels a pixel; a video takes 1, 3 or 4. "
+            "Connect the model's picture VAE."
+        )
     frame = av.VideoFrame(width, height, pixel_format)
     wanted = len(frame.format.components)
     # NaN is black, as in Save Video.

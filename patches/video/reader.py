@@ -25,6 +25,8 @@ _BYTE_FORMATS = {"yuvj420p", "yuvj422p", "yuvj444p", "rgb24", "rgba", "pal8"}
 _ALIGNMENT = 32
 # Seconds by which a whole file's data may end before the length in its header.
 _SLACK = 0.25
+_AGAIN = "Copy or export it again."
+_HDR_CURVES = {16: "PQ", 18: "HLG"}  # code points of ITU-T H.273
 
 #: A frame's time is exact, so that its sound starts on the right sample.
 Seconds = float | Fraction
@@ -42,11 +44,12 @@ class Survey:
 
 
 class VideoFile:
-    """`start` and `duration` are Video Slice's, in seconds. A duration of 0 is all the rest."""
+    """`start` and `duration` are Trim Video's, in seconds. A duration of 0 is all the rest."""
 
     def __init__(self, source: str | io.BytesIO, start: float, duration: float) -> None:
         self._source, self._start, self._duration = source, start, duration
         self.name = "The video" if isinstance(source, io.BytesIO) else os.path.basename(source)
+        self._threads, self._is_damaged, self._cut = "AUTO", False, ""
 
     def stored_size(self) -> tuple[int, int]:
         with self._opened() as container:
@@ -54,11 +57,42 @@ class VideoFile:
 
     def survey(self, first: int, count: int, warn: Warn) -> Survey:
         """Decodes the span, since a plan needs its exact length and headers only estimate that."""
+        span = self._survey(first, count, warn)
+        if self._is_damaged:
+            # With a thread for each frame, an error also costs the whole frames around it.
+            self._threads = "SLICE"
+            span = self._survey(first, count, lambda message: None)
+        if self._cut:
+            warn(f"{self.name} is cut short: {self._cut}. The frames before that are used.")
+        elif self._is_damaged:
+            warn(f"{self.name} is damaged. The frames that cannot be decoded are left out.")
+        if isinstance(span, Survey):
+            return span
+        if span:
+            raise ValueError(
+                f"start_frame is {first}, but the video has only {span} frames. Lower it."
+            )
+        if self._start or self._duration:
+            raise ValueError(
+                f"{self.name} has no frame in the part that Trim Video chose, from "
+                f"{self._start:g} s on. Change its start_time or duration."
+            )
+        raise ValueError(
+            f"{self.name} has no frame that can be read: it is cut short or empty. {_AGAIN}"
+        )
+
+    def _survey(self, first: int, count: int, warn: Warn) -> Survey | int:
+        """The number of frames in all, if the span has none."""
         start: Seconds = self._start
         seen, stop, form = 0, None, None
         with self._opened() as container:
             rate = Fraction(container.streams.video[0].average_rate or 1)
-            for frame in self._decoded(container, warn):
+            if curve := _HDR_CURVES.get(container.streams.video[0].codec_context.color_trc):
+                warn(
+                    f"{self.name} is HDR ({curve}). Its values are read as they are, so the result "
+                    "will look washed out. Convert it to SDR first."
+                )
+            for frame in self._decoded(container):
                 management.throw_exception_if_processing_interrupted()
                 time = _time(frame, self._start + seen / rate)
                 if count and seen == first + count:
@@ -72,24 +106,20 @@ class VideoFile:
                         "with start_frame and frame_count."
                     )
                 seen += 1
-        if not seen:
-            raise ValueError(
-                f"{self.name} has no frame that can be read: it is cut short or empty."
-            )
-        if form is None:
-            raise ValueError(f"start_frame is {first}, but the video has only {seen} frames.")
-        return Survey(seen - first, *form, rate, (start, stop))
+        return seen if form is None else Survey(seen - first, *form, rate, (start, stop))
 
     def frames(self, first: int, count: int, alpha: bool) -> Generator[Tensor, None, None]:
         """Upright float32 `[H, W, 3]`, or 4 with `alpha`."""
         convert, made = _Converter(), 0
         with self._opened() as container:
-            decoded = self._decoded(container, lambda message: None)
-            for frame in itertools.islice(decoded, first, first + count):
+            for frame in itertools.islice(self._decoded(container), first, first + count):
                 yield convert(frame)[..., : 3 + alpha]
                 made += 1
         if made < count:
-            raise ValueError(f"{self.name} has changed, and now ends at frame {first + made}.")
+            raise ValueError(
+                f"{self.name} has changed, and now ends at frame {first + made}. "
+                "Queue the prompt again once nothing writes to it."
+            )
 
     def audio(self, start: Seconds, stop: Seconds | None, warn: Warn) -> dict[str, Any] | None:
         """The last track that can be decoded, between two times."""
@@ -129,25 +159,27 @@ class VideoFile:
         try:
             with av.open(own, "r", metadata_errors="replace") as container:
                 if not container.streams.video:
-                    raise ValueError(f"{self.name} has no picture.")
+                    raise ValueError(f"{self.name} has no picture. Choose a video file.")
                 if container.streams.video[0].codec_context is None:
-                    raise ValueError(f"{self.name} has a codec that PyAV cannot decode.")
+                    raise ValueError(
+                        f"{self.name} has a codec that PyAV cannot decode. Export it as H.264."
+                    )
                 yield container
         except av.FFmpegError as error:
             cause = "it is cut short, damaged or not a video"
             cause = str(error.strerror) if isinstance(error, OSError) else cause
-            raise ValueError(f"{self.name} cannot be read: {cause}.") from error
+            raise ValueError(f"{self.name} cannot be read: {cause}. {_AGAIN}") from error
 
-    def _decoded(self, container: Any, warn: Warn) -> Iterator[av.VideoFrame]:
+    def _decoded(self, container: Any) -> Iterator[av.VideoFrame]:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.thread_type = self._threads
         first = int(self._start / stream.time_base)
         stop = (
             int((self._start + self._duration) / stream.time_base) if self._duration else math.inf
         )
         if first:
             container.seek(first, stream=stream)
-        reached, is_torn, is_damaged = 0.0, False, False
+        reached, is_torn = 0.0, False
         for packet in container.demux():
             if packet.size:
                 is_torn = packet.is_corrupt
@@ -158,20 +190,17 @@ class VideoFile:
             try:
                 frames = packet.decode()
             except av.InvalidDataError:
-                frames, is_damaged = [], True
+                frames, self._is_damaged = [], True
             for frame in frames:
                 if frame.pts is not None and frame.pts >= stop:
                     return
                 if frame.pts is None or frame.pts >= first:
                     yield frame
         length = (container.duration or 0) / av.time_base
-        if is_torn or 0 < reached < length - _SLACK - 1 / (stream.average_rate or 1):
-            warn(
-                f"{self.name} is cut short: its data ends at {reached:.2f} of {length:.2f} s. "
-                "The frames before that are used."
-            )
-        elif is_damaged:
-            warn(f"{self.name} is damaged. The frames that cannot be decoded are left out.")
+        if 0 < reached < length - _SLACK - 1 / (stream.average_rate or 1):
+            self._cut = f"its data ends at {reached:.2f} of {length:.2f} s"
+        elif is_torn:
+            self._cut = f"its data ends in the middle of a packet, at {reached:.2f} s"
 
 
 def _time(frame: Any, otherwise: Seconds) -> Seconds:

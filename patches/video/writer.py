@@ -27,6 +27,8 @@ _MUXER_OPTIONS = {
     # delay_moov lets the header record the encoders' delays, which keeps sound and picture in step.
     "movflags": "empty_moov+delay_moov+default_base_moof+use_metadata_tags",
     "frag_duration": "1000000",
+    # A fragment is put together in RAM, and a second of lossless 4K can be over FFmpeg's 2 GiB.
+    "frag_size": str(32 << 20),
     "flush_packets": "1",
     # Sound always waits for the picture. At a low frame rate the encoder lags by minutes, and sound
     # that ran ahead would force the header out before the video's parameters are known.
@@ -135,12 +137,15 @@ class VideoWriter:
 
     def _open(self, height: int, width: int, channels: int) -> None:
         if height % 2 or width % 2:
-            raise ValueError(f"the frames are {width}x{height}; a video needs even sides")
+            raise ValueError(
+                f"the frames are {width}x{height}; a video needs even sides. "
+                "Change the latent's width and height."
+            )
         codec = CODECS[self._settings.codec]
         if min(height, width) < codec.least_side:
             raise ValueError(
                 f"the frames are {width}x{height}; {self._settings.codec} needs sides of at least "
-                f"{codec.least_side}"
+                f"{codec.least_side}. Make the latent larger, or choose h264."
             )
         codec = codec_for(self._settings, width, height, self._warn)
         self._container = av.open(self._sink, "w", format=codec.container, options=_MUXER_OPTIONS)
