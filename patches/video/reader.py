@@ -58,7 +58,7 @@ class VideoFile:
     def survey(self, first: int, count: int, warn: Warn) -> Survey:
         """Decodes the span, since a plan needs its exact length and headers only estimate that."""
         span = self._survey(first, count, warn)
-        if self._is_damaged:
+        if self._is_damaged or self._cut:
             # With a thread for each frame, an error also costs the whole frames around it.
             self._threads = "SLICE"
             span = self._survey(first, count, lambda message: None)

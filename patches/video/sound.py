@@ -168,13 +168,14 @@ class SoundTrack:
                 )
         # The muxer holds frames back in RAM until their sound comes, so the track must go on.
         packets = []
-        while self._next_pts < seconds * _TRACK_RATE:
-            packet = av.Packet(self._silence)
+        while (left := round(seconds * _TRACK_RATE) - self._next_pts) > 0:
+            length = min(left, _PACKET) if self._name == "PCM" else _PACKET
+            packet = av.Packet(self._silence[: len(self._silence) * length // _PACKET])
             packet.stream, packet.time_base = self._stream, Fraction(1, _TRACK_RATE)
             packet.pts = packet.dts = self._next_pts
-            packet.duration, packet.is_keyframe = _PACKET, True
+            packet.duration, packet.is_keyframe = length, True
             packets.append(packet)
-            self._next_pts += _PACKET
+            self._next_pts += length
         return packets
 
     def _encode(self, seconds: Fraction, last: bool) -> list[av.Packet]:

@@ -6,7 +6,6 @@ import errno
 import json
 import math
 import os
-import resource
 import types
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ import pytest
 import torch
 from comfy_api.latest import InputImpl
 from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support.disk import room_for
 from halo_support.server import Event, Graph, Server, node
 from halo_support.video import large_workflow, luma, read_frames
 
@@ -29,7 +29,7 @@ from comfy_halo.nodes import HaloDecodeToVideo
 from comfy_halo.patches import patch_vae
 from comfy_halo.patches.video import decode as decode_module
 from comfy_halo.patches.video import mp4
-from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.formats import CODECS, FILE_CODECS, VideoSettings
 from comfy_halo.patches.video.writer import VideoWriter
 
 SETTINGS = VideoSettings(16, "h264", 100, {})
@@ -64,6 +64,21 @@ def test_each_clip_of_a_batch_gets_a_file(output: Path, stock: Any, patched: boo
         assert worst_frame_psnr(luma(read_frames(output / "sub" / name)), luma(expected)) > 38
 
 
+@pytest.mark.parametrize("codec", ["h264", "prores_4444", "png_sequence"])
+def test_a_stale_counter_overwrites_nothing(
+    output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch, codec: str
+) -> None:
+    def contents() -> dict[Path, bytes]:
+        return {path: path.read_bytes() for path in output.rglob("*.*")}
+
+    settings = dataclasses.replace(SETTINGS, codec=codec)
+    monkeypatch.setattr(folder_paths, "get_save_image_path", lambda *_: (output, "a", 1, "", "a"))
+    decode_to_video(stock, seeded_latent(1, 2, 2), "a", settings)
+    before = contents()
+    decode_to_video(stock, seeded_latent(1, 2, 2, seed=1), "a", settings)
+    assert before.items() < contents().items() and len(contents()) == 2 * len(before)
+
+
 def test_a_name_taken_meanwhile_is_not_overwritten(
     output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -72,17 +87,6 @@ def test_a_name_taken_meanwhile_is_not_overwritten(
     files = decode_to_video(patch_vae(stock), seeded_latent(1, 2, 2), "clip", SETTINGS)
     assert files == [("clip_00002_.mp4", "")]
     assert taken.read_text() == "mine"
-
-
-@contextlib.contextmanager
-def room_for(size: int) -> Iterator[None]:
-    """Like a disk that fills: a write past `size` is cut short, and the next one fails."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) -> None:
@@ -137,9 +141,14 @@ def assert_whole(path: Path, indexed: bool = True) -> None:
     assert video.get_frame_count() == len(CLIP) or not indexed
 
 
-def test_warnings_reach_the_node_and_the_log(save: Any, caplog: pytest.LogCaptureFixture) -> None:
+@pytest.mark.parametrize("codec", ["h264", "prores_422_hq", "ffv1", "exr_sequence"])
+def test_warnings_reach_the_node_and_the_log(
+    save: Any, caplog: pytest.LogCaptureFixture, codec: str
+) -> None:
     audio = {"waveform": torch.full((1, 2, 100), math.nan), "sample_rate": 44100}
-    path, warnings = save(audio=audio, filename_prefix="aux/%date:yyyy%: " + "雪" * 300)
+    path, warnings = save(
+        codec=codec, audio=audio, filename_prefix="aux/%date:yyyy%: " + "雪" * 300
+    )
     assert_whole(path)
     assert (path.parent.name, path.name[:7]) == ("aux_", f"{datetime.now().year}_ 雪")
     assert ["filename_prefix" in warnings[0], "NaN" in warnings[1]] == [True, True]
@@ -147,14 +156,14 @@ def test_warnings_reach_the_node_and_the_log(save: Any, caplog: pytest.LogCaptur
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError()], ids=["cancel", "error"])
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 def test_a_stopped_decode_leaves_its_frames_and_workflow(
     output: Path, save: Any, codec: str, error: BaseException
 ) -> None:
     with pytest.raises(type(error)):
         save(error, codec=codec, audio={"waveform": torch.zeros(1, 2, 9), "sample_rate": 44100})
     (path,) = output.iterdir()
-    assert path.name == "a_00001_.partial.mp4"
+    assert path.name == f"a_00001_.partial.{CODECS[codec].container}"
     assert_whole(path)
 
 
@@ -286,6 +295,8 @@ def test_cancel_leaves_a_playable_partial_file(
         frames = sum(1 for _ in container.decode(video=0))
     assert 0 < frames < 801
     assert f"first {frames} frames are in {path}" in server.log
+    shown = {"filename": path.name, "subfolder": "cancelled", "type": "output"}
+    assert json.dumps(shown) in json.dumps(server.get("/halo/prompts?limit=1"))
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ def make(folder, frames=11, size=(36, 52), codec="libx264", pix_fmt="yuv420p", *
         video.height, video.width, video.pix_fmt = *size, pix_fmt
         context = video.codec_context
         context.colorspace, context.color_range = more.get("matrix", 2), more.get("range", 0)
+        context.color_trc = more.get("curve", 2)
+        container.metadata["title"] = "cafe"
         sound = container.add_stream("aac", 44100) if more.get("sound", True) else None
         time = 0
         for index, picture in enumerate(torch.cat([clip, clip[..., :1]], -1)):
@@ -143,10 +145,12 @@ def test_the_latent_is_that_of_comfyuis_nodes(tmp_path, small, machine, family, 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_a_file_that_is_cut_short_says_so(tmp_path, suffix):
     path, warnings = make(tmp_path, frames=60, suffix=suffix, sound=False), []
-    whole = InputImpl.VideoFromFile(str(path)).get_components().images
+    video = InputImpl.VideoFromFile(str(path))
+    whole = video.get_components().images
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    frames = footage_of(InputImpl.VideoFromFile(str(path)), warnings.append).get_components().images
+    frames = footage_of(video, warnings.append).get_components().images
     assert 10 < len(frames) < 60 and torch.equal(frames[:10], whole[:10])
+    assert torch.equal(frames, video.get_components().images)
     assert len(warnings) == 1 and f"naïve 雪.{suffix} is cut short" in warnings[0]
 
 
@@ -167,3 +171,46 @@ def test_an_unreadable_file_names_the_cause(tmp_path, fault, message):
     path.unlink() if fault == "missing" else path.write_bytes(rest.get(fault, b"<html>" * 99))
     with pytest.raises(ValueError, match=f"雪.mp4 .*{message}"):
         footage_of(InputImpl.VideoFromFile(str(path)), lambda message: None)
+
+
+@pytest.mark.parametrize("count", [0, 40])
+def test_damage_is_named_in_any_span(tmp_path, count):
+    path, warnings = make(tmp_path, frames=60, sound=False), []
+    with av.open(str(path)) as container:
+        place = list(container.demux(video=0))[19].pos
+    with path.open("r+b") as file:
+        file.seek(place)
+        file.write(b"\xff" * 8)
+    video = InputImpl.VideoFromFile(str(path))
+    frames = footage_of(video, warnings.append, 0, count).get_components().images
+    assert torch.equal(frames, video.get_components().images[: count or None])
+    assert len(warnings) == 1 and "is damaged" in warnings[0]
+
+
+def test_a_title_in_another_encoding_changes_nothing(tmp_path):
+    video = InputImpl.VideoFromFile(str(path := make(tmp_path)))
+    clean = video.get_components()
+    path.write_bytes(path.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert_same(footage_of(video, pytest.fail).get_components(), clean)
+
+
+def test_a_phones_hdr_is_read_as_comfyui_reads_it_and_noticed(tmp_path):
+    path, warnings = make(tmp_path, pix_fmt="yuv420p10le", matrix=9, curve=18), []
+    video = InputImpl.VideoFromFile(str(path))
+    assert_same(footage_of(video, warnings.append).get_components(), video.get_components())
+    assert len(warnings) == 1 and "is HDR (HLG)" in warnings[0]
+
+
+def test_a_trim_past_the_end_is_named(tmp_path):
+    video = InputImpl.VideoFromFile(str(make(tmp_path)), start_time=9)
+    with pytest.raises(ValueError, match="Trim Video chose, from 9 s on"):
+        footage_of(video, pytest.fail)
+
+
+@pytest.mark.parametrize("window", [(0.25, 0), (0.1, 0.2), (0.12, 9), (-0.2, 0)])
+def test_the_source_output_is_trimmed_as_its_file_is(tmp_path, window):
+    video = InputImpl.VideoFromFile(str(make(tmp_path, sound=False)))
+    source = footage_of(video, pytest.fail)
+    ours, theirs = (each.as_trimmed(*window, strict_duration=False) for each in (source, video))
+    assert_same(ours.get_components(), theirs.get_components())
+    assert source.as_trimmed(0.12, 9, strict_duration=True) is None

@@ -1,7 +1,7 @@
 """Halo Decode to Video's formats for editing, its edits, and the sound that a latent carries."""
 
+import contextlib
 import json
-import resource
 import types
 from fractions import Fraction
 
@@ -13,6 +13,7 @@ import torch
 from comfy.nested_tensor import NestedTensor
 from comfy_api.latest import InputImpl, Types
 from halo_support import latent_for, seeded_vae, synthetic_clip, worst_frame_psnr
+from halo_support.disk import room_for
 from halo_support.video import large_workflow, luma, read_frames
 from PIL import Image
 
@@ -128,24 +129,22 @@ def test_a_sequence_has_16_bits_and_a_preview(save, tmp_path, codec, clip):
 @pytest.mark.parametrize("fault", ["cancel", "full disk"])
 @pytest.mark.parametrize("codec", MASTER_CODECS | SEQUENCES)
 def test_every_format_leaves_a_playable_part(save, tmp_path, monkeypatch, codec, fault):
-    take, limits = edit.Editor.take, resource.getrlimit(resource.RLIMIT_FSIZE)
+    take, shown, disk = edit.Editor.take, [], contextlib.ExitStack()
 
     def failing(editor, frames):
         if editor._seen == 36 and fault == "cancel":
             raise KeyboardInterrupt
         if editor._seen == 36:
             size = max(path.stat().st_size for path in tmp_path.glob("*.partial.*"))
-            resource.setrlimit(
-                resource.RLIMIT_FSIZE, (999 if codec in SEQUENCES else size, limits[1])
-            )
+            disk.enter_context(room_for(999 if codec in SEQUENCES else size))
         take(editor, frames)
 
     monkeypatch.setattr(edit.Editor, "take", failing)
-    try:
-        with pytest.raises(KeyboardInterrupt if fault == "cancel" else OSError):
-            save(Pictures(CLIP), codec=codec, audio=TONE, fps=8)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    monkeypatch.setattr(records, "publish_output", shown.append)
+    with disk, pytest.raises(KeyboardInterrupt if fault == "cancel" else OSError):
+        save(Pictures(CLIP), codec=codec, audio=TONE, fps=8)
+    partial = [path.name for path in tmp_path.glob("*.partial.*")]
+    assert [file["filename"] for output in shown for file in output["images"]] == partial
     files = sorted(tmp_path.glob("a_00001_/*" if codec in SEQUENCES else "a_00001_.partial.*"))
     kept = torch.cat([read_frames(file) for file in files])
     assert len(kept) == 36 if fault == "cancel" else 8 <= len(kept) < 40
@@ -197,6 +196,19 @@ def test_trimming_cuts_picture_and_sound_alike(save, tmp_path):
     with pytest.raises(ValueError, match="leaves none of the clip's 11"):
         save(Pictures(CLIP[:11]), **inputs)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_more_last_frames_than_ram_holds_are_refused_at_once(save, tmp_path, machine):
+    machine.ram, clip = 1 << 20, CLIP[:1].expand(999, -1, -1, -1)
+    with pytest.raises(MemoryError, match="Lower last_frames"):
+        save(Pictures(clip), last_frames=999)
+    assert not list(tmp_path.iterdir())
+
+
+def test_slow_motion_keeps_its_rate(save):
+    assert save(Pictures(CLIP), fps=240.25)[0].get_frame_rate() == 240.25
+    with pytest.raises(ValueError, match="to 240 for av1"):
+        save(Pictures(CLIP), fps=240.25, codec="av1")
 
 
 def post_processed(decoded, original, method):

@@ -4,6 +4,7 @@ import math
 import re
 from collections import UserDict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from halo_support import synthetic_clip
 from halo_support.video import read_frames, write
 
 from comfy_halo.patches.video import sound as sound_module
-from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video.formats import FILE_CODECS, VideoSettings
 from comfy_halo.patches.video.sound import Sound, sounds_for
 from comfy_halo.patches.video.writer import VideoWriter
 
@@ -29,16 +30,18 @@ SPIKE = torch.tensor([100])
 @pytest.mark.parametrize(
     ("channels", "rate", "seconds"), [(1, 22051, 1), (2, 44100, 5), (6, 48000, 2)]
 )
+@pytest.mark.parametrize("codec", ["h264", "prores_422_hq", "ffv1"])
 def test_sound_is_in_step_and_as_long_as_the_clip(
-    tmp_path: Path, channels: int, rate: int, seconds: int
+    tmp_path: Path, codec: str, channels: int, rate: int, seconds: int
 ) -> None:
     time = torch.arange(rate * seconds) / rate
     beep = 0.5 * (2 * math.pi * 440 * time).sin() * (time >= 0.5)
     sound = Sound(beep.expand(channels, -1), rate)
-    write(tmp_path / "a.mp4", synthetic_clip(32, 32, 32), SETTINGS, sound)
+    write(tmp_path / "a.mp4", synthetic_clip(32, 32, 32), replace(SETTINGS, codec=codec), sound)
 
     with av.open(str(tmp_path / "a.mp4")) as container:
-        frames = list(container.decode(audio=0))
+        resample = av.AudioResampler("fltp").resample
+        frames = [frame for coded in container.decode(audio=0) for frame in resample(coded)]
     heard = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
     times = frames[0].time + np.arange(heard.shape[1]) / frames[0].sample_rate
     loud = times[np.abs(heard[0]) > 0.25]
@@ -47,7 +50,7 @@ def test_sound_is_in_step_and_as_long_as_the_clip(
     assert times[-1] == pytest.approx(2, abs=0.03)
 
 
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 def test_a_slide_show_with_sound_is_playable(tmp_path: Path, codec: str) -> None:
     clip, silence = synthetic_clip(2, 64, 64), Sound(torch.zeros(1, 1), 48000)
     write(tmp_path / "a.mp4", clip, VideoSettings(0.01, codec, 100, {}), silence)
@@ -172,3 +175,19 @@ def test_an_encoder_failure_costs_only_the_rest_of_the_sound(
         assert heard.shape[1] == pytest.approx(480000, abs=1024)
         assert heard[:, 36000:40000].abs().max() == pytest.approx(0.5, abs=0.05)
         assert heard[:, 52000:].abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("codec", ["prores_422_hq", "ffv1"])
+def test_a_failure_in_pcm_costs_only_the_rest_of_the_sound(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, codec: str
+) -> None:
+    frame, calls, warnings = sound_module._frame, iter(range(16)), []
+    monkeypatch.setattr(sound_module, "_frame", lambda *given: (next(calls), frame(*given))[1])
+    settings, sound = replace(SETTINGS, codec=codec), Sound(TONE.repeat(2, 30), 48000)
+    write(tmp_path / "a.mp4", torch.zeros(40, 32, 32, 3), settings, sound, warnings.append)
+
+    parts = InputImpl.VideoFromFile(str(tmp_path / "a.mp4")).get_components()
+    assert len(parts.images) == 40
+    assert len(warnings) == 1 and "silent from 1.00 s" in warnings[0]
+    expected = torch.cat([sound.waveform[:, :48000], torch.zeros(2, 72000)], 1)
+    torch.testing.assert_close(parts.audio["waveform"][0], expected, rtol=0, atol=1e-6)

@@ -17,12 +17,13 @@ from comfy_api.latest import InputImpl, Types
 from halo_support import synthetic_clip, worst_frame_psnr
 from halo_support.video import large_workflow, luma, read_frames, write
 
-from comfy_halo.patches.video.formats import MP4_CODECS, VideoSettings
+from comfy_halo.patches.video import mp4
+from comfy_halo.patches.video.formats import FILE_CODECS, MP4_CODECS, VideoSettings
 from comfy_halo.patches.video.sound import Sound
 from comfy_halo.patches.video.writer import VideoWriter
 
 
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 def test_every_codec_keeps_the_picture_and_the_timing(tmp_path: Path, codec: str) -> None:
     clip = synthetic_clip(9, 144, 176)
     write(tmp_path / "a.mp4", clip, VideoSettings(29.97, codec, 100, {}))
@@ -49,7 +50,7 @@ def poisoned_heap() -> Iterator[None]:
     "sound", [None, Sound(torch.zeros(2, 48000), 48000)], ids=["mute", "sound"]
 )
 @pytest.mark.parametrize("length", [1, 2, 3])
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 @pytest.mark.usefixtures("poisoned_heap")
 def test_a_clip_shorter_than_the_encoders_delay_is_whole(
     tmp_path: Path, codec: str, length: int, sound: Sound | None
@@ -98,8 +99,16 @@ def test_the_writers_ram_is_flat(tmp_path: Path) -> None:
     assert used[-1] - used[50] < 24 * 2**20  # those frames are 63 MiB even as 8-bit YUV
 
 
+def test_a_large_second_reaches_the_disk_in_parts(tmp_path: Path) -> None:
+    noise = torch.rand(1, 512, 512, 3, generator=torch.Generator().manual_seed(0))
+    writer = VideoWriter(tmp_path / "a.mp4", VideoSettings(240, "ffv1", 0, {}))
+    writer.write(noise.expand(24, -1, -1, -1))  # 36 MiB
+    writer.stop()
+    assert [kind for kind, _ in mp4._boxes(writer.path)].count(b"mdat") == 2
+
+
 @pytest.mark.parametrize("quality", [70, 90, 100])
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 def test_colours_hold_across_sharp_cuts(tmp_path: Path, codec: str, quality: int) -> None:
     colours = torch.rand(8, 1, 1, 3, generator=torch.Generator().manual_seed(0))
     hues = 0.5 + 0.4 * (colours - luma(colours))  # cuts that leave the luma as it is
@@ -124,7 +133,7 @@ def test_nan_is_black_as_in_save_video(tmp_path: Path, codec: str) -> None:
 
 @pytest.mark.parametrize("with_sound", [False, True], ids=["mute", "sound"])
 @pytest.mark.parametrize(("length", "fps"), [(1, 16), (37, 29.97)])
-@pytest.mark.parametrize("codec", MP4_CODECS)
+@pytest.mark.parametrize("codec", FILE_CODECS)
 def test_comfyui_counts_times_and_trims_a_finished_file(
     tmp_path: Path, codec: str, length: int, fps: float, with_sound: bool
 ) -> None:
@@ -136,7 +145,8 @@ def test_comfyui_counts_times_and_trims_a_finished_file(
     data = path.read_bytes()
     assert b"moof" not in data
     assert data.index(b"moov") < data.index(b"mdat")
-    assert {"h264": b"avc1", "h265": b"hvc1", "vp9": b"vp09", "av1": b"av01"}[codec] in data
+    tags = {"h264": b"avc1", "h265": b"hvc1", "vp9": b"vp09", "av1": b"av01", "ffv1": b"FFV1"}
+    assert (tags | {"prores_422_hq": b"apch", "prores_4444": b"ap4h"})[codec] in data
     assert list(tmp_path.iterdir()) == [path]
     video = InputImpl.VideoFromFile(str(path))
     assert video.get_frame_count() == length
@@ -151,7 +161,7 @@ def test_comfyui_counts_times_and_trims_a_finished_file(
 
 @pytest.mark.parametrize("ending", ["close", "stop", "killed"])
 @pytest.mark.parametrize(
-    ("codec", "padding"), [*((name, 0) for name in MP4_CODECS), ("h264", 6 << 20)]
+    ("codec", "padding"), [*((name, 0) for name in FILE_CODECS), ("h264", 6 << 20)]
 )
 def test_any_workflow_comes_back_whole(
     tmp_path: Path, codec: str, padding: int, ending: str
