@@ -89,5 +89,11 @@ class HaloCompareVAE(io.ComfyNode):
         )
         report = comparison.as_dict()
         shown = ui.PreviewImage(picture, cls=cls).as_dict()
-        shown |= {"text": [str(comparison)], "report": [report]}
+        shown |= {
+            "text": [str(comparison)],
+            "report": [report],
+            "table": comparison.table(),
+            "warnings": comparison.warnings(),
+            "captions": comparison.captions(),
+        }
         return io.NodeOutput(picture, json.dumps(report, indent=2), ui=shown)

@@ -1,66 +1,57 @@
-// Fits Halo's nodes into the editor: their panels, fed by the server's messages, and file names.
-import { api } from "../../scripts/api.js";
+// Fits Halo's nodes into the editor: each one's panel and preview show its part of the last run.
 import { app } from "../../scripts/app.js";
-import { ComparePanel, PatchPanel, WarningPanel } from "./panels.js";
+import { expandPrefix, keepSmallBudgets } from "./inputs.js";
+import { Panel } from "./panel.js";
+import { Preview } from "./preview.js";
+import { followRuns, onRun, refresh } from "./runs.js";
+import * as views from "./views.js";
 
-const PANEL_TYPES = { HaloPatchVAE: PatchPanel, HaloCompareVAE: ComparePanel };
-const WIDGET_MARGIN = 10;
-const panels = new WeakMap();
+const WAITING = "Run the workflow to see what Halo did.";
+// A node with no placeholder has a panel only while there is something to warn of.
+const KINDS = {
+  HaloPatchVAE: {
+    view: views.patchVaeView,
+    placeholder: WAITING,
+    width: 340,
+    adapt: keepSmallBudgets,
+  },
+  HaloPatchModel: { view: views.patchModelView, placeholder: WAITING, width: 340 },
+  HaloCompareVAE: {
+    view: views.compareView,
+    placeholder: "Run the workflow to compare Halo with stock ComfyUI.",
+    width: 480,
+    hasPreview: true,
+  },
+  HaloDecodeToVideo: { view: views.warningsView, width: 270, hasPreview: true, adapt: expandPrefix },
+  HaloEncodeFromVideo: { view: views.warningsView, width: 270 },
+};
+const parts = new WeakMap();
 
-function attach(node, panel) {
-  const height = () => panel.height + 2 * WIDGET_MARGIN;
-  const widget = node.addDOMWidget("halo_panel", "halo_panel", panel.element, {
-    serialize: false, // keeps it out of the prompt
-    margin: WIDGET_MARGIN,
-    getMinHeight: height,
-    getMaxHeight: height,
-  });
-  widget.serialize = false; // and this, out of the saved workflow
-
-  const grow = () => {
-    const needed = node.computeSize();
-    node.setSize([Math.max(node.size[0], panel.width), Math.max(node.size[1], needed[1])]);
-    node.setDirtyCanvas(true, true);
-  };
-  panel.onResize = grow;
-  grow();
-  return widget;
-}
-
-function afterExecuted(node, act) {
-  const onExecuted = node.onExecuted;
-  node.onExecuted = function (output) {
-    onExecuted?.apply(this, arguments);
-    act(output);
-  };
-}
-
-// The panel is there only while the last run has warnings, so that the preview keeps its room.
-function showWarnings(node) {
-  let widget;
-  afterExecuted(node, (output) => {
-    if (widget) node.removeWidget(widget);
-    widget = output?.warnings?.length ? attach(node, new WarningPanel(output.warnings)) : undefined;
-  });
-}
-
-// The editor fills in %date:...% and %Node.widget% only for a fixed list of its own nodes.
-// Should it stop offering its function, the server does the same from the prompt.
-function expandPrefix(node) {
-  const widget = node.widgets.find(({ name }) => name === "filename_prefix");
-  widget.serializeValue = () =>
-    window.comfyAPI?.utils?.applyTextReplacements?.(app, widget.value) ?? widget.value;
-}
-
-// Inside subgraphs, the server's id for a node is a path such as "12:3".
-function findNode(executionId) {
-  let graph = app.rootGraph ?? app.graph;
-  let node;
-  for (const id of executionId.split(":")) {
-    node = graph?.getNodeById(id);
-    graph = node?.subgraph;
+// The server's ids for each node: inside a subgraph a path such as "12:3", one for each use of it.
+function executionIds(graph, prefix = "", found = new Map()) {
+  for (const node of graph.nodes) {
+    const id = `${prefix}${node.id}`;
+    if (node.subgraph) executionIds(node.subgraph, `${id}:`, found);
+    else if (parts.has(node)) found.set(node, [...(found.get(node) ?? []), id]);
   }
-  return node;
+  return found;
+}
+
+function show(run, node, allIds) {
+  const { view, placeholder } = KINDS[node.comfyClass];
+  const { panel, preview } = parts.get(node);
+  const ids = allIds.filter((id) => run?.nodes[id]?.class_type === node.comfyClass);
+  const output = ids.map((id) => run.outputs[id]).findLast(Boolean);
+
+  const lines = ids.length ? view(run, ids, output) : [];
+  lines.push(...(preview?.show(run, allIds[0], output) ?? []));
+  if (placeholder && !run) {
+    lines.push(views.muted(placeholder));
+  } else if (placeholder) {
+    if (ids.length || run.status === "refused") lines.unshift(...views.outcome(run));
+    if (!lines.length) lines.push(views.muted("This node took no part in the last run."));
+  }
+  panel.show(lines);
 }
 
 app.registerExtension({
@@ -71,24 +62,29 @@ app.registerExtension({
     const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href });
     document.head.append(link);
 
-    // A record comes from the node that decodes, long after the patch node ran or was cached.
-    api.addEventListener("halo.record", ({ detail: record }) => {
-      if (record.owner) panels.get(findNode(record.owner))?.showRecord?.(record);
-    });
+    followRuns();
+    onRun((run) => executionIds(app.rootGraph).forEach((ids, node) => show(run, node, ids)));
+  },
+
+  afterConfigureGraph() {
+    refresh();
   },
 
   nodeCreated(node) {
-    const Panel = PANEL_TYPES[node.comfyClass];
-    if (Panel) {
-      const panel = new Panel();
-      attach(node, panel);
-      panels.set(node, panel);
-      afterExecuted(node, (output) => output?.text && panel.showOutput(output));
-    }
-    if (node.comfyClass === "HaloEncodeFromVideo") showWarnings(node);
-    if (node.comfyClass === "HaloDecodeToVideo") {
-      showWarnings(node);
-      expandPrefix(node);
-    }
+    const kind = KINDS[node.comfyClass];
+    if (!kind) return;
+    kind.adapt?.(node);
+    const panel = new Panel(node, kind.width);
+    const preview = kind.hasPreview ? new Preview(node) : undefined;
+    parts.set(node, { panel, preview });
+    if (kind.placeholder) panel.show([views.muted(kind.placeholder)]);
+
+    const onExecuted = node.onExecuted;
+    node.onExecuted = function (output) {
+      onExecuted?.apply(this, arguments);
+      preview?.onExecuted(output);
+      refresh();
+    };
+    refresh();
   },
 });

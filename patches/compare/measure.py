@@ -31,7 +31,10 @@ def compare(
         vae = patch_vae(vae)
     halo, stock_vae = vae.halo, unpatched(vae)
     if not halo.active:
-        raise ValueError(f"There is nothing to compare, as this VAE is not patched. {halo.summary}")
+        raise ValueError(
+            f"There is nothing to compare. {halo.summary} Connect a VAE that Halo supports to "
+            "Halo Compare VAE: Halo Patch VAE's help page lists them."
+        )
     latent = _slice(stock_vae, latent, max_frames, max_size)
 
     rows = []
@@ -54,11 +57,13 @@ def compare(
         if precision != chosen:
             patched = patch_vae(stock_vae, **asdict(replace(halo.options, precision=precision)))
         row, frames = _measure(f"Halo {precision}", patched, latent)
-        row.score(frames, reference)
-        if stock_row.seconds and row.seconds:
-            row.speedup = stock_row.seconds / row.seconds
         if frames is not None and (record := records.latest()):
-            row.ran_stock, row.fallbacks = record["ran_stock"], list(record["fallbacks"])
+            row.ran_stock, row.tiles = record["ran_stock"], record["tiles"]
+            row.fallbacks = list(record["fallbacks"])
+        if not row.ran_stock:  # stock against itself would only measure noise
+            row.score(frames, reference)
+            if stock_row.seconds and row.seconds:
+                row.speedup = stock_row.seconds / row.seconds
         rows.append(row)
         if precision == chosen:
             shown = frames
@@ -91,7 +96,7 @@ def _slice(vae: Any, latent: torch.Tensor, max_frames: int, max_size: int) -> to
     if latent.shape[1] != channels:
         raise ValueError(
             f"samples has {latent.shape[1]} channels and this VAE takes {channels}: "
-            "the latent belongs to another model"
+            "the latent belongs to another model. Connect that model's VAE to Halo Compare VAE."
         )
     latent = latent[:1]
     if max_frames and latent.ndim == 5:

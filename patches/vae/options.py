@@ -25,7 +25,9 @@ class Options:
             ("if_too_large", IF_TOO_LARGE),
         ):
             if (value := getattr(self, name)) not in choices:
-                raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+                raise ValueError(
+                    f"{name} is {value!r}. On Halo Patch VAE, choose from {', '.join(choices)}."
+                )
         budget = self.vram_budget_gb
         if (
             isinstance(budget, bool)
@@ -33,7 +35,8 @@ class Options:
             or not 0 <= budget < math.inf
         ):
             raise ValueError(
-                f"vram_budget_gb is {budget!r}; give a size in GiB, or 0 for automatic"
+                f"vram_budget_gb is {budget!r}. On Halo Patch VAE, give a size in GiB, or 0 to "
+                "use what is free."
             )
 
     def precision_of(self, operation: str) -> str:
@@ -41,4 +44,4 @@ class Options:
 
     @property
     def budget_bytes(self) -> int:
-        return int(self.vram_budget_gb * GIB)
+        return math.ceil(self.vram_budget_gb * GIB)  # however small, it is not 0, which is no limit

@@ -1,0 +1,159 @@
+// What is said about a run, as elements. Every string goes in as text: titles, file names and
+// errors are the user's.
+
+const MOST_CALLS_ON_A_NODE = 4;
+const VERBS = { decode: "Decoded", encode: "Encoded" };
+
+function tagged(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+export const element = (className, ...children) => tagged("div", className, ...children);
+export const muted = (text) => element("halo-muted", text);
+export const warning = (text) => element("halo-warning", text);
+
+const unique = (items) => [...new Set(items)];
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
+const memory = (bytes) => `${(bytes / 2 ** 30).toFixed(bytes < 2 ** 30 / 100 ? 3 : 2)} GiB`;
+
+function nameOf(run, id) {
+  const node = run.nodes[id];
+  return node ? `${node.title || node.class_type} (node ${id})` : `node ${id}`;
+}
+
+function pictureOf({ width, height, frames, clips }) {
+  if (!width) return "its input";
+  const parts = [`${width}x${height}`];
+  if (frames > 1) parts.push(counted(frames, "frame"));
+  if (clips > 1) parts.push(counted(clips, frames > 1 ? "clip" : "image"));
+  return parts.join(", ");
+}
+
+// A run's own records, after those of the earlier runs whose results it took from the cache.
+export function recordsOf(run, kind) {
+  const reused = run.status === "success" ? (run.reused?.[kind] ?? []) : [];
+  return [...reused.map((record) => ({ ...record, isReused: true })), ...run[kind]];
+}
+
+// The last of each group of records, and the size of the group.
+function lastOfEach(records, keyOf) {
+  const groups = new Map();
+  for (const record of records) {
+    const key = JSON.stringify(keyOf(record));
+    groups.set(key, { ...record, count: (groups.get(key)?.count ?? 0) + 1 });
+  }
+  return [...groups.values()];
+}
+
+export function outcome(run) {
+  if (run.status === "running") return [muted("Running…")];
+  if (run.status === "cancelled") return [warning("The last run was cancelled.")];
+  if (run.status === "refused") return [warning("ComfyUI did not accept the last run.")];
+  if (run.status !== "error") return [];
+  const where = run.error ? ` in ${nameOf(run, run.error.node)}` : "";
+  return [warning(`The last run failed${where}.`)];
+}
+
+function origin(run, { node, isReused, time }) {
+  const when = new Date(1000 * time).toLocaleTimeString();
+  return [node && nameOf(run, node), isReused && `cached from the run at ${when}`];
+}
+
+const facts = (...parts) => muted(parts.filter(Boolean).join(" · "));
+
+function memoryBar({ peak_bytes: peak, budget_bytes: budget }) {
+  const fill = element(peak > budget ? "halo-fill halo-over" : "halo-fill");
+  fill.style.width = `${Math.min(100, (100 * peak) / budget)}%`;
+  return element("halo-bar", fill);
+}
+
+function callView(run, call) {
+  const { operation, seconds, peak_bytes: peak, budget_bytes: budget, count } = call;
+  const title = `${VERBS[operation]} ${pictureOf(call)} in ${seconds.toFixed(2)} s`;
+  const view = element(
+    "halo-record",
+    element("halo-title", call.ran_stock ? `${title}, without Halo` : title),
+    facts(
+      ...origin(run, call),
+      count > 1 && `the last of ${count} calls`,
+      call.first_call && !call.ran_stock && "a first call, which includes set-up",
+    ),
+    facts(call.family, ...(call.ran_stock ? [] : [call.backend, call.route, call.precision])),
+  );
+  if (call.ran_stock) return view;
+  view.title = call.plan;
+  view.append(element("", `Peak memory ${memory(peak)}${budget ? ` of ${memory(budget)}` : ""}`));
+  if (budget) view.append(memoryBar(call));
+  return view;
+}
+
+export function callsView(run, calls, most = Infinity) {
+  const keyOf = (call) => [call.node, call.operation, pictureOf(call), call.ran_stock];
+  const groups = lastOfEach(calls, keyOf);
+  const lines = groups.slice(-most).map((call) => callView(run, call));
+  const hidden = groups.length - lines.length;
+  if (hidden) lines.push(muted(`Click Halo in the top bar for ${hidden} more.`));
+  const notices = unique(calls.flatMap((call) => call.fallbacks));
+  return [...lines, ...notices.map((notice) => warning(sentence(notice)))];
+}
+
+function reportLines({ summary, active, fallbacks = [] }) {
+  const lines = summary.split("\n");
+  const isNotice = (line) => !active || fallbacks.some((reason) => line.includes(reason));
+  return [
+    ...lines.map((line) => (isNotice(line) ? warning(line) : element("", line))),
+    ...unique(fallbacks).flatMap((reason) => (summary.includes(reason) ? [] : warning(reason))),
+  ];
+}
+
+export function modelsView(run, models) {
+  const hasRun = new Set(models.filter((model) => model.has_run).map((model) => model.owner));
+  const current = models.filter((model) => model.has_run || !hasRun.has(model.owner));
+  return lastOfEach(current, (model) => [model.owner, model.summary]).map((model) =>
+    element(
+      "halo-record",
+      element("halo-title", model.has_run ? "The model's layers, as they ran" : "Not sampled yet"),
+      ...(model.has_run ? [facts(...origin(run, model))] : []),
+      ...reportLines(model),
+    ),
+  );
+}
+
+// The rest are given a run, the ids that one node has in it, and that node's output, if any.
+
+const ownedBy = (ids, records) => records.filter(({ owner }) => ids.includes(owner));
+
+export function patchVaeView(run, ids, output) {
+  const calls = ownedBy(ids, recordsOf(run, "calls"));
+  // The calls' notices say all that the summary would.
+  if (calls.length) return callsView(run, calls, MOST_CALLS_ON_A_NODE);
+  if (!output) return [];
+  const lines = reportLines({ summary: output.text[0], active: output.active[0] });
+  if (run.status === "success") lines.push(muted("The last run decoded and encoded nothing."));
+  return lines;
+}
+
+export function patchModelView(run, ids, output) {
+  const models = ownedBy(ids, recordsOf(run, "models"));
+  if (models.length || !output) return modelsView(run, models);
+  return modelsView(run, [{ summary: output.text[0], active: output.active[0] }]);
+}
+
+export function compareView(run, ids, output) {
+  if (!output) return [];
+  const row = (cells, index) =>
+    tagged("tr", "", ...cells.map((cell) => tagged(index ? "td" : "th", "", cell)));
+  return [
+    element("halo-verdict", output.report[0].verdict),
+    tagged("table", "halo-table", ...output.table.map(row)),
+    ...output.warnings.map(warning),
+    ...output.captions.map(muted),
+  ];
+}
+
+export function warningsView(run, ids, output) {
+  return unique(output?.warnings ?? []).map(warning);
+}
