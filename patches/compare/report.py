@@ -136,7 +136,9 @@ def _picture(halo: Row, stock: Row) -> str:
         )
     if psnr >= stock.worst_psnr - 1:
         return "the picture is at least as accurate as stock's, to within 1 dB"
-    return f"the picture is less accurate than stock's ({psnr:.0f} against {stock.worst_psnr:.0f} dB)"
+    return (
+        f"the picture is less accurate than stock's ({psnr:.0f} against {stock.worst_psnr:.0f} dB)"
+    )
 
 
 def frame_errors(frames: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:

@@ -34,8 +34,10 @@ def write_clip(path: Path, frames: int, height: int, width: int) -> None:
 @pytest.fixture(scope="module")
 def furnished(cpu_server: Server) -> Server:
     """The server, with a file under each name that the examples use."""
-    (cpu_server.vaes / "wan_2.1_vae.safetensors").symlink_to("wan21.safetensors")
-    (cpu_server.vaes / "seedvr2_ema_vae_fp16.safetensors").symlink_to("seedvr2.safetensors")
+    (cpu_server.vaes / "wan_2.1_vae.safetensors").hardlink_to(cpu_server.vaes / "wan21.safetensors")
+    (cpu_server.vaes / "seedvr2_ema_vae_fp16.safetensors").hardlink_to(
+        cpu_server.vaes / "seedvr2.safetensors"
+    )
     for name in (
         "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
         "diffusion_models/wan2.1_t2v_14B_int8_convrot.safetensors",

@@ -106,7 +106,7 @@ def test_tiled_nodes_give_the_untiled_result(server: Server, operation: str) -> 
 def test_the_unpatched_branch_is_bit_identical(server: Server, operation: str) -> None:
     # A file of its own, so that the first run is of a model that Halo has never touched.
     family = f"untouched_{operation}"
-    (server.vaes / f"{family}.safetensors").symlink_to("wan21.safetensors")
+    (server.vaes / f"{family}.safetensors").hardlink_to(server.vaes / "wan21.safetensors")
     value = sample(operation, 5, 32, 48)
 
     def run(*vaes: str) -> Run:

@@ -1,0 +1,101 @@
+"""One server and one headless Chromium for each frontend, shared by a file's tests.
+
+The frontends are the installed one, and the folder that COMFYUI_FRONTEND_PATH names. Each test
+leaves a screenshot in pytest's temporary folder.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+from halo_support import ROOT, seeded_latent, seeded_state_dict
+from halo_support.diffusion import FORMS, quantized_state, small_wan_state
+from halo_support.server import Server, link, node
+
+
+@pytest.fixture(scope="module", params=["installed", "second"])
+def frontend_server(request, tmp_path_factory):
+    flags = ["--cpu"]
+    if request.param == "installed":
+        pytest.importorskip("comfyui_frontend_package")
+    elif folder := os.environ.get("COMFYUI_FRONTEND_PATH"):
+        flags += ["--front-end-root", folder]
+    else:
+        pytest.skip("COMFYUI_FRONTEND_PATH names no second frontend")
+    server = Server(tmp_path_factory.mktemp("comfyui"), flags)
+    server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=16))
+    conditioning = ROOT / "tests" / "patches" / "model" / "seeded_conditioning.py"
+    link(server.directory / "custom_nodes" / conditioning.name, conditioning)
+    (models := server.directory / "models" / "diffusion_models").mkdir()
+    state = quantized_state(small_wan_state(), FORMS["int8"], within="blocks.")
+    safetensors.torch.save_file(state, models / "int8.safetensors")
+    with server:
+        server.fetch("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+        yield server
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    playwright = pytest.importorskip("playwright.sync_api")
+    playwright.expect.set_options(timeout=30_000)
+    with playwright.sync_playwright() as driver:
+        installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+        executable = next(filter(None, installed), driver.chromium.executable_path)
+        if not Path(executable).exists():
+            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
+        with driver.chromium.launch(executable_path=executable) as browser:
+            yield browser
+
+
+@pytest.fixture(scope="module")
+def shared_editor(chromium, frontend_server):
+    from halo_support.editor import Editor
+
+    with chromium.new_context(viewport={"width": 1500, "height": 900}) as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())
+        page.on("dialog", lambda dialog: dialog.accept())
+        editor = Editor(page, frontend_server)
+        editor.load()
+        yield editor
+
+
+@pytest.fixture
+def editor(shared_editor, tmp_path):
+    """Fails the test if one of the pack's scripts raises."""
+    page, errors = shared_editor.page, []
+
+    def on_error(error):
+        if "/extensions/" in (error.stack or ""):
+            errors.append(error.stack)
+
+    def on_console(message):
+        if message.text.startswith("Halo could not") and "Failed to fetch" not in message.text:
+            errors.append(message.text)
+
+    page.on("pageerror", on_error)
+    page.on("console", on_console)
+    yield shared_editor
+    page.remove_listener("pageerror", on_error)
+    page.remove_listener("console", on_console)
+    page.screenshot(path=tmp_path / "end.png")
+    shared_editor.server.fetch("/interrupt", {})
+    assert not errors
+
+
+@pytest.fixture
+def sampling_graph(editor):
+    """Samples an int8 model in node 4, by way of Halo Patch Model in node 2."""
+    sampling = {"seed": 0, "steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
+    text = {"positive": ["6", 0], "negative": ["6", 0]}
+    return {
+        "1": node("UNETLoader", unet_name="int8.safetensors", weight_dtype="default"),
+        "2": node("HaloPatchModel", model=["1", 0]),
+        "3": editor.server.load(seeded_latent(2, 8, 12)),
+        "4": node("KSampler", model=["2", 0], latent_image=["3", 1], **text, **sampling),
+        "5": editor.server.save("4"),
+        "6": node("SeededConditioning"),
+    }

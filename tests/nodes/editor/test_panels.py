@@ -1,0 +1,266 @@
+"""What the nodes show is their tab's last run, on the classic canvas and in Nodes 2.0."""
+
+import re
+import uuid
+
+import pytest
+from halo_support import seeded_latent
+from halo_support.server import node
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+pytestmark = pytest.mark.slow
+
+DECODED = "Decoded 96x64, 5 frames in"
+WAITING = "Run the workflow to see what Halo did."
+
+
+@pytest.fixture(autouse=True, params=["classic", "nodes2"])
+def is_classic(request, editor):
+    editor.set("Comfy.VueNodes.Enabled", request.param == "nodes2")
+    return request.param == "classic"
+
+
+def use_latent(editor, latent):
+    editor.change(3, "name", editor.server.load(latent)["inputs"]["name"])
+
+
+def held(editor, graph):
+    """Makes node 4 wait until the file that is returned exists."""
+    gate = editor.server.input / uuid.uuid4().hex
+    graph["6"] = node("ProbeWait", samples=["3", 1], name=gate.name)
+    graph["4"]["inputs"]["samples"] = ["6", 0]
+    return gate
+
+
+def video_graph(editor, prefix):
+    graph = editor.decode_graph("HaloDecodeToVideo")
+    # Some builds of Chromium have no H.264.
+    graph["4"]["inputs"] |= {"filename_prefix": prefix, "codec": "vp9"}
+    return graph
+
+
+def test_a_call_outlasts_undo_a_tab_switch_and_a_reload(editor):
+    tab = editor.open(editor.decode_graph())
+    before = editor.workflow()["nodes"]
+    expect(editor.panel).to_have_text(WAITING)
+    editor.run()
+    expect(editor.panel).to_contain_text(DECODED)
+    editor.assert_nothing_is_cut_off()
+    assert [each["size"] for each in editor.workflow()["nodes"]] == [n["size"] for n in before]
+
+    for budget in (2, 3):
+        editor.change(2, "vram_budget_gb", budget)
+    for budget in (2, 1):  # a panel that grows back must not count as an edit to undo
+        editor.command("Comfy.Undo")
+        expect(editor.panel).to_contain_text(DECODED)
+        editor.assert_nothing_is_cut_off()
+        editor.click_on_nothing()
+        assert editor.value(2, "vram_budget_gb") == budget
+    use_latent(editor, seeded_latent(1, 4, 6))
+    editor.run()
+    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+
+    editor.command("Comfy.NewBlankWorkflow")
+    expect(editor.panel).to_have_count(0)
+    editor.switch_to(tab)
+    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+    editor.page.wait_for_timeout(1000)  # the editor saves its tabs after a pause
+    editor.load()
+    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+    editor.assert_nothing_is_cut_off()
+
+
+def test_a_cached_run_shows_the_call_that_made_its_result(editor):
+    editor.open(editor.decode_graph())
+    first = editor.value(3, "name")
+    editor.run()
+    use_latent(editor, seeded_latent(1, 4, 6))
+    editor.run()
+    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+    expect(editor.panel).not_to_contain_text("cached")
+
+    editor.change(3, "name", first)
+    editor.run()
+    expect(editor.panel).to_contain_text(re.compile(f"{DECODED}.*cached from the run at"))
+
+
+def test_a_call_stays_in_its_own_tab_even_beside_a_copy(editor):
+    graph = video_graph(editor, prefix := uuid.uuid4().hex)
+    gate = held(editor, graph)
+    tab = editor.open(graph)
+    editor.start()
+    expect(editor.panel).to_contain_text("Running")
+    editor.open_tab(editor.workflow())  # with the same id, as when a file is opened twice
+    expect(editor.panel).to_have_text(WAITING)
+    gate.touch()
+    editor.wait()
+    editor.page.wait_for_timeout(1000)
+    expect(editor.panel).to_have_text(WAITING)
+    expect(editor.playing(prefix)).to_have_count(0)
+
+    editor.switch_to(tab)
+    expect(editor.panel).to_contain_text(DECODED)
+    expect(editor.playing(prefix)).to_have_count(1)
+
+
+def test_a_run_that_did_not_succeed_replaces_the_last_success(editor):
+    graph = editor.decode_graph()
+    graph["4"]["_meta"] = {"title": "<b>mine</b>"}
+    gate = held(editor, graph)
+    gate.touch()
+    editor.open(graph)
+
+    def succeed():
+        use_latent(editor, seeded_latent(2, 8, 12))
+        editor.run()
+        expect(editor.panel).to_contain_text(DECODED)
+
+    def expect_only(text):
+        expect(editor.panel).to_contain_text(text)
+        expect(editor.panel).not_to_contain_text("Decoded")
+        editor.page.keyboard.press("Escape")  # closes the editor's own account of an error
+
+    succeed()
+    use_latent(editor, seeded_latent(2, 8, 12, channels=4))
+    editor.run("error")
+    expect_only("The last run failed in <b>mine</b> (node 4).")
+
+    succeed()
+    gate.unlink()
+    use_latent(editor, seeded_latent(2, 8, 12))
+    editor.start()
+    expect_only("Running")
+    editor.cancel()
+    expect_only("The last run was cancelled.")
+    gate.touch()
+
+    succeed()
+    editor.change(2, "vram_budget_gb", -1)
+    editor.start()
+    expect_only("ComfyUI did not accept the last run.")
+
+    editor.page.evaluate("app.graph.getNodeById(2).mode = 4")  # bypassed
+    editor.run()
+    expect(editor.panel).to_have_text("This node took no part in the last run.")
+
+
+def test_the_model_report_stays_when_the_run_has_ended(editor, sampling_graph):
+    editor.open(sampling_graph)
+    editor.change(4, "control_after_generate", "fixed")
+    editor.run()
+    expect(editor.panel).not_to_contain_text("Running")
+    expect(editor.panel).to_contain_text(re.compile(r"as they ran.*KSampler.*\d+ layers: Halo"))
+    editor.assert_nothing_is_cut_off()
+    assert not editor.page.evaluate(
+        "app.graph.getNodeById(2).widgets.some(({name}) => name.startsWith('$$'))"
+    ), "the editor's own progress text would say it a second time"
+
+    editor.run()
+    expect(editor.panel).to_contain_text(re.compile(r"cached from.*\d+ layers: Halo"))
+
+
+def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path):
+    editor.open(editor.decode_graph("HaloCompareVAE"))
+    editor.run()
+    comparison = editor.panel.filter(has=editor.page.locator("table"))
+    first = comparison.locator(".halo-content > :first-child")
+    expect(first).to_have_text(re.compile(r"as (fast|long).*; the picture is unchanged\.$"))
+    editor.assert_nothing_is_cut_off()
+    size = comparison.bounding_box()
+
+    editor.page.evaluate("app.canvas.selectNode(app.graph.getNodeById(4))")
+    toggle = editor.page.get_by_role("button", name="Toggle properties panel")
+    toggle.click()
+    side = editor.page.get_by_test_id("properties-panel")
+    expect(side).to_contain_text("max_frames")
+    expect(side).not_to_contain_text("halo_panel")
+    editor.page.screenshot(path=tmp_path / "parameters.png")
+    assert comparison.bounding_box() == pytest.approx(size, abs=1)
+    toggle.click()
+
+    for theme, sign in (("light", 1), ("dark", -1)):
+        editor.set("Comfy.ColorPalette", theme)
+        editor.page.wait_for_function(
+            """sign => {
+                const style = getComputedStyle(document.querySelector(".halo-panel"));
+                const green = colour => colour.match(/\\d+/g)[1];
+                return sign * (green(style.backgroundColor) - green(style.color)) > 120;
+            }""",
+            arg=sign,
+        )
+
+
+def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_path):
+    prefix = uuid.uuid4().hex
+    editor.open(video_graph(editor, f"{prefix}&amp;?"))
+    saved = editor.workflow()["nodes"][3]["widgets_values"]
+    renamed = editor.warnings.filter(has_text="filename_prefix")
+    editor.run()
+    expect(renamed).to_contain_text(f"changed to '{prefix}&amp;_'")
+    expect(editor.playing(prefix)).to_have_count(1)
+    editor.assert_nothing_is_cut_off()
+    assert editor.workflow()["nodes"][3]["widgets_values"] == saved
+    editor.page.screenshot(path=tmp_path / "warning.png")
+
+    editor.change(4, "filename_prefix", "unplayable")
+    editor.change(4, "codec", "h265")
+    editor.run()
+    expect(editor.warnings.filter(has_text="This browser cannot play unplayable_")).to_be_visible()
+    expect(editor.playing(prefix)).to_have_count(0)
+    expect(renamed).to_have_count(0)
+
+
+def test_cancel_shows_the_partial_video(editor):
+    graph = video_graph(editor, prefix := uuid.uuid4().hex)
+    graph["2"]["inputs"]["vram_budget_gb"] = 0.02
+    graph["3"] = editor.server.load(seeded_latent(401, 8, 8))
+    editor.open(graph)
+    editor.start()
+    while sum(path.stat().st_size for path in editor.server.output.glob(f"{prefix}*")) < 20_000:
+        expect(editor.panel).to_contain_text("Running")
+    editor.cancel()
+
+    video = editor.playing(".partial.")
+    expect(video).to_have_attribute("src", re.compile(prefix))
+    expect(video).to_have_js_property("videoWidth", 64)
+    expect(editor.warnings.filter(has_text=prefix)).to_have_count(1)
+
+
+@pytest.mark.parametrize(("typed", "kept"), [("0.04", 0.04), ("0.004", 0.01), ("0", 0)])
+def test_a_small_budget_is_not_rounded_to_no_limit(editor, is_classic, typed, kept):
+    editor.open(editor.decode_graph())
+    page = editor.page
+    if is_classic:
+        expect(editor.panel).to_be_visible()
+        page.mouse.click(
+            *page.evaluate(
+                """() => {
+                    const {pos, size, widgets} = app.graph.getNodeById(2);
+                    const {y} = widgets.find(({name}) => name === "vram_budget_gb");
+                    return app.canvasPosToClientPos([pos[0] + size[0] / 2, pos[1] + y + 10]);
+                }"""
+            )
+        )
+        field = page.locator(".graphdialog input")
+    else:
+        field = page.locator("[data-node-id='2']").get_by_role("spinbutton")
+    field.fill(typed)
+    field.press("Enter")
+    prompt = page.evaluate("app.graphToPrompt()")["output"]
+    assert prompt["2"]["inputs"]["vram_budget_gb"] == kept
+
+
+def test_a_panel_inside_a_subgraph_gets_its_call(editor):
+    editor.open(editor.decode_graph())
+    editor.page.evaluate(
+        """() => {
+            const {subgraph, node} = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(2)]));
+            app.canvas.openSubgraph(subgraph, node);
+        }"""
+    )
+    try:
+        editor.run()
+        expect(editor.panel).to_contain_text(DECODED)
+    finally:
+        editor.page.evaluate("app.canvas.setGraph(app.rootGraph)")
