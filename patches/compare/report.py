@@ -135,7 +135,7 @@ def _picture(halo: Row, stock: Row) -> str:
             "accurate"
         )
     if psnr >= stock.worst_psnr - 1:
-        return "the picture is at least as accurate as stock's, to within 1 dB"
+        return "the picture is as accurate as stock's"
     return (
         f"the picture is less accurate than stock's ({psnr:.0f} against {stock.worst_psnr:.0f} dB)"
     )

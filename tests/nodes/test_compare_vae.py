@@ -1,6 +1,8 @@
 """Halo Compare VAE: its figures against ones worked out here, and running out of memory."""
 
+import copy
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,8 @@ from halo_support import seeded_latent, seeded_vae, synthetic_clip, worst_frame_
 from halo_support.server import Server, node
 
 from comfy_halo.patches import patch_vae
-from comfy_halo.patches.compare.measure import compare
+from comfy_halo.patches.compare import compare, measure
+from comfy_halo.patches.compare.report import Comparison, Row
 
 WHOLE = {"max_frames": 0, "max_size": 0}
 
@@ -21,24 +24,36 @@ def stock() -> Iterator[Any]:
         yield seeded_vae("wan21", dim=16, dtype=torch.float32, device="cpu")
 
 
+def replace_stocks_decode(monkeypatch: pytest.MonkeyPatch, decode: Any) -> None:
+    """On stock's side alone: Halo would step aside from a model that has been changed."""
+    never_tiled = measure._never_tiled
+
+    def with_decode(stock: Any) -> Any:
+        vae = copy.copy(stock)
+        vae.first_stage_model = copy.copy(stock.first_stage_model)
+        vae.first_stage_model.decode = decode
+        return never_tiled(vae)
+
+    monkeypatch.setattr(measure, "_never_tiled", with_decode)
+
+
 def test_it_finds_and_shows_a_planted_error(stock: Any, monkeypatch: pytest.MonkeyPatch) -> None:
     latent = seeded_latent(2, 4, 6)
     expected = stock.decode(latent)[0]
     decode = stock.first_stage_model.decode
 
-    def spoiled(model: Any, z: torch.Tensor) -> torch.Tensor:
+    def spoiled(z: torch.Tensor) -> torch.Tensor:
         frames = decode(z)
-        if z.shape == latent.shape:  # and not the small clip on which Halo checks itself
-            frames[:, :, 3] += 0.02  # 0.01 of the range, which is 40 dB
+        frames[:, :, 3] += 0.02  # 0.01 of the range, which is 40 dB
         return frames
 
-    patched = patch_vae(stock)
-    monkeypatch.setattr(type(stock.first_stage_model), "decode", spoiled)
-    comparison, picture = compare(patched, latent, **WHOLE)
+    replace_stocks_decode(monkeypatch, spoiled)
+    comparison, picture = compare(stock, latent, **WHOLE)
 
     _, halo = comparison.rows
     assert halo.worst_psnr == pytest.approx(40, abs=0.05)
     assert halo.mean_psnr > 80
+    assert "the picture differs (40 dB)" in comparison.verdict
     assert (comparison.worst_frame, comparison.difference_gain) == (3, 64)
     left, middle, right = picture[0].chunk(3, dim=1)
     torch.testing.assert_close(left, expected[3] + 0.01)
@@ -74,17 +89,14 @@ def test_stock_running_out_of_memory_is_a_result(
 ) -> None:
     latent = seeded_latent(2, 4, 6)
     expected = stock.decode(latent)[0, 0]
-    decode, calls = stock.first_stage_model.decode, []
+    calls = []
 
-    def exhausted(model: Any, z: torch.Tensor) -> torch.Tensor:
-        if z.shape != latent.shape:
-            return decode(z)
+    def exhausted(z: torch.Tensor) -> torch.Tensor:
         calls.append(z.shape)
         raise torch.OutOfMemoryError
 
-    patched = patch_vae(stock)
-    monkeypatch.setattr(type(stock.first_stage_model), "decode", exhausted)
-    comparison, picture = compare(patched, latent, **WHOLE)
+    replace_stocks_decode(monkeypatch, exhausted)
+    comparison, picture = compare(stock, latent, **WHOLE)
 
     theirs, ours = comparison.rows
     assert calls == [latent.shape]  # no retry in tiles
@@ -93,6 +105,46 @@ def test_stock_running_out_of_memory_is_a_result(
     assert (ours.speedup, ours.worst_psnr, comparison.reference) == (None, None, None)
     assert "stock ran out of memory" in str(comparison)
     assert worst_frame_psnr(picture[0, :, 48:96], expected) >= 80
+
+
+def test_there_is_no_ratio_when_stock_ran_twice(stock: Any) -> None:
+    patched = patch_vae(stock, vram_budget_gb=1e-12)  # in which nothing fits, but it is not 0
+    comparison, _ = compare(patched, seeded_latent(2, 4, 6), **WHOLE, every_precision=True)
+
+    for halo in comparison.rows[1:]:
+        assert (halo.ran_stock, halo.speedup, halo.worst_psnr) == (True, None, None)
+    assert str(comparison).startswith("Nothing was compared: ComfyUI's own code ran both times.\n")
+    assert not re.search(r"\dx\s|dB|as fast", str(comparison))
+    (warning,) = comparison.warnings()
+    assert "vram_budget_gb" in warning
+
+
+def test_blended_tiles_are_never_called_unchanged(stock: Any) -> None:
+    latent = seeded_latent(1, 48, 48)
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        patch_vae(stock, vram_budget_gb=1e-6, if_too_large="stop").decode(latent)
+    floor = float(re.search(r"at least (\S+) GiB", str(refusal.value))[1])
+    comparison, _ = compare(patch_vae(stock, vram_budget_gb=floor - 0.01), latent, **WHOLE)
+    assert f"because {comparison.rows[1].tiles} tiles were blended" in comparison.verdict
+
+
+@pytest.mark.parametrize(
+    ("speedup", "ours", "theirs", "verdict"),
+    [
+        (3.37, 50, None, "3.4 times as fast; the picture is unchanged."),
+        (1.04, 200, None, "As fast as stock; the picture is unchanged."),
+        (0.5, 60, None, "Slower than stock, taking 2.0 times as long; the picture is unchanged."),
+        (2, 47, None, "2.0 times as fast; the picture differs (47 dB). Turn on against_fp32"),
+        (2, 45, 42, "2.0 times as fast; the picture is as accurate as stock's."),
+        (2, 40, 52, "2.0 times as fast; the picture is less accurate than stock's (40 against 52"),
+        (2, 50, 70, "2.0 times as fast; the picture is unchanged."),
+    ],
+)
+def test_the_text_opens_with_a_verdict(speedup, ours, theirs, verdict) -> None:
+    rows = [Row("stock", worst_psnr=theirs), Row("Halo full", speedup=speedup, worst_psnr=ours)]
+    text = str(Comparison("CPU", 81, 1280, 720, "stock", None, None, rows))
+    assert text.startswith(verdict)
+    assert "1280x720, 81 frames" in text
 
 
 def test_a_latent_of_another_model_is_named(stock: Any) -> None:

@@ -1,5 +1,6 @@
 """What a new user meets: the nodes' help, the example workflows, the client and the demo."""
 
+import io
 import json
 import os
 import re
@@ -20,7 +21,10 @@ from comfy_halo.patches.video.writer import VideoSettings, VideoWriter
 
 pytestmark = pytest.mark.slow
 
-NODES = ["HaloPatchVAE", "HaloPatchModel", "HaloDecodeToVideo", "HaloCompareVAE"]
+NODES = [
+    *("HaloPatchVAE", "HaloPatchModel", "HaloCompareVAE"),
+    *("HaloDecodeToVideo", "HaloEncodeFromVideo"),
+]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("api_examples/*.json"))
 SMALL = {"width": 48, "height": 32, "amount": 5, "length": 5, "scale_by": 1}
 
@@ -41,6 +45,10 @@ def furnished(cpu_server: Server) -> Server:
     for name in (
         "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
         "diffusion_models/wan2.1_t2v_14B_int8_convrot.safetensors",
+        "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors",
+        "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors",
+        "vae/minimax_h3_video_vae_int8_convrot.safetensors",
+        "vae/minimax_h3_audio_vae_fp32.safetensors",
         "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
     ):
         (cpu_server.vaes.parent / name).parent.mkdir(exist_ok=True)
@@ -69,7 +77,7 @@ def test_every_input_is_explained(cpu_server: Server, node_id: str) -> None:
 
     assert info["description"]
     assert info["search_aliases"]
-    assert set(info["input"]["required"]) <= {"vae", "model", "samples"}
+    assert set(info["input"]["required"]) <= {"vae", "model", "samples", "video"}
     for name, (_, options) in (info["input"]["required"] | info["input"]["optional"]).items():
         assert options["tooltip"]
         assert f"`{name}`" in help_page
@@ -81,6 +89,22 @@ def test_every_example_is_among_the_templates(cpu_server: Server) -> None:
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+def test_a_template_has_a_small_picture_and_a_note(cpu_server: Server, name: str) -> None:
+    path = f"/api/workflow_templates/{PACK_FOLDER}/{name}"
+    picture = cpu_server.fetch(f"{path}.jpg")
+    assert len(picture) < 8000
+    assert Image.open(io.BytesIO(picture)).format == "JPEG"
+    (note,) = [each for each in cpu_server.get(f"{path}.json")["nodes"] if each["type"] == "Note"]
+    assert len(note["widgets_values"][0].split()) > 20
+
+
+def test_the_h3_example_validates(furnished: Server) -> None:
+    """ComfyUI loads H3's VAE only at its full size, so the empty files stop the run."""
+    run = furnished.run(example("minimax_h3"), check=False)
+    assert run.messages("execution_error")[0]["node_type"].endswith("Loader")
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "minimax_h3"])
 def test_an_example_validates_and_runs(furnished: Server, name: str) -> None:
     graph = example(name)
     for key, entry in graph.items():

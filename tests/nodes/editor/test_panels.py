@@ -255,7 +255,8 @@ def test_a_panel_inside_a_subgraph_gets_its_call(editor):
     editor.open(editor.decode_graph())
     editor.page.evaluate(
         """() => {
-            const {subgraph, node} = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(2)]));
+            const patch = app.graph.getNodeById(2);
+            const {subgraph, node} = app.graph.convertToSubgraph(new Set([patch]));
             app.canvas.openSubgraph(subgraph, node);
         }"""
     )

@@ -106,7 +106,7 @@ class Editor:
             """() => {
                 window.ended = new Promise((resolve) => {
                     for (const end of ["success", "error", "interrupted"]) {
-                        app.api.addEventListener(`execution_${end}`, () => resolve(end), {once: true});
+                        app.api.addEventListener(`execution_${end}`, () => resolve(end));
                     }
                     setTimeout(resolve, 120000, "timeout");
                 });
