@@ -1,29 +1,43 @@
 """One server and one headless Chromium for each frontend, shared by a file's tests.
 
-The frontends are the installed one, and the folder that COMFYUI_FRONTEND_PATH names. Each test
-leaves a screenshot in pytest's temporary folder.
+The frontends are the installed one and a later one, which is fetched on first use. Each test leaves
+a screenshot in pytest's temporary folder.
 """
 
-import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 from halo_support import ROOT, seeded_latent, seeded_state_dict
 from halo_support.diffusion import FORMS, quantized_state, small_wan_state
+from halo_support.host import cache_directory
 from halo_support.server import Server, link, node
 
+LATER_VERSION = "1.58.1"
 
-@pytest.fixture(scope="module", params=["installed", "second"])
-def frontend_server(request, tmp_path_factory):
+
+def later_frontend():
+    folder = cache_directory() / f"frontend-{LATER_VERSION}"
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", scratch]
+            subprocess.run([*command, f"comfyui-frontend-package=={LATER_VERSION}"], check=True)
+            Path(scratch, "comfyui_frontend_package", "static").rename(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["installed", "later"])
+def frontend_server(request, chromium, tmp_path_factory):
     flags = ["--cpu"]
     if request.param == "installed":
         pytest.importorskip("comfyui_frontend_package")
-    elif folder := os.environ.get("COMFYUI_FRONTEND_PATH"):
-        flags += ["--front-end-root", folder]
     else:
-        pytest.skip("COMFYUI_FRONTEND_PATH names no second frontend")
+        flags += ["--front-end-root", str(later_frontend())]
     server = Server(tmp_path_factory.mktemp("comfyui"), flags)
     server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=16))
     conditioning = ROOT / "tests" / "patches" / "model" / "seeded_conditioning.py"
