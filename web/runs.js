@@ -99,4 +99,6 @@ export function followRuns() {
   });
   for (const name of EVENTS) api.addEventListener(name, refresh);
   addEventListener("pagehide", storeTabs);
+  // A tab becomes the open one only some time after its graph has been configured.
+  workflows().$onAction(({ name, after }) => name === "openWorkflow" && after(refresh));
 }

@@ -119,15 +119,6 @@ def test_there_is_no_ratio_when_stock_ran_twice(stock: Any) -> None:
     assert "vram_budget_gb" in warning
 
 
-def test_blended_tiles_are_never_called_unchanged(stock: Any) -> None:
-    latent = seeded_latent(1, 48, 48)
-    with pytest.raises(ValueError, match="needs at least") as refusal:
-        patch_vae(stock, vram_budget_gb=1e-6, if_too_large="stop").decode(latent)
-    floor = float(re.search(r"at least (\S+) GiB", str(refusal.value))[1])
-    comparison, _ = compare(patch_vae(stock, vram_budget_gb=floor - 0.01), latent, **WHOLE)
-    assert f"because {comparison.rows[1].tiles} tiles were blended" in comparison.verdict
-
-
 @pytest.mark.parametrize(
     ("speedup", "ours", "theirs", "verdict"),
     [

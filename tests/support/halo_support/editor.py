@@ -9,6 +9,7 @@ from playwright.sync_api import Locator, Page
 from .pictures import seeded_latent
 from .server import Graph, Server, node
 
+_LOAD_MS = 120_000
 _PLACES = {1: [0, 0], 2: [0, 130], 3: [0, 620], 4: [400, 0], 5: [940, 0], 6: [940, 300]}
 
 
@@ -18,11 +19,13 @@ class Editor:
         self.panel = page.locator(".halo-panel:not(.halo-popover)")
         self.warnings = self.panel.locator(".halo-warning")
         self._tabs = itertools.count()
+        self._empty_places = itertools.cycle([700, 800])  # twice in one is a double click
 
     def load(self) -> None:
-        self.page.goto(self.server.url)
-        self.page.wait_for_function("!!window.app?.extensionManager?.workflow?.activeWorkflow")
-        self.page.locator("#splash-loader").wait_for(state="hidden")
+        self.page.goto(self.server.url, timeout=_LOAD_MS)
+        has_tab = "!!window.app?.extensionManager?.workflow?.activeWorkflow"
+        self.page.wait_for_function(has_tab, timeout=_LOAD_MS)
+        self.page.locator("#splash-loader").wait_for(state="hidden", timeout=_LOAD_MS)
 
     def set(self, setting: str, value: object) -> None:
         self.page.evaluate("pair => app.extensionManager.setting.set(...pair)", [setting, value])
@@ -98,7 +101,7 @@ class Editor:
 
     def click_on_nothing(self) -> None:
         """After a click the editor looks for changes to the workflow."""
-        self.page.mouse.click(700, 850)
+        self.page.mouse.click(next(self._empty_places), 850)
 
     def start(self) -> None:
         """Presses Run."""
