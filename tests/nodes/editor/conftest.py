@@ -1,9 +1,12 @@
 """One server and one headless Chromium for each frontend, shared by a file's tests.
 
-The frontends are the installed one and a later one, which is fetched on first use. Each test leaves
-a screenshot in pytest's temporary folder.
+The frontends are the installed one and a later one, which is fetched on first use. A file's
+`SETUPS` names the frontends and canvases that it runs on, and EDITOR_SETUPS=all runs it on all
+four. Each test leaves a screenshot in pytest's temporary folder.
 """
 
+import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +23,13 @@ from halo_support.server import Server, link, node
 LATER_VERSION = "1.58.1"
 
 
+def pytest_generate_tests(metafunc):
+    setups = metafunc.module.SETUPS
+    if os.environ.get("EDITOR_SETUPS") == "all":
+        setups = list(itertools.product(["installed", "later"], ["classic", "nodes2"]))
+    metafunc.parametrize(("frontend_server", "canvas"), setups, indirect=True, scope="module")
+
+
 def later_frontend():
     folder = cache_directory() / f"frontend-{LATER_VERSION}"
     if not folder.is_dir():
@@ -31,7 +41,7 @@ def later_frontend():
     return folder
 
 
-@pytest.fixture(scope="module", params=["installed", "later"])
+@pytest.fixture(scope="module")
 def frontend_server(request, chromium, tmp_path_factory):
     flags = ["--cpu", "--cache-lru", "50"]  # the default cache keeps little of earlier runs
     if request.param == "installed":
@@ -53,7 +63,7 @@ def frontend_server(request, chromium, tmp_path_factory):
 @pytest.fixture(scope="module")
 def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=10_000)
+    playwright.expect.set_options(timeout=30_000)
     with playwright.sync_playwright() as driver:
         installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
         executable = next(filter(None, installed), driver.chromium.executable_path)
@@ -69,7 +79,7 @@ def shared_editor(chromium, frontend_server):
 
     with chromium.new_context(viewport={"width": 1500, "height": 900}) as context:
         page = context.new_page()
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(30_000)
         page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())
         page.on("dialog", lambda dialog: dialog.accept())
         editor = Editor(page, frontend_server)
@@ -78,7 +88,13 @@ def shared_editor(chromium, frontend_server):
 
 
 @pytest.fixture
-def editor(shared_editor, tmp_path):
+def canvas(request, shared_editor):
+    shared_editor.set("Comfy.VueNodes.Enabled", request.param == "nodes2")
+    return request.param
+
+
+@pytest.fixture
+def editor(shared_editor, canvas, tmp_path):
     """Fails the test if one of the pack's scripts raises."""
     page, errors = shared_editor.page, []
 

@@ -18,6 +18,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = pytest.mark.slow
 
+SETUPS = [("installed", "classic")]
 TEMPLATES = sorted(path.stem for path in ROOT.glob("example_workflows/*.json"))
 
 

@@ -11,14 +11,9 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = pytest.mark.slow
 
+SETUPS = [("installed", "classic"), ("later", "nodes2")]
 DECODED = "Decoded 96x64, 5 frames in"
 WAITING = "Run the workflow to see what Halo did."
-
-
-@pytest.fixture(autouse=True, params=["classic", "nodes2"])
-def is_classic(request, editor):
-    editor.set("Comfy.VueNodes.Enabled", request.param == "nodes2")
-    return request.param == "classic"
 
 
 def use_latent(editor, latent):
@@ -228,10 +223,10 @@ def test_cancel_shows_the_partial_video(editor):
 
 
 @pytest.mark.parametrize(("typed", "kept"), [("0.04", 0.04), ("0.004", 0.01), ("0", 0)])
-def test_a_small_budget_is_not_rounded_to_no_limit(editor, is_classic, typed, kept):
+def test_a_small_budget_is_not_rounded_to_no_limit(editor, canvas, typed, kept):
     editor.open(editor.decode_graph())
     page = editor.page
-    if is_classic:
+    if canvas == "classic":
         expect(editor.panel).to_be_visible()
         page.mouse.click(
             *page.evaluate(

@@ -102,6 +102,8 @@ class Editor:
     def click_on_nothing(self) -> None:
         """After a click the editor looks for changes to the workflow."""
         self.page.mouse.click(next(self._empty_places), 850)
+        # It merges the changes of the next 50 ms with those that it has found.
+        self.page.evaluate("new Promise(resolve => setTimeout(resolve, 60))")
 
     def start(self) -> None:
         """Presses Run."""
