@@ -62,7 +62,7 @@ def furnished(cpu_server: Server) -> Server:
 
 def example(name: str) -> Graph:
     """An example, made small enough for a CPU."""
-    graph = json.loads((ROOT / "api_examples" / f"{name}.json").read_text())
+    graph = json.loads((ROOT / "api_examples" / f"{name}.json").read_text(encoding="utf-8"))
     # A size of its own, or the server's cache would answer for an example that shares nodes.
     small = SMALL | {"width": 48 + 16 * (EXAMPLES.index(name) % 2)}
     for entry in graph.values():
@@ -119,7 +119,7 @@ def test_an_example_validates_and_runs(furnished: Server, name: str) -> None:
 
 
 def client(server: Server, graph: Graph, folder: Path) -> subprocess.CompletedProcess[str]:
-    (folder / "graph.json").write_text(json.dumps(graph))
+    (folder / "graph.json").write_text(json.dumps(graph), encoding="utf-8")
     command = [sys.executable, ROOT / "api_examples" / "client.py", "graph.json"]
     command += ["--server", server.url]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)

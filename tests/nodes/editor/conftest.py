@@ -18,7 +18,7 @@ import safetensors.torch
 from halo_support import ROOT, seeded_latent, seeded_state_dict
 from halo_support.diffusion import FORMS, quantized_state, small_wan_state
 from halo_support.host import cache_directory
-from halo_support.server import Server, link, node
+from halo_support.server import PACK_FOLDER, Server, link, node
 
 LATER_VERSION = "1.58.1"
 
@@ -49,9 +49,12 @@ def frontend_server(request, chromium, tmp_path_factory):
     else:
         flags += ["--front-end-root", str(later_frontend())]
     server = Server(tmp_path_factory.mktemp("comfyui"), flags)
+    packs = server.directory / "custom_nodes"
+    # The editor finds no help pages in a folder whose name has a dot.
+    (packs / PACK_FOLDER).rename(packs / "ComfyUI-Halo")
     server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=16))
     conditioning = ROOT / "tests" / "patches" / "model" / "seeded_conditioning.py"
-    link(server.directory / "custom_nodes" / conditioning.name, conditioning)
+    link(packs / conditioning.name, conditioning)
     (models := server.directory / "models" / "diffusion_models").mkdir()
     state = quantized_state(small_wan_state(), FORMS["int8"], within="blocks.")
     safetensors.torch.save_file(state, models / "int8.safetensors")
@@ -63,7 +66,7 @@ def frontend_server(request, chromium, tmp_path_factory):
 @pytest.fixture(scope="module")
 def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=30_000)
+    playwright.expect.set_options(timeout=12_000)
     with playwright.sync_playwright() as driver:
         installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
         executable = next(filter(None, installed), driver.chromium.executable_path)
@@ -79,7 +82,7 @@ def shared_editor(chromium, frontend_server):
 
     with chromium.new_context(viewport={"width": 1500, "height": 900}) as context:
         page = context.new_page()
-        page.set_default_timeout(30_000)
+        page.set_default_timeout(12_000)
         page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())
         page.on("dialog", lambda dialog: dialog.accept())
         editor = Editor(page, frontend_server)

@@ -8,7 +8,7 @@ from datetime import date
 
 import pytest
 from halo_support import ROOT, seeded_latent, synthetic_clip
-from halo_support.server import PACK_FOLDER, node
+from halo_support.server import node
 from halo_support.video import large_workflow
 
 from comfy_halo.patches.video.mp4 import indexed_copy
@@ -108,7 +108,7 @@ def test_searching_for_a_trouble_finds_the_node(editor):
     editor.page.mouse.dblclick(700, 700)
     results = editor.page.get_by_test_id("result-item")
     for words in ("tiled", "out of memory", "oom", "low vram", "vae decode"):
-        field = editor.page.get_by_role("dialog").get_by_role("combobox")
+        field = editor.page.get_by_placeholder("Add a node")
         field.fill("KSampler")
         expect(results.first).to_contain_text("KSampler")
         field.fill(words)
@@ -194,7 +194,7 @@ def test_the_prefix_expands_as_in_save_video(editor):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_template_opens_as_its_api_twin(editor, name):
-    editor.open_tab(editor.server.get(f"/api/workflow_templates/{PACK_FOLDER}/{name}.json"))
+    editor.open_tab(editor.server.get(f"/api/workflow_templates/ComfyUI-Halo/{name}.json"))
     prompt = editor.page.evaluate("app.graphToPrompt()")["output"]
     twin = json.loads((ROOT / "api_examples" / f"{name}.json").read_text(encoding="utf-8"))
     for entry in twin.values():  # an optional input that is left out has its default
