@@ -198,7 +198,7 @@ def test_a_call_is_logged_sent_and_kept(cpu_server: Server) -> None:
     assert (record["operation"], record["precision"]) == ("decode", "full")
     assert record["shape"] == list(latent.shape)
     assert math.isfinite(record["seconds"])
-    assert cpu_server.log.count("decode 1x16x2x3x7 in") == 1
+    assert cpu_server.log.count("decode of 56x24, 5 frames in") == 1
 
 
 def test_the_records_route_only_reads(cpu_server: Server) -> None:

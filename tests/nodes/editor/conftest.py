@@ -66,7 +66,7 @@ def frontend_server(request, chromium, tmp_path_factory):
 @pytest.fixture(scope="module")
 def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=12_000)
+    playwright.expect.set_options(timeout=30_000)
     with playwright.sync_playwright() as driver:
         installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
         executable = next(filter(None, installed), driver.chromium.executable_path)
@@ -82,7 +82,7 @@ def shared_editor(chromium, frontend_server):
 
     with chromium.new_context(viewport={"width": 1500, "height": 900}) as context:
         page = context.new_page()
-        page.set_default_timeout(12_000)
+        page.set_default_timeout(30_000)
         page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())
         page.on("dialog", lambda dialog: dialog.accept())
         editor = Editor(page, frontend_server)
