@@ -14,7 +14,7 @@ def _schema(kind: str) -> io.Schema:
         node_id=automatic.NODE_IDS[kind],
         category="Halo",
         description="Automatic mode inserts this node by itself. Do not add it to a workflow.",
-        inputs=[io.Custom(kind).Input("value")],
+        inputs=[io.Custom(kind).Input(kind.lower())],
         outputs=[io.Custom(kind).Output(is_output_list=True)],
         is_dev_only=True,
     )

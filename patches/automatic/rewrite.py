@@ -8,6 +8,7 @@ change elsewhere in the graph leaves ComfyUI's cache as useful as it was.
 from __future__ import annotations
 
 import copy
+import graphlib
 import itertools
 from collections.abc import ItemsView, Mapping
 from functools import cache
@@ -18,9 +19,11 @@ from comfy_execution.validation import validate_node_input
 
 from ..records import AUTOMATIC
 
-#: By the type that each patches. Their one input is "value".
+#: By the type that each patches. Their one input has that name in lower case, like a LoRA
+#: loader's, so that a node which follows links to find the loader passes through them.
 NODE_IDS = {"VAE": "HaloAutoVAE", "MODEL": "HaloAutoModel"}
 _LOADED_TYPES = {"MODEL", "CLIP", "VAE"}
+_TRAINED_TYPE = "LORA_MODEL"
 
 _Node = dict[str, Any]
 
@@ -33,7 +36,7 @@ class Rewritten(dict[str, _Node]):
     """
 
     def items(self) -> ItemsView[str, _Node]:  # type: ignore[override]
-        ours = {key: self[key]["inputs"]["value"] for key in self if _is_ours(key, self[key])}
+        ours = {key: _source(self[key]) for key in self if _is_ours(key, self[key])}
 
         def restored(node: _Node) -> _Node:
             inputs = node.get("inputs", {})
@@ -47,8 +50,16 @@ def _is_ours(key: str, node: _Node) -> bool:
     return key.startswith(AUTOMATIC) and node.get("class_type") in NODE_IDS.values()
 
 
+def _source(node: _Node) -> list[Any]:
+    (link,) = node["inputs"].values()
+    return link
+
+
 def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
     """Leaves ``prompt`` as it was, and any link that ComfyUI will refuse, too."""
+    # One that was saved by a node which copies the prompt in some other way has our nodes in it.
+    prompt = dict(Rewritten(prompt).items())
+    _refuse_cycles(prompt)
     result = Rewritten(copy.deepcopy(prompt))
     fresh_ids = (key for n in itertools.count() if (key := f"{AUTOMATIC}-{n}") not in prompt)
     inserted: dict[tuple[str, str, int], str] = {}
@@ -72,23 +83,33 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
             # An input that is added as the user connects it is not declared.
             wanted = declared(node["class_type"]).get(name, found)
             # str() sheds the classes by which packs make "*" equal to everything.
-            kind = str(wanted)
+            kind = str(found if found in str(wanted).split(",") else wanted)
             if (
                 kind not in NODE_IDS
                 or not validate_node_input(found, kind)
-                or _only_passes_on(classes[node["class_type"]], kind)
+                or _wants_stock(classes[node["class_type"]], kind)
             ):
                 continue
             if (output := (kind, *link)) not in inserted:
                 inserted[output] = next(fresh_ids)
                 result[inserted[output]] = {
                     "class_type": NODE_IDS[kind],
-                    "inputs": {"value": list(link)},
+                    "inputs": {kind.lower(): list(link)},
                 }
             result[key]["inputs"][name] = [inserted[output], 0]
     return result
 
 
-def _only_passes_on(node_class: Any, kind: str) -> bool:
+def _refuse_cycles(prompt: dict[str, _Node]) -> None:
+    """ComfyUI's error names every node on a cycle, and must not name ours."""
+    sources = {
+        key: [link[0] for link in node.get("inputs", {}).values() if is_link(link)]
+        for key, node in prompt.items()
+    }
+    graphlib.TopologicalSorter(sources).prepare()
+
+
+def _wants_stock(node_class: Any, kind: str) -> bool:
+    """True of one that only passes it on, and of a trainer, which wraps the layers' forwards."""
     outputs = set(map(str, node_class.RETURN_TYPES))
-    return kind in outputs and outputs <= _LOADED_TYPES
+    return (kind in outputs and outputs <= _LOADED_TYPES) or _TRAINED_TYPE in outputs

@@ -87,7 +87,7 @@ class Patch:
         try:
             return targets.slower_than_stock(self.stock.device, self.stock.vae_dtype)
         except Exception as error:
-            if not vram.is_out_of_memory(error):
+            if not vram.is_out_of_memory(error) and not isinstance(error, MemoryError):
                 raise
         return None  # the self-test found no room, and the first call runs it again
 

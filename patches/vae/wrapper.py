@@ -71,8 +71,11 @@ def patch_vae(
 
 
 def patch_quietly(vae: Any, owner: str, vram_budget_gb: float) -> Any:
-    """A patched copy with the defaults, or None for anything but a VAE of a known family."""
-    patch = Patch(unpatched(vae), Options(vram_budget_gb=vram_budget_gb), owner)
+    """A patched copy with the defaults. None for a VAE that is patched already, even if a later
+    node has rebuilt its wrapper, and for anything but a VAE of a known family."""
+    if unpatched(vae) is not vae:
+        return None
+    patch = Patch(vae, Options(vram_budget_gb=vram_budget_gb), owner)
     return _patched(patch) if patch.family_name else None
 
 
