@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import copy
 import graphlib
-import itertools
 from collections.abc import ItemsView, Mapping
 from functools import cache
+from itertools import count
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
@@ -61,7 +61,7 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
     prompt = dict(Rewritten(prompt).items())
     _refuse_cycles(prompt)
     result = Rewritten(copy.deepcopy(prompt))
-    fresh_ids = (key for n in itertools.count() if (key := f"{AUTOMATIC}-{n}") not in prompt)
+    fresh_ids = (each for each in map(f"{AUTOMATIC}-{{}}".format, count()) if each not in prompt)
     inserted: dict[tuple[str, str, int], str] = {}
 
     @cache  # a loader's INPUT_TYPES lists a folder
