@@ -57,6 +57,7 @@ def measure(case: Case) -> dict[str, Any]:
             row[name] = _on_halo(patch_vae(stock), latent, case) | psnr(patch_vae(stock))
         row[name]["speedup"] = round(row["stock"]["seconds"] / row[name]["seconds"], 2)
 
+    row["streamed"] = [_streamed(stock, *each) for each in case.streamed]
     budgeted = _on_halo(patch_vae(stock, vram_budget_gb=case.budget_gib), latent, case)
     limited = {"budgeted": budgeted | {"budget_gib": case.budget_gib}}
     if not stock.disable_offload:
@@ -64,7 +65,7 @@ def measure(case: Case) -> dict[str, Any]:
     for name, figures in limited.items():
         slowdown = figures["seconds"] / row[backends[0]]["seconds"]
         row[name] = figures | {"slowdown": round(slowdown, 2)}
-    return row | {"streamed": [_streamed(stock, *each) for each in case.streamed]}
+    return row
 
 
 def _streamed(stock: Any, size: tuple[int, int, int], budget_gib: float) -> dict[str, Any]:

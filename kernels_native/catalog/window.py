@@ -83,9 +83,10 @@ def _feed_forward(warps: int, units: int, stages: int, blocks: int) -> dict[str,
     }
 
 
-#: The fields of each ``Variant``.
+#: The fields of each ``Variant``. With two blocks of attention to a multiprocessor, one multiplies
+#: while the other takes exponentials. All fit the shared memory of a GeForce card.
 KERNELS = (
-    _attention(7, tiles=2, warps=8, stages=3, blocks=1),
-    _attention(11, tiles=2, warps=8, stages=3, blocks=1),
+    _attention(7, tiles=2, warps=4, stages=2, blocks=2),
+    _attention(11, tiles=2, warps=4, stages=2, blocks=2),
     _feed_forward(warps=8, units=32, stages=2, blocks=1),
 )

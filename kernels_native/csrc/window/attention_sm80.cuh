@@ -38,7 +38,7 @@ struct NeighbourhoodParams {
 
 // kWindow: the most columns of a window. Fewer take a slower path.
 // kTiles: a warp's tiles of 16 queries.
-template <int kWindow, int kTiles, int kWarps, int kStages, int kBlocks, int kMode = 1>
+template <int kWindow, int kTiles, int kWarps, int kStages, int kBlocks>
 struct NeighbourhoodMma {
   using Params = NeighbourhoodParams;
   static constexpr int kThreads = 32 * kWarps, kMinBlocks = kBlocks;
@@ -277,8 +277,7 @@ struct NeighbourhoodMma {
   HALO_DEVICE static void compute(const Params& p, u32 ring) {
     const Box box(p);
     Fetcher fetcher(p, box, ring);
-    constexpr int kAhead = kStages - 1 - (kMode == 3);
-    HALO_UNROLL for (int stage = 0; stage < kAhead; ++stage) {
+    HALO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage) {
       fetcher.locate(p, box);
       fetcher.copy(p);
     }
@@ -303,16 +302,12 @@ struct NeighbourhoodMma {
     const u32 values = ring + place(lane % 8 / 2, column + lane / 8 % 2 * 2, 8 + lane / 16);
 
     Sums sums = {};
-    const auto wait = [] { wait_for_copy_groups<kAhead - 1>(); __syncthreads(); };
-    const bool late = kMode == 3 && __shfl_sync(kFullWarp, threadIdx.x / 128 % 2, 0);
     fetcher.locate(p, box);
-    if (late) wait(), fetcher.copy(p), fetcher.locate(p, box);
     u32 stage = 0;
     HALO_NO_UNROLL for (int index = 0; index < box.lines; index += kStageLines) {
-      if (!late) {
-        wait();
-        if (kMode == 0 || kMode == 3) fetcher.copy(p);
-      }
+      wait_for_copy_groups<kStages - 2>();
+      __syncthreads();
+      fetcher.copy(p);
       const Line line = box.key_line(index + lane % 4);
       bool sees[kRows];
       HALO_UNROLL for (int own = 0; own < kRows; ++own)
@@ -320,12 +315,9 @@ struct NeighbourhoodMma {
                     (u32(line.row - starts[own].row) < u32(p.rows.window));
       Scores scores = {};
       multiply_keys<kIsBFloat>(queries, keys + stage, scores);
-      if (kMode == 1) fetcher.copy(p);
       track_maxima(p, first, sees, scores, state, sums);
-      if (late && index + kStageLines < box.lines) wait(), fetcher.copy(p);
       fetcher.locate(p, box);
       add_values<kIsBFloat>(p.log2_scale, sees, scores, values + stage, state, sums);
-      if (kMode == 2) fetcher.copy(p);
       stage = next(stage);
     }
     wait_for_copies();

@@ -24,7 +24,7 @@ struct NarrowFeedForwardParams {
   }
 };
 
-template <int kWarps, int kUnits, int kStages, int kBlocks, int kMode = 1>
+template <int kWarps, int kUnits, int kStages, int kBlocks>
 struct NarrowFeedForwardMma {
   using Params = NarrowFeedForwardParams;
   static constexpr int kThreads = 32 * kWarps, kMinBlocks = kBlocks;
@@ -188,14 +188,14 @@ struct NarrowFeedForwardMma {
     HALO_NO_UNROLL for (int unit = 0; unit < p.hidden; unit += kUnits) {
       wait_for_copy_groups<kStages - 2>();
       __syncthreads();
-      const int ahead = unit + (kStages - 1) * kUnits;
-      const auto refill = [&] { fetch(p, ahead, ring + free_stage); commit_copy_group(); };
-      if (kMode == 0) refill();
-
       u32 hidden[kUnits / 16][4];
       HALO_UNROLL for (int i = 0; i < kUnits / 16; ++i) {
         expand<kIsBFloat>(tokens, rows + stage + i * 16 * kRowBytes, hidden[i]);
-        if (kMode == i + 1) refill();
+        // Here, and not at the barrier, so that issuing the copies hides among products.
+        if (i == 0) {
+          fetch(p, unit + (kStages - 1) * kUnits, ring + free_stage);
+          commit_copy_group();
+        }
       }
       HALO_UNROLL for (int i = 0; i < kUnits / 16; ++i)
         contract<kIsBFloat>(hidden[i], (down_rows + stage) ^ 32 * i, sums);
