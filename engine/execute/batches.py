@@ -36,7 +36,7 @@ def run_in_groups(
     pinning: Pinning = UNLIMITED,
 ) -> bool:
     """As ``run``. The last group may go over some clips again, but does not deliver them."""
-    total, size = len(clips), group_size(len(clips))
+    total, size = len(clips), plan.clips
 
     def run_group(done: int) -> bool:
         start = min(done, total - size)

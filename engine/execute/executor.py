@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -70,11 +70,14 @@ class _Executor:
         self.not_finite = arena.bytes.new_zeros(1, dtype=torch.int32)
         self.replay = Replay(plan, arena.bytes.data_ptr(), arena.bytes.device)
         self.vectors = Vectors(plan.program, weights, arena)
+        #: By the loop's earlier turns, which the frames that a step names do not count.
+        self.frames_loaded = self.frames_emitted = 0
 
     def run(self, spill: Spill | None, on_progress: Callable[[float], None]) -> bool:
-        count, replay, offsets = len(self.plan.steps), self.replay, self.arena.offsets
-        for index, step in enumerate(self.plan.steps):
-            moves = self.plan.placement.moves[index]
+        plan, replay, offsets = self.plan, self.replay, self.arena.offsets
+        count = sum(len(part) * times for part, times in plan.parts)
+        for done, index in enumerate(self._indices(spill)):
+            step, moves = plan.steps[index], plan.placement.moves[index]
             offsets.update(moves.places)
             if spill:
                 spill.before(index, moves)
@@ -84,9 +87,29 @@ class _Executor:
             if spill:
                 spill.after(index, moves)
             if isinstance(step, steps.Convolve):
-                on_progress(index / count)
+                on_progress(done / count)
         replay.keep()
         return not self.not_finite.item()
+
+    def _indices(self, spill: Spill | None) -> Iterator[int]:
+        for part, times in self.plan.parts:
+            yield from part
+            for _ in range(times - 1):
+                self._hand_over(spill)
+                yield from part
+
+    def _hand_over(self, spill: Spill | None) -> None:
+        loop, handover = self.plan.loop, self.plan.placement.handover
+        assert loop and handover
+        if spill:
+            spill.finish_turn(handover)
+        for to, start, size in handover.copies:
+            self.arena.bytes[to : to + size].copy_(self.arena.bytes[start : start + size])
+        self.arena.offsets.update(handover.offsets)
+        if spill:
+            spill.start_turn(handover)
+        self.frames_loaded += loop.input_frames
+        self.frames_emitted += loop.output_frames
 
     def pack(self, step: steps.Pack) -> None:
         with ExitStack() as held:
@@ -101,7 +124,7 @@ class _Executor:
     def load(self, step: steps.Load) -> None:
         taps, height = self.plan.program.input.taps, self.plan.size.height
         rows = range(max(step.rows.start - taps // 2, 0), min(step.rows.stop + taps // 2, height))
-        clip = self.source.fetch(step.clip, step.frames, rows)
+        clip = self.source.fetch(step.clip, _later(step.frames, self.frames_loaded), rows)
         if (patch := self.plan.program.input.patch) > 1:
             clip = torch_steps.patches(clip, patch).flatten(3)
         top = step.rows.start - rows.start
@@ -175,7 +198,8 @@ class _Executor:
     def emit(self, step: steps.Emit) -> None:
         output, bias = self.plan.program.output, self.vectors.output_bias
         inputs = [self.arena.frames(taps) for taps in step.inputs]
-        with self.sink.receive(step.clip, step.frames, step.rows) as out:
+        frames = _later(step.frames, self.frames_emitted)
+        with self.sink.receive(step.clip, frames, step.rows) as out:
             cells = torch_steps.patches(out, output.patch) if output.patch > 1 else None
             deep = out if cells is None else out.new_empty(cells.shape).flatten(3)
             self.frame_io.emit(
@@ -183,6 +207,10 @@ class _Executor:
             )
             if cells is not None:
                 cells.copy_(deep.view(cells.shape))
+
+
+def _later(frames: range, by: int) -> range:
+    return range(frames.start + by, frames.stop + by)
 
 
 # A table, since a match would try the kinds one by one at every step.

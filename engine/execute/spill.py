@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ...kernels_native.runtime import Copies, DriverCopyStream
 from ..ir import Buffer
-from ..plan import Moves, Placement
+from ..plan import Handover, Moves, Placement
 from .arena import Arena
 from .pinned import PinnedMemory, Pinning
 
+# The number of a batch that belongs to no step.
+_BETWEEN_TURNS = -2
 # Each takes a millisecond or more to give back.
 _SLABS = 8
 
@@ -84,7 +86,7 @@ class Spill:
     """Only a ``native`` back end is known to have NVIDIA's driver under it."""
 
     def __init__(self, placement: Placement, arena: Arena, pinning: Pinning, native: bool) -> None:
-        self._offsets, self._host_offsets = arena.offsets, placement.host_offsets
+        self._offsets, self._host_offsets = arena.offsets, placement.host_offsets.copy()
         self._awaited_spills = {moves.after_spill for moves in placement.moves}
         self._awaited_fetches = {moves.after_fetch for moves in placement.moves}
         near, device = arena.bytes, arena.bytes.device
@@ -99,16 +101,32 @@ class Spill:
     def before(self, index: int, moves: Moves) -> None:
         self._out.wait(moves.after_spill)
         if moves.fetches:
-            copies = [(near, far, size) for far, near, size in self._pieces(moves.fetches)]
-            self._in.start(index, copies, index in self._awaited_fetches)
+            self._fetch(index, moves.fetches, index in self._awaited_fetches)
         self._in.wait(moves.after_fetch)
 
     def after(self, index: int, moves: Moves) -> None:
         if moves.spills:
             self._out.start(index, self._pieces(moves.spills), index in self._awaited_spills)
 
+    def finish_turn(self, handover: Handover) -> None:
+        """Holds back later compute until nothing is on its way, and passes the homes on."""
+        for stream in (self._out, self._in):
+            stream.start(_BETWEEN_TURNS, [], True)
+            stream.wait(_BETWEEN_TURNS)
+        for line in handover.lines:
+            homes = [self._host_offsets[buffer] for buffer in line]
+            self._host_offsets.update(zip(line, homes[1:] + homes[:1], strict=True))
+
+    def start_turn(self, handover: Handover) -> None:
+        self._fetch(_BETWEEN_TURNS, handover.fetches, True)
+        self._in.wait(_BETWEEN_TURNS)
+
     def close(self) -> None:
         self._opened.close()
+
+    def _fetch(self, batch: int, buffers: list[Buffer], awaited: bool) -> None:
+        copies = [(near, far, size) for far, near, size in self._pieces(buffers)]
+        self._in.start(batch, copies, awaited)
 
     def _pieces(self, buffers: list[Buffer]) -> Copies:
         """Each as (offset on the host, offset in the arena, bytes)."""

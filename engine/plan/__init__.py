@@ -2,6 +2,7 @@
 
 from .allocate import Moves, Placement
 from .cost_model import cost
+from .handover import Handover
 from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
 from .plan import Plan, Problem
 from .search import BudgetTooSmall, fit
@@ -10,6 +11,7 @@ __all__ = [
     "DEVICE_SLOTS",
     "HOST_SLOTS",
     "BudgetTooSmall",
+    "Handover",
     "Moves",
     "Placement",
     "Plan",

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from ...kernels_native.util import ceil_div, round_up
 from ..interrupts import polled
 from ..ir import ALIGNMENT, Buffer
+from .handover import Handover, handover
 from .liveness import Liveness
+from .loop import Heirs, Loop
 
 _UNITS = 256
 _RUN_STEPS = 16
@@ -41,10 +43,11 @@ class Placement(NamedTuple):
     #: One for each step.
     moves: list[Moves]
     arena_bytes: int
-    #: The spill area: where buffers wait in it, and its size.
+    #: The spill area: the buffers' homes in it, and its size.
     host_offsets: dict[Buffer, int]
     host_bytes: int
-    fetched_bytes: int
+    #: What happens between two turns, if there is a loop.
+    handover: Handover | None = None
 
 
 def place(liveness: Liveness) -> Placement:
@@ -57,6 +60,12 @@ def place(liveness: Liveness) -> Placement:
     return min((_place_in_order(liveness, order) for order in orders), key=lambda p: p.arena_bytes)
 
 
+def with_handover(placement: Placement, loop: Loop, heirs: Heirs) -> Placement:
+    """For a placement in which no buffer moves."""
+    offsets = dict(p for moves in placement.moves[: loop.body.stop] for p in moves.places)
+    return placement._replace(handover=handover(heirs, offsets, offsets, placement.arena_bytes, []))
+
+
 def _place_in_order(liveness: Liveness, allocations: list[_Allocation]) -> Placement:
     # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
     unit = round_up(ceil_div(max(buffer.bytes for buffer in liveness.uses), _UNITS), ALIGNMENT)
@@ -67,7 +76,7 @@ def _place_in_order(liveness: Liveness, allocations: list[_Allocation]) -> Place
         for buffer, offset in allocation.members:
             moves[liveness.uses[buffer][0]].places.append((buffer, start * unit + offset))
         size = max(size, start * unit + allocation.bytes)
-    return Placement(moves, size, {}, 0, 0)
+    return Placement(moves, size, {}, 0)
 
 
 class _Timeline:

@@ -9,12 +9,15 @@ early. Nothing is rounded on the way: the result does not depend on what was mov
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_left, insort
+from bisect import bisect_left
 
 from ..interrupts import polled
 from ..ir import ALIGNMENT, Buffer
 from .allocate import Moves, Placement
+from .handover import handover
+from .homes import Space, place_in_ram
 from .liveness import Liveness
+from .loop import Heirs, Loop, lines_of
 
 # Small buffers would splinter the space of large ones, so they fill the arena from the top.
 _SMALL_SHARE = 3
@@ -25,45 +28,24 @@ class DoesNotFit(Exception):
     """One step alone needs more than the capacity."""
 
 
-def place_within(liveness: Liveness, capacity: int) -> Placement:
+def place_within(liveness: Liveness, capacity: int, loop: Loop | None, heirs: Heirs) -> Placement:
     if capacity < liveness.max_step_bytes:
         raise DoesNotFit
-    return _Placer(liveness, capacity // ALIGNMENT * ALIGNMENT).run()
-
-
-class _Space:
-    """Free ranges, in address order."""
-
-    def __init__(self, size: int) -> None:
-        self.free = [(0, size)]
-        self.total = size
-
-    def take(self, size: int, from_end: bool = False) -> int | None:
-        for at in reversed(range(len(self.free))) if from_end else range(len(self.free)):
-            start, stop = self.free[at]
-            if stop - start >= size:
-                rest = (start, stop - size) if from_end else (start + size, stop)
-                self.free[at : at + 1] = [rest] if stop - start > size else []
-                self.total -= size
-                return stop - size if from_end else start
-        return None
-
-    def give(self, start: int, size: int) -> None:
-        self.total += size
-        stop, at = start + size, bisect_left(self.free, (start, 0))
-        if at < len(self.free) and self.free[at][0] == stop:
-            stop = self.free.pop(at)[1]
-        if at and self.free[at - 1][1] == start:
-            self.free[at - 1] = (self.free[at - 1][0], stop)
-        else:
-            insort(self.free, (start, stop))
+    placer = _Placer(liveness, capacity // ALIGNMENT * ALIGNMENT)
+    body = loop.body if loop else range(0)
+    before, after = placer.run(range(body.start)), placer.run(body)
+    placer.run(range(body.stop, len(liveness.steps)))
+    lines = placer.spill_whole(lines_of(heirs))
+    between = handover(heirs, before, after, placer.size, lines) if loop else None
+    homes = place_in_ram(liveness, placer.moves, lines, body)
+    return Placement(placer.moves, placer.size, *homes, between)
 
 
 class _Placer:
     def __init__(self, liveness: Liveness, size: int) -> None:
         self.liveness, self.size = liveness, size
         self.small = max(buffer.bytes for buffer in liveness.uses) // _SMALL_SHARE
-        self.space = _Space(size)
+        self.space = Space(size)
         self.moves = [Moves() for _ in polled(liveness.steps)]
         self.now = 0
         self.offsets: dict[Buffer, int] = {}
@@ -75,9 +57,10 @@ class _Placer:
         self.latest: list[tuple[int, int, Buffer]] = []
         self.pushed = 0
 
-    def run(self) -> Placement:
-        for now, buffers in enumerate(polled(self.liveness.operands)):
-            self.now = now
+    def run(self, steps: range) -> dict[Buffer, int]:
+        """Returns the offsets of what is in the arena after them."""
+        for now in polled(steps):
+            self.now, buffers = now, self.liveness.operands[now]
             moves, in_place = self.moves[self.now], self.liveness.in_place[self.now]
             if not self._place_step():
                 self._start_afresh()
@@ -94,8 +77,16 @@ class _Placer:
                     del self.offsets[buffer]
                 else:
                     self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        fetched = sum(buffer.bytes for moves in polled(self.moves) for buffer in moves.fetches)
-        return Placement(self.moves, self.size, *self._place_on_host(), fetched)
+        return self.offsets.copy()
+
+    def spill_whole(self, lines: list[list[Buffer]]) -> list[list[Buffer]]:
+        """The lines of which any member is spilled. Each plays every part in some turn, so now all
+        of them are."""
+        lines = [line for line in lines if any(buffer in self.spilled_at for buffer in line)]
+        for line in lines:
+            for buffer in line:
+                self._spill(buffer)
+        return lines
 
     def _place_step(self) -> bool:
         in_place = self.liveness.in_place[self.now]
@@ -202,22 +193,16 @@ class _Placer:
         return resident[chosen]
 
     def _evict(self, buffer: Buffer) -> None:
-        moves, written = self.moves[self.now], self.last_write[buffer]
-        if self.spilled_at.get(buffer) != written:
-            self.spilled_at[buffer] = written
-            self.moves[written].spills.append(buffer)
-            moves.after_spill = max(moves.after_spill, written)
+        if self._spill(buffer):
+            moves = self.moves[self.now]
+            moves.after_spill = max(moves.after_spill, self.spilled_at[buffer])
         self.space.give(self.offsets.pop(buffer), buffer.bytes)
         self.away.add(buffer)
 
-    def _place_on_host(self) -> tuple[dict[Buffer, int], int]:
-        space, offsets, size = _Space(1 << 60), dict[Buffer, int](), 0
-        for index, moves in enumerate(polled(self.moves) if self.spilled_at else ()):
-            for buffer in self.liveness.operands[index]:
-                if buffer in offsets and self.liveness.uses[buffer][-1] == index:
-                    space.give(offsets[buffer], buffer.bytes)
-            for buffer in moves.spills:
-                if buffer not in offsets:
-                    offsets[buffer] = space.take(buffer.bytes) or 0
-                    size = max(size, offsets[buffer] + buffer.bytes)
-        return offsets, size
+    def _spill(self, buffer: Buffer) -> bool:
+        """Has it copied to RAM after its last write so far. Returns whether that is news."""
+        written = self.last_write[buffer]
+        if is_new := self.spilled_at.get(buffer) != written:
+            self.spilled_at[buffer] = written
+            self.moves[written].spills.append(buffer)
+        return is_new

@@ -8,9 +8,10 @@ from ..exhaustive import assert_never
 from ..ir import Buffer, Step, first_view, steps
 from .allocate import Placement
 from .liveness import Liveness
+from .loop import Loop
 
 
-def listing(schedule: Sequence[Step], placement: Placement) -> Iterator[str]:
+def listing(schedule: Sequence[Step], loop: Loop | None, placement: Placement) -> Iterator[str]:
     """A line for each buffer, then for each step and transfer. ``b3@0x100`` is buffer 3, at that
     offset in the arena; one that has been spilled may come back elsewhere."""
     uses = Liveness(schedule).uses
@@ -31,6 +32,11 @@ def listing(schedule: Sequence[Step], placement: Placement) -> Iterator[str]:
 
     yield "steps:"
     for index, (step, moves) in enumerate(zip(schedule, placement.moves, strict=True)):
+        if loop and index == loop.body.start:
+            yield f"{loop.turns} turns, each {loop.output_frames} output frames after the last:"
+        if loop and index == loop.body.stop and (between := placement.handover):
+            copied, fetched = sum(copy.bytes for copy in between.copies), len(between.fetches)
+            yield f"between turns: {copied:,} bytes copied, {fetched} buffers fetched. Then:"
         offsets.update(moves.places)
         for buffer in moves.fetches:
             yield f"{'':9}fetch {placed([buffer])} from RAM@{placement.host_offsets[buffer]:#x}"

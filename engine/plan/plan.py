@@ -11,12 +11,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..ir import Emit, Program, Size, Step, Target, lowest_size, output_size, sizes
-from .allocate import Placement, place
+from .allocate import Placement, place, with_handover
 from .evict import place_within
 from .listing import listing
 from .liveness import Liveness
+from .loop import Heirs, Loop, heirs_of
 from .overhead import Overhead, overhead_of
-from .schedule import schedule
+from .schedule import looped, schedule
 from .tiling import Tiling
 
 
@@ -33,11 +34,22 @@ class Problem(NamedTuple):
 class Plan:
     program: Program
     size: Size
+    #: Of one run: the problem's, or one if the clips are long enough for a loop.
+    clips: int
     target: Target
     tiling: Tiling
     steps: list[Step]
+    loop: Loop | None
     placement: Placement
     overhead: Overhead
+
+    @property
+    def parts(self) -> list[tuple[range, int]]:
+        """Runs of steps, in order, and how often each is gone through."""
+        if self.loop is None:
+            return [(range(len(self.steps)), 1)]
+        body, end = self.loop.body, len(self.steps)
+        return [(range(body.start), 1), (body, self.loop.turns), (range(body.stop, end), 1)]
 
     @property
     def bytes(self) -> int:
@@ -68,7 +80,7 @@ class Plan:
             f"VRAM: {placement.arena_bytes:,} bytes of arena, {self.overhead.bytes:,} of overhead",
             f"RAM: {placement.host_bytes:,} bytes spilled, {self.overhead.ram_bytes:,} of staging",
         )
-        return "\n".join((*header, *listing(self.steps, placement)))
+        return "\n".join((*header, *listing(self.steps, self.loop, placement)))
 
     def __str__(self) -> str:
         parts = [f"{self.tiling.step} frames a step"]
@@ -92,6 +104,8 @@ class Schedule(NamedTuple):
     tiling: Tiling
     liveness: Liveness
     overhead: Overhead
+    loop: Loop | None
+    heirs: Heirs
 
     @property
     def least_budget(self) -> int:
@@ -107,12 +121,21 @@ class Schedule(NamedTuple):
             room = budget - overhead.bytes
         placement = place(liveness) if liveness.peak <= room else None
         if placement is None or placement.arena_bytes > room:
-            placement = place_within(liveness, int(room))
-        program, size, _, target = self.problem
-        return Plan(program, size, target, self.tiling, list(liveness.steps), placement, overhead)
+            placement = place_within(liveness, int(room), self.loop, self.heirs)
+        elif self.loop:
+            placement = with_handover(placement, self.loop, self.heirs)
+        steps = list(liveness.steps)
+        return Plan(*self.problem, self.tiling, steps, self.loop, placement, overhead)
 
 
 def draft(problem: Problem, tiling: Tiling) -> Schedule:
     program, size, clips, target = problem
-    steps = schedule(program, size, clips, target, tiling)
-    return Schedule(problem, tiling, Liveness(steps), overhead_of(program, size, target, steps))
+    steps, loop = looped(program, size, target, tiling)
+    liveness = Liveness(steps)
+    heirs = heirs_of(liveness, loop) if loop else {}
+    if loop and heirs is not None:
+        problem = problem._replace(clips=1)
+    elif loop or clips > 1:
+        loop, liveness = None, Liveness(schedule(program, size, clips, target, tiling))
+    overhead = overhead_of(program, size, target, liveness.steps)
+    return Schedule(problem, tiling, liveness, overhead, loop, heirs or {})

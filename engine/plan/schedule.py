@@ -4,27 +4,45 @@ The output's tiles are taken in order. Before a tile is made, whatever it reads 
 is made, and so on upstream. Each stage only moves forward in time, so ``_made`` is all the state: a
 count of frames for each band. A temporal halo is never copied: it is two earlier pieces that a
 later step still names. A group norm needs whole frames, and demands every band of its source.
+
+Once every stage is seen to advance by the same time, the middle of the clip is left to a loop.
 """
 
 from __future__ import annotations
 
+import math
+
 from ...kernels_native.util import ceil_div, round_up
 from ..interrupts import poll
 from ..ir import Attention, Buffer, Conv, Program, Size, Stage, Step, Target, sizes, stored_channels
+from .loop import Loop
 from .lower_conv import Filters
 from .lowering import Lowering
 from .pieces import Tile
 from .tiling import FrameRuns, Tiling, cut_bands, repeated_bands
 
+# At the lowest frame rate. The prologue is as long as a turn, and must leave frame 0 out of reach.
+_SHORTEST_TURN = 4
+
 
 def schedule(
     program: Program, size: Size, clips: int, target: Target, tiling: Tiling
 ) -> list[Step]:
+    """Every step, written out."""
     filters: Filters = {}
     steps: list[Step] = []
     for clip in range(clips):
         steps += _Scheduler(program, size, target, tiling, clip, filters).run()
     return steps
+
+
+def looped(
+    program: Program, size: Size, target: Target, tiling: Tiling
+) -> tuple[list[Step], Loop | None]:
+    """One clip's steps, with a loop if it is long enough for one."""
+    scheduler = _Scheduler(program, size, target, tiling, 0, {})
+    loop = scheduler.run_through_body()
+    return scheduler.run(), loop
 
 
 def outline(
@@ -48,7 +66,8 @@ class _Scheduler:
         filters: Filters,
     ) -> None:
         self._program, self._target, self._tiling = program, target, tiling
-        self._sizes = sizes(program, size)
+        #: Shared with the helpers below, which so see the clip lose the frames of a loop.
+        self._sizes = list(sizes(program, size))
         self.bands = cut_bands(program, self._sizes, tiling.band_rows)
         self._runs = FrameRuns(program, self._sizes, tiling.step)
         self._lowering = Lowering(program, self._sizes, self.bands, target, clip, filters)
@@ -57,18 +76,22 @@ class _Scheduler:
         self._band_major = not self._statistics.norms
         self._sources = {index: program.stages[index].sources() for index in self.bands}
         self._slowest = min(self._sizes[index].frames for index in self.bands)
+        #: A stage's frames for each one at the lowest frame rate.
+        self._rates = [max(1, (s.frames - 1) // max(1, self._slowest - 1)) for s in self._sizes]
         #: By (stage, band): how many frames have been made.
         self._made: dict[tuple[int, int], int] = {}
+        self._emitted = 0
         self._steps: list[Step] = []
         # An outline sets these two. Attention's context is all that grows with the clip's length.
-        self.clip_sizes = self._sizes
+        self.clip_sizes = sizes(program, size)
         self.left_out: set[int] = set()
 
-    def run(self) -> list[Step]:
+    def run(self, until: float = math.inf) -> list[Step]:
+        """Goes on to the end, or to the end of the segment that reaches ``until`` output frames."""
         last = self._program.output.source
-        bands, start = self.bands[last], 0
-        while start < self._sizes[last].frames:
-            stop = self._segment_end(last, start)
+        bands = self.bands[last]
+        while (start := self._emitted) < min(until, self._sizes[last].frames):
+            stop = self._emitted = self._segment_end(last, start)
             if bands.last and self._band_major:
                 self._demand_unbanded_stages(last, stop)
             for band in range(bands.last + 1):
@@ -76,24 +99,46 @@ class _Scheduler:
                     for frames in self._runs.within(last, start, stop):
                         self._demand(last, frames[-1], band)
                         self._steps.append(self._lowering.emit(Tile(last, frames, band, rows)))
-            start = stop
         return self._steps
 
-    def _rate(self, index: int) -> int:
-        """A stage's frames for each one at the lowest frame rate."""
-        return max(1, (self._sizes[index].frames - 1) // max(1, self._slowest - 1))
+    def run_through_body(self) -> Loop | None:
+        """Schedules a prologue and a body, and shortens the clip by the body's further turns."""
+        last, period = self._program.output.source, self._period()
+        advance = [period * rate for rate in self._rates]
+        start = len(self.run(1 + advance[last]))
+        before = self._made.copy()
+        stop = len(self.run(self._emitted + advance[last]))
+        if any(made - before.get(key, 0) != advance[key[0]] for key, made in self._made.items()):
+            return None
+        left = ((self._sizes[i].frames - made) // advance[i] for (i, _), made in self._made.items())
+        # The last whole turn is the epilogue's.
+        if (further := min(left) - 1) < 1:
+            return None
+        for index, size in enumerate(self._sizes):
+            self._sizes[index] = size._replace(frames=size.frames - further * advance[index])
+        return Loop(range(start, stop), 1 + further, advance[0], advance[last])
+
+    def _period(self) -> int:
+        """After this many frames at the lowest rate, runs, segments and spans all begin again."""
+        lengths = [_SHORTEST_TURN, self._tiling.step]
+        if self._band_major and any(bands.last for bands in self.bands.values()):
+            lengths.append(round_up(self._tiling.segment, self._tiling.step))
+        for _, source, norm in self._program.norms:
+            if norm.span:
+                lengths.append(ceil_div(norm.span.length, self._rates[source]))
+        return math.lcm(*lengths)
 
     def _segment_end(self, index: int, start: int) -> int:
         if not (self.bands[index].last and self._band_major):
             return self._runs.end(index, start)
-        length = round_up(self._tiling.segment * self._rate(index), self._tiling.step)
+        length = round_up(self._tiling.segment * self._rates[index], self._tiling.step)
         return min((start or 1) + length, self._sizes[index].frames)
 
     def _demand_unbanded_stages(self, last: int, stop: int) -> None:
         """Finishes a segment's whole frames first, so their halos are out of the bands' way."""
         for index, bands in self.bands.items():
             if not bands.last:
-                frame = ceil_div((stop - 1) * self._rate(index), self._rate(last))
+                frame = ceil_div((stop - 1) * self._rates[index], self._rates[last])
                 self._demand(index, min(frame, self._sizes[index].frames - 1), 0)
 
     def _demand(self, index: int, frame: int, band: int) -> None:

@@ -33,9 +33,12 @@ _THIN_ROWS, _TALL_FILL = 16, 0.62
 # Where halos cannot stay anyway, this many steps' buffers should fit, so that fetches run ahead
 # and some halos do stay.
 _STEPS_IN_ARENA = 5
-# Frames at the lowest rate. Longer segments move the temporal halos to the host less often, but
-# keep more carried rows there, and make a streamed result wait.
-_SEGMENT = 32
+# Frames at the lowest rate. A clip this short is one segment, which takes less RAM and time than
+# several: no temporal halo then waits there for its band's next turn.
+_ONE_SEGMENT = 32
+# A longer clip's segments, in frames at the highest rate. Longer ones would move the temporal halos
+# to RAM less often, but keep more carried rows there, and make a streamed result wait.
+_SEGMENT_FRAMES = 32
 # A clip of this many frames at the lowest rate reaches its steady state.
 _SAMPLE_FRAMES = 9
 # And one of this many has a step as large as any.
@@ -88,7 +91,7 @@ def least_budget(problem: Problem) -> int:
     """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
     thinnest = _BAND_ROWS[-1]
     rows = thinnest if thinnest < lowest_size(problem.program, problem.size).height else 0
-    return _outlined_budget(problem, Tiling(1, rows, _SEGMENT))
+    return _outlined_budget(problem, Tiling(1, rows, _segment(problem)))
 
 
 def _refuse_if_hopeless(problem: Problem, budget: int) -> None:
@@ -115,8 +118,17 @@ def _candidates(problem: Problem, sample: Schedule, budget: int) -> list[Tiling]
     tallest = max(min(thin * height, _THIN_ROWS), tall * height, _BAND_ROWS[-1])
     rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
     rows = [0, *rows] if thin >= 1 or not rows else rows
-    last_resorts = (Tiling(step, rows[-1], _SEGMENT) for step in (2, 1))
-    return [*(Tiling(4, count, _SEGMENT) for count in rows), *last_resorts]
+    segment = _segment(problem)
+    last_resorts = (Tiling(step, rows[-1], segment) for step in (2, 1))
+    return [*(Tiling(4, count, segment) for count in rows), *last_resorts]
+
+
+def _segment(problem: Problem) -> int:
+    lowest = lowest_size(problem.program, problem.size).frames - 1
+    if lowest <= _ONE_SEGMENT:
+        return _ONE_SEGMENT
+    rate = max(size.frames - 1 for size in sizes(problem.program, problem.size)) // lowest
+    return round_up(_SEGMENT_FRAMES // rate, 4)
 
 
 def _shares_that_fit(sample: Schedule, arena: int) -> tuple[float, float]:

@@ -36,7 +36,7 @@ def _declare() -> None:
 
 class DriverCopyStream:
     """Copies from one tensor of bytes to another, which the caller keeps alive until ``close``.
-    Batches finish in order, and are named by rising numbers."""
+    Batches finish in order, and have numbers. One that is used again names the later batch."""
 
     def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
         _declare()
@@ -53,6 +53,8 @@ class DriverCopyStream:
 
     def start(self, batch: int, copies: Copies, awaited: bool) -> None:
         """Copies after the compute so far; ``awaited`` if ``wait`` will ask."""
+        if batch in self._pending:
+            self._idle.append(self._pending.pop(batch))
         event = (
             self._idle.pop()
             if self._idle

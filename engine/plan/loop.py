@@ -1,0 +1,65 @@
+"""A long clip's steady state, as a loop.
+
+The steps of such a clip are a prologue, a body that runs many times, and an epilogue. Each run of
+the body is a *turn*. The epilogue begins with one more turn, written out, so the list as it stands
+is a whole schedule for a shorter clip, and is placed as one. Comparing that last turn with the body
+shows that the state is steady, and which buffer takes over from which.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..interrupts import polled
+from ..ir import Buffer, steps
+from .liveness import Liveness
+
+
+class Loop(NamedTuple):
+    #: The body's steps.
+    body: range
+    turns: int
+    #: How far a turn moves along the input, and along the output.
+    input_frames: int
+    output_frames: int
+
+
+#: For each buffer that is live when a turn starts, the one that plays its part in the next turn.
+#: A filter is its own heir.
+Heirs = dict[Buffer, Buffer]
+
+
+def heirs_of(liveness: Liveness, loop: Loop) -> Heirs | None:
+    """None if the turn after the body is not the same work on later frames."""
+    body, schedule = loop.body, liveness.steps
+    if body.stop + len(body) > len(schedule):
+        return None
+    filters = (step.writes() for step in schedule[: body.start] if isinstance(step, steps.Pack))
+    twins = {buffer: buffer for packed in filters for buffer in packed}
+    for index in polled(body):
+        own, later = liveness.operands[index], liveness.operands[index + len(body)]
+        if type(schedule[index]) is not type(schedule[index + len(body)]) or len(own) != len(later):
+            return None
+        for buffer, twin in zip(own, later, strict=True):
+            if twins.setdefault(buffer, twin) is not twin or buffer.shape != twin.shape:
+                return None
+        if any(liveness.uses[buffer][0] < body.start for buffer in liveness.written[index]):
+            return None
+
+    def live_at(index: int) -> list[Buffer]:
+        return [buffer for buffer, uses in liveness.uses.items() if uses[0] < index <= uses[-1]]
+
+    before, after = live_at(body.start), live_at(body.stop)
+    heirs = {buffer: twins[buffer] for buffer in before if buffer in twins}
+    return heirs if len(heirs) == len(before) and set(heirs.values()) == set(after) else None
+
+
+def lines_of(heirs: Heirs) -> list[list[Buffer]]:
+    """Each buffer that no earlier one leads to, followed by its heir, that one's heir, and so on.
+    Most lines have two members. Filters have none."""
+    inherited = set(heirs.values())
+    lines = [[buffer] for buffer in heirs if buffer not in inherited]
+    for line in lines:
+        while line[-1] in heirs:
+            line.append(heirs[line[-1]])
+    return lines
