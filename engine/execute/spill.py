@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...kernels_native.runtime import Copies, DriverCopyStream
 from ..ir import Buffer
-from ..plan import Handover, Moves, Placement
+from ..plan import Handover, Moves, Placement, Space
 from .arena import Arena
 from .pinned import PinnedMemory, Pinning
 
@@ -86,7 +86,9 @@ class Spill:
     """Only a ``native`` back end is known to have NVIDIA's driver under it."""
 
     def __init__(self, placement: Placement, arena: Arena, pinning: Pinning, native: bool) -> None:
-        self._offsets, self._host_offsets = arena.offsets, placement.host_offsets.copy()
+        self._offsets, self._space = arena.offsets, Space(placement.host_bytes)
+        #: The start and size of each part of a home.
+        self._homes: dict[Buffer, list[tuple[int, int]]] = {}
         self._awaited_spills = {moves.after_spill for moves in placement.moves}
         self._awaited_fetches = {moves.after_fetch for moves in placement.moves}
         near, device = arena.bytes, arena.bytes.device
@@ -105,7 +107,13 @@ class Spill:
         self._in.wait(moves.after_fetch)
 
     def after(self, index: int, moves: Moves) -> None:
+        for buffer in moves.releases:
+            for part in self._homes.pop(buffer):
+                self._space.give(*part)
         if moves.spills:
+            for buffer in moves.spills:
+                if buffer not in self._homes:
+                    self._homes[buffer] = self._space.take_scattered(buffer.bytes)
             self._out.start(index, self._pieces(moves.spills), index in self._awaited_spills)
 
     def finish_turn(self, handover: Handover) -> None:
@@ -113,9 +121,8 @@ class Spill:
         for stream in (self._out, self._in):
             stream.start(_BETWEEN_TURNS, [], True)
             stream.wait(_BETWEEN_TURNS)
-        for line in handover.lines:
-            homes = [self._host_offsets[buffer] for buffer in line]
-            self._host_offsets.update(zip(line, homes[1:] + homes[:1], strict=True))
+        homes = self._homes
+        self._homes = {own: homes[heir] for own, heir in handover.heirs.items() if heir in homes}
 
     def start_turn(self, handover: Handover) -> None:
         self._fetch(_BETWEEN_TURNS, handover.fetches, True)
@@ -132,7 +139,9 @@ class Spill:
         """Each as (offset on the host, offset in the arena, bytes)."""
         pieces = []
         for buffer in buffers:
-            far = self._host_offsets[buffer]
-            apart = self._offsets[buffer] - far
-            pieces += [(at, at + apart, size) for at, size in self._host.pieces(far, buffer.bytes)]
+            near = self._offsets[buffer]
+            for part in self._homes[buffer]:
+                for far, size in self._host.pieces(*part):
+                    pieces.append((far, near, size))
+                    near += size
         return pieces

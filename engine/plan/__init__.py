@@ -6,6 +6,7 @@ from .handover import Handover
 from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
 from .plan import Plan, Problem
 from .search import BudgetTooSmall, fit
+from .space import Space
 
 __all__ = [
     "DEVICE_SLOTS",
@@ -16,6 +17,7 @@ __all__ = [
     "Placement",
     "Plan",
     "Problem",
+    "Space",
     "Staging",
     "cost",
     "fit",

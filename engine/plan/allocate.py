@@ -26,7 +26,7 @@ _WORTH_A_SECOND_TRY = 1 << 30
 class Moves:
     """What happens around one step. Transfers are named by the step that they were started at."""
 
-    __slots__ = ("after_fetch", "after_spill", "fetches", "places", "spills")
+    __slots__ = ("after_fetch", "after_spill", "fetches", "places", "releases", "spills")
 
     def __init__(self) -> None:
         #: Before it, in this order: wait for a spill, give buffers their offsets, start fetches,
@@ -35,7 +35,8 @@ class Moves:
         self.places: list[tuple[Buffer, int]] = []
         self.fetches: list[Buffer] = []
         self.after_fetch = -1
-        #: After it: start copies to the host.
+        #: After it: give up homes, which are buffers' places in RAM, and start copies to homes.
+        self.releases: list[Buffer] = []
         self.spills: list[Buffer] = []
 
 
@@ -43,8 +44,7 @@ class Placement(NamedTuple):
     #: One for each step.
     moves: list[Moves]
     arena_bytes: int
-    #: The spill area: the buffers' homes in it, and its size.
-    host_offsets: dict[Buffer, int]
+    #: The spill area. Homes in it are found as the plan runs, and may be in several parts.
     host_bytes: int
     #: What happens between two turns, if there is a loop.
     handover: Handover | None = None
@@ -63,7 +63,7 @@ def place(liveness: Liveness) -> Placement:
 def with_handover(placement: Placement, loop: Loop, heirs: Heirs) -> Placement:
     """For a placement in which no buffer moves."""
     offsets = dict(p for moves in placement.moves[: loop.body.stop] for p in moves.places)
-    return placement._replace(handover=handover(heirs, offsets, offsets, placement.arena_bytes, []))
+    return placement._replace(handover=handover(heirs, offsets, offsets, placement.arena_bytes))
 
 
 def _place_in_order(liveness: Liveness, allocations: list[_Allocation]) -> Placement:
@@ -76,7 +76,7 @@ def _place_in_order(liveness: Liveness, allocations: list[_Allocation]) -> Place
         for buffer, offset in allocation.members:
             moves[liveness.uses[buffer][0]].places.append((buffer, start * unit + offset))
         size = max(size, start * unit + allocation.bytes)
-    return Placement(moves, size, {}, 0)
+    return Placement(moves, size, 0)
 
 
 class _Timeline:

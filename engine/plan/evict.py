@@ -15,9 +15,9 @@ from ..interrupts import polled
 from ..ir import ALIGNMENT, Buffer
 from .allocate import Moves, Placement
 from .handover import handover
-from .homes import Space, place_in_ram
 from .liveness import Liveness
 from .loop import Heirs, Loop, lines_of
+from .space import Space
 
 # Small buffers would splinter the space of large ones, so they fill the arena from the top.
 _SMALL_SHARE = 3
@@ -35,10 +35,9 @@ def place_within(liveness: Liveness, capacity: int, loop: Loop | None, heirs: He
     body = loop.body if loop else range(0)
     before, after = placer.run(range(body.start)), placer.run(body)
     placer.run(range(body.stop, len(liveness.steps)))
-    lines = placer.spill_whole(lines_of(heirs))
-    between = handover(heirs, before, after, placer.size, lines) if loop else None
-    homes = place_in_ram(liveness, placer.moves, lines, body)
-    return Placement(placer.moves, placer.size, *homes, between)
+    placer.spill_whole(lines_of(heirs))
+    between = handover(heirs, before, after, placer.size) if loop else None
+    return Placement(placer.moves, placer.size, placer.release_homes(), between)
 
 
 class _Placer:
@@ -79,14 +78,23 @@ class _Placer:
                     self.space.give(self.offsets.pop(buffer), buffer.bytes)
         return self.offsets.copy()
 
-    def spill_whole(self, lines: list[list[Buffer]]) -> list[list[Buffer]]:
-        """The lines of which any member is spilled. Each plays every part in some turn, so now all
-        of them are."""
-        lines = [line for line in lines if any(buffer in self.spilled_at for buffer in line)]
+    def spill_whole(self, lines: list[list[Buffer]]) -> None:
+        """If one of a line is spilled, all must be: each plays every part in some turn."""
         for line in lines:
-            for buffer in line:
+            for buffer in line if any(each in self.spilled_at for each in line) else ():
                 self._spill(buffer)
-        return lines
+
+    def release_homes(self) -> int:
+        """Has each home given up at its buffer's last use. Returns the most that they all take."""
+        for buffer in self.spilled_at:
+            self.moves[self.liveness.uses[buffer][-1]].releases.append(buffer)
+        homeless, taken, most = set(self.spilled_at), 0, 0
+        for moves in polled(self.moves):
+            new = homeless.intersection(moves.spills)
+            homeless -= new
+            taken += sum(b.bytes for b in new) - sum(b.bytes for b in moves.releases)
+            most = max(most, taken)
+        return most
 
     def _place_step(self) -> bool:
         in_place = self.liveness.in_place[self.now]

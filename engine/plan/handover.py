@@ -31,22 +31,18 @@ class Handover(NamedTuple):
     fetches: list[Buffer]
     #: Where the buffers lie when a turn starts.
     offsets: dict[Buffer, int]
-    #: Before either, each of these takes the home of the next in its line, the last the first's.
-    lines: list[list[Buffer]]
+    #: Before either, each buffer takes over its heir's home.
+    heirs: Heirs
 
 
 def handover(
-    heirs: Heirs,
-    before: dict[Buffer, int],
-    after: dict[Buffer, int],
-    arena_bytes: int,
-    lines: list[list[Buffer]],
+    heirs: Heirs, before: dict[Buffer, int], after: dict[Buffer, int], arena_bytes: int
 ) -> Handover:
     """``before`` and ``after`` have the offsets of what is in the arena at the body's two ends."""
     offsets = {buffer: before[buffer] for buffer in heirs if buffer in before}
     moves = [Move(to, after[heirs[b]], b.bytes) for b, to in offsets.items() if heirs[b] in after]
     fetches = [buffer for buffer in offsets if heirs[buffer] not in after]
-    return Handover(in_order(moves, arena_bytes), fetches, offsets, lines)
+    return Handover(in_order(moves, arena_bytes), fetches, offsets, heirs)
 
 
 def in_order(moves: list[Move], size: int) -> list[Move]:

@@ -39,12 +39,12 @@ def listing(schedule: Sequence[Step], loop: Loop | None, placement: Placement) -
             yield f"between turns: {copied:,} bytes copied, {fetched} buffers fetched. Then:"
         offsets.update(moves.places)
         for buffer in moves.fetches:
-            yield f"{'':9}fetch {placed([buffer])} from RAM@{placement.host_offsets[buffer]:#x}"
+            yield f"{'':9}fetch {placed([buffer])} from RAM"
         title = f"{type(step).__name__} {_subject(step, layers)}".rstrip()
         flow = f"{placed(step.reads())} -> {placed(step.writes())}".strip()
         yield f"{index:>7}  {title}: {flow}"
         for buffer in moves.spills:
-            yield f"{'':9}spill {placed([buffer])} to RAM@{placement.host_offsets[buffer]:#x}"
+            yield f"{'':9}spill {placed([buffer])} to RAM"
 
 
 def _layers(step: steps.Pack) -> str:

@@ -90,3 +90,12 @@ def test_any_bands_and_any_spills(vae, operation, seed):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_bands_taller_than_the_networks_reach(vae, operation):
     _check(vae, operation, 5, Tiling(4, 8, 1), winograd=4, height=33, width=1)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    ("cuts", "squeeze"), [(Tiling(), None), (Tiling(4, 2, 4), 0.3), (Tiling(2, 0, 4), 0)]
+)
+def test_loops(vae, operation, cuts, squeeze):
+    plan = _check(vae, operation, 85, cuts, winograd=cuts.step, height=3, width=1, squeeze=squeeze)
+    assert plan.loop.turns == 3 and bool(plan.placement.host_bytes) == (squeeze is not None)

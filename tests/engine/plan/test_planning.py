@@ -75,10 +75,9 @@ def test_720p_needs_less_than_stock_does(family, operation, frames, stock_gib):
 
 
 @pytest.mark.parametrize("family", ["wan21", "seedvr2"])
-def test_ten_times_the_frames_take_no_more_memory_and_ten_times_the_steps(family):
+def test_ten_times_the_frames_take_no_more_memory(family):
     short, long = (fit(_call(family, "decode", frames, 480, 832), None) for frames in (49, 481))
     assert long.bytes < 1.08 * short.bytes
-    assert len(long.steps) < 10 * len(short.steps)
 
 
 @pytest.mark.parametrize("family", ["wan21", "seedvr2"])

@@ -81,6 +81,29 @@ def test_bands_and_spills(narrow, family, operation, cuts, winograd, force_plan)
     assert plans[0].placement.host_bytes > 0
 
 
+@pytest.mark.parametrize(
+    ("family", "operation", "latents", "squeeze"),
+    [
+        ("wan22", "decode", 18, None),
+        ("ltx", "decode", 42, 0.2),
+        ("ltx2", "decode", 27, None),
+        ("mochi", "decode", 19, 0.2),
+        ("ltx", "encode", 20, None),
+        ("cogvideox", "encode", 21, 0.2),
+    ],
+)
+def test_a_clip_long_enough_for_a_loop(narrow, family, operation, latents, squeeze, force_plan):
+    plans, vae = force_plan(Tiling(), squeeze=squeeze), narrow(family)
+    _check(vae, operation, _input(vae, operation, latents))
+    assert plans[0].loop
+
+
+def test_a_batch_of_clips_with_loops(narrow, force_plan):
+    plans, vae = force_plan(Tiling()), narrow("wan21")
+    _check(vae, "decode", _input(vae, "decode", 17, batch=2))
+    assert plans[0].loop and plans[0].clips == 1
+
+
 @pytest.mark.parametrize("family", ["wan22", "ltx2", "hunyuan15"])
 def test_bands_taller_than_the_networks_reach(narrow, family, force_plan):
     force_plan(Tiling(4, 6, 1), winograd=4)

@@ -1,0 +1,123 @@
+"""A plan with a loop does not grow with the clip, and does the work of one written out."""
+
+import random
+
+import pytest
+import torch
+from halo_support import seeded_vae
+
+from comfy_halo.engine.execute import into, run
+from comfy_halo.engine.ir import Size, Target, output_size
+from comfy_halo.engine.ir.steps import Emit
+from comfy_halo.engine.plan import Problem, Space, cost, fit
+from comfy_halo.engine.plan import plan as planning
+from comfy_halo.engine.plan.handover import Move, in_order
+from comfy_halo.engine.plan.tiling import Tiling
+from comfy_halo.kernels_native.dispatch import select
+from comfy_halo.patches.families import recognise
+from comfy_halo.patches.vae.lent_weights import LentWeights
+
+GIB = 2**30
+#: The others normalise or attend over the whole clip.
+LOOPING = [
+    *((family, "decode") for family in ("wan21", "wan22", "seedvr2", "ltx", "ltx2", "mochi")),
+    *((family, "encode") for family in ("wan21", "wan22", "seedvr2", "ltx", "cogvideox")),
+]
+
+
+@pytest.fixture
+def written_out(monkeypatch):
+    """Gives a function that drafts with no loop."""
+
+    def draft(problem, tiling):
+        with monkeypatch.context() as patch:
+            patch.setattr(planning, "heirs_of", lambda liveness, loop: None)
+            return planning.draft(problem, tiling)
+
+    return draft
+
+
+@pytest.mark.parametrize(("family", "operation"), LOOPING)
+def test_a_longer_clip_adds_only_turns(call_of, family, operation):
+    short, long = (fit(call_of(family, operation, n, 4, 4), None) for n in (62, 40_062))
+    assert (len(short.steps), short.bytes) == (len(long.steps), long.bytes)
+    assert long.loop.turns == short.loop.turns + 10_000
+
+
+def test_a_long_clip_in_bands_holds_a_gibibyte_at_1080p_and_leaves_evenly(call_of):
+    plan = fit(call_of("wan21", "decode", 501, 135, 240), 6 * GIB)
+    assert plan.tiling.band_rows and plan.held_frames * 1920 * 1080 * 3 * 4 <= GIB
+    half, done, whole = sum(len(part) * times for part, times in plan.parts) // 2, 0, 0
+    for part, times in plan.parts:
+        for step in [plan.steps[index] for index in part] * times:
+            done += 1
+            if done <= half and isinstance(step, Emit) and step.rows.stop == 1080:
+                whole += len(step.frames)
+    assert whole > 0.45 * 2001
+
+
+def test_a_loop_is_priced_and_printed_with_its_turns(call_of, written_out):
+    call = call_of("seedvr2", "decode", 30, 4, 4)
+    plan = planning.draft(call, Tiling()).finish(None)
+    assert cost(plan) == pytest.approx(cost(written_out(call, Tiling()).finish(None)))
+    assert "\n5 turns, each 16 output frames after the last:\n" in plan.describe()
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_moves_in_order_are_a_parallel_move(seed):
+    chance = random.Random(seed)
+    sizes = [chance.choice([1, 2, 7, 30, 64]) for _ in range(chance.randrange(1, 12))]
+    spare = chance.choice([1, 5, 100])
+
+    def layout():
+        order, starts, end = chance.sample(range(len(sizes)), len(sizes)), {}, 0
+        shifts = sorted(chance.randrange(spare + 1) for _ in sizes)
+        for which, shift in zip(order, shifts, strict=True):
+            starts[which], end = end + shift, end + sizes[which]
+        return starts
+
+    sources, targets = layout(), layout()
+    moves = [Move(targets[n], sources[n], size) for n, size in enumerate(sizes)]
+    memory = list(range(sum(sizes) + spare))
+    for to, start, size in in_order(moves, len(memory)):
+        assert abs(to - start) >= size and max(to, start) + size <= len(memory)
+        memory[to : to + size] = memory[start : start + size]
+    for to, start, size in moves:
+        assert memory[to : to + size] == list(range(start, start + size))
+
+
+def test_a_home_is_split_only_where_no_gap_holds_it():
+    space = Space(10)
+    assert [space.take(2) for _ in range(3)] == [0, 2, 4]
+    space.give(0, 2)
+    assert space.take_scattered(1) == [(0, 1)]
+    assert space.take_scattered(5) == [(6, 4), (1, 1)]
+
+
+@pytest.mark.no_emulation
+@pytest.mark.usefixtures("poisoned_arena")
+@pytest.mark.parametrize(("family", "dim"), [("wan21", 16), ("seedvr2", 32)])
+@pytest.mark.parametrize("squeeze", [None, 0, 0.5])
+def test_turns_give_the_bits_of_steps_written_out(device, written_out, family, dim, squeeze):
+    """The second run is replayed, and transfers are under way when a turn ends."""
+    if device.type != "cuda":
+        pytest.skip("test_equals_stock.py compares loops on the CPU with stock")
+    dtype, size = torch.float16, Size(30, 24, 40)
+    model = seeded_vae(family, dim=dim, dtype=dtype, device="cpu").first_stage_model.to(device)
+    program, weights = recognise(model).decode.program, LentWeights(model, device, dtype)
+    problem = Problem(program, size, 1, Target(select(device, dtype), dtype, dtype, 4))
+    latent = torch.randn(1, *size, 16, generator=torch.Generator().manual_seed(0))
+
+    def decode(plan):
+        result = torch.full((1, *output_size(program, size), 3), torch.nan)
+        assert run(plan, weights, device, latent, into(result))
+        return result
+
+    tiling = Tiling(4, 8, 4)
+    drafted, budget = planning.draft(problem, tiling), None
+    if squeeze is not None:
+        floor, peak = drafted.liveness.max_step_bytes, drafted.liveness.peak
+        budget = drafted.least_budget + int(squeeze * (peak - floor))
+    plan, expected = drafted.finish(budget), decode(written_out(problem, tiling).finish(None))
+    assert plan.loop and bool(plan.placement.host_bytes) == (squeeze is not None)
+    assert torch.equal(decode(plan), expected) and torch.equal(decode(plan), expected)
