@@ -12,9 +12,10 @@ folder=${HALO_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/comfyui-halo}/wine
 version=3.13
 comfyui=$(python3 -I tests/support/halo_support/host.py)
 export WINEPREFIX=$folder/prefix WINEDEBUG=-all
-# Wine's own C runtime lacks functions that numpy calls. Python brings Microsoft's.
+# Python brings Microsoft's runtimes. With wine's own, numpy lacks functions and torch crashes.
+runtimes=ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait
 # Wine's WMI aborts Python's `platform` module, and its debugger would hang a crashed run.
-export WINEDLLOVERRIDES="ucrtbase=n,b;wbemprox,winedbg.exe=d"
+export WINEDLLOVERRIDES="$runtimes,vcomp140,concrt140=n,b;wbemprox,winedbg.exe=d"
 # Torch's OpenMP would ask about NUMA nodes, which wine cannot answer.
 export KMP_AFFINITY=disabled
 
