@@ -239,6 +239,11 @@ class _Converter:
         """With its last row and column repeated, so that the edge's chroma stays its own."""
         if self._widener is None:
             right, bottom = -frame.width % _ALIGNMENT, -frame.height % _ALIGNMENT
+            if right > frame.width or bottom > frame.height:  # which ComfyUI cannot read either
+                raise ValueError(
+                    f"The video is {frame.width}x{frame.height}, which FFmpeg cannot convert. "
+                    f"Use one with sides of at least {_ALIGNMENT // 2}."
+                )
             graph = self._widener = av.filter.Graph()
             graph.link_nodes(
                 graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1)),

@@ -1,16 +1,19 @@
 """Real ComfyUI servers, each started once and shared by the tests that name it."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pytest
 from halo_support import seeded_state_dict
-from halo_support.server import Event, Server
+from halo_support.server import Event, Server, link
 
 
 def _server(directory: pytest.TempPathFactory, flags: list[str]) -> Iterator[Server]:
     server = Server(directory.mktemp("comfyui"), flags)
     server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=None if server.gpu else 16))
     server.add_vae("seedvr2.safetensors", seeded_state_dict("seedvr2"))
+    loader = Path(__file__).with_name("small_seedvr2_loader.py")
+    link(server.directory / "custom_nodes" / loader.name, loader)
     with server:
         yield server
 

@@ -214,3 +214,12 @@ def test_the_source_output_is_trimmed_as_its_file_is(tmp_path, window):
     ours, theirs = (each.as_trimmed(*window, strict_duration=False) for each in (source, video))
     assert_same(ours.get_components(), theirs.get_components())
     assert source.as_trimmed(0.12, 9, strict_duration=True) is None
+
+
+@pytest.mark.parametrize("size", [(14, 16), (16, 14)])
+def test_a_picture_too_small_for_comfyui_is_not_called_damaged(tmp_path, size):
+    video = InputImpl.VideoFromFile(str(make(tmp_path, size=size)))
+    with pytest.raises(av.FFmpegError):
+        video.get_components()
+    with pytest.raises(ValueError, match="sides of at least 16"):
+        footage_of(video, pytest.fail).get_components()
