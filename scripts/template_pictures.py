@@ -13,6 +13,7 @@ DESCRIPTIONS = {
     "compare": ("Compare", "Halo beside stock, on your\ncard: speed and picture"),
     "long_clip_to_file": ("Long clips", "Decodes straight to a file,\nwithout filling RAM"),
     "minimax_h3": ("MiniMax H3", "Text to video with sound,\nmodel and VAE on Halo"),
+    "seedvr2_long_upscale": ("Long upscale", "SeedVR2 from file to file,\nwithout frames in RAM"),
     "seedvr2_small_card": ("SeedVR2", "Its VAE in 6 GiB of VRAM,\nwithout tiles"),
     "wan_decode": ("Wan 2.1", "Text to video, with\na faster VAE"),
     "wan_int8": ("Wan 2.1 int8", "Text to video, with\nmodel and VAE on Halo"),

@@ -125,7 +125,8 @@ class VideoFile:
         """The last track that can be decoded, between two times."""
         if stop is None and self._duration:
             stop = self._start + self._duration
-        pieces, rate = [], 0
+        pieces: list[Any] = []
+        rate = 0
         with self._opened() as container:
             tracks = [track for track in container.streams.audio if track.codec_context]
             if not tracks:

@@ -8,7 +8,7 @@ from typing import Any
 import av
 import torch
 
-Warn = Callable[[str], object]
+Warn = Callable[[str], None]
 
 _LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
 _MOST_CHANNELS = 64

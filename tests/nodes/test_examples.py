@@ -43,6 +43,7 @@ def furnished(cpu_server: Server) -> Server:
         cpu_server.vaes / "seedvr2.safetensors"
     )
     for name in (
+        "diffusion_models/seedvr2_3b_int8_convrot.safetensors",
         "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
         "diffusion_models/wan2.1_t2v_14B_int8_convrot.safetensors",
         "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors",
