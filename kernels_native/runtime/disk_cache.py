@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import json
 import threading
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ..settings import kernel_cache as directory
 _PACKAGE = "kernels_native"
 _SOURCE_SUFFIXES = (".py", ".cuh")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_WAITS = (0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
 #: Findings that could not be written, so that they last at least as long as the process.
 _unsaved: dict[tuple[Path, str], bytes] = {}
 _locks: dict[str, threading.Lock] = {}
@@ -55,12 +57,11 @@ def write(key: str, payload: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-        draft.replace(path)
+        _replace(draft, path)
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        # Windows will not replace an entry that another server is reading.
-        if read(key) == payload:
+        if read(key) == payload:  # another server wrote it
             return True
         warn_once(
             f"cannot write to the cache in {path.parent} ({error.strerror}), so kernels will be "
@@ -68,6 +69,16 @@ def write(key: str, payload: bytes) -> bool:
         )
         return False
     return True
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses while either file is open, as in another server or a virus scanner."""
+    for seconds in _WAITS:
+        with contextlib.suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(seconds)
+    draft.replace(path)
 
 
 def _package_digest(member: Path) -> str:

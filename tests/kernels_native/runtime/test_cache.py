@@ -1,6 +1,7 @@
 """The cache survives other writers, damage and a folder that cannot be written."""
 
 import errno
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,6 +56,20 @@ def test_an_entry_that_another_server_holds_open_is_no_failure(monkeypatch, kern
     assert len(list(kernel_cache.iterdir())) == 1 and not caplog.text
 
 
+def test_an_entry_that_is_open_for_a_moment_is_replaced(monkeypatch, caplog):
+    replace, refusals = Path.replace, [PermissionError(errno.EACCES, "Access is denied")] * 2
+
+    def replace_later(*paths):
+        if refusals:
+            raise refusals.pop()
+        return replace(*paths)
+
+    disk_cache.write("key", b"old")
+    monkeypatch.setattr(Path, "replace", replace_later)
+    assert disk_cache.write("key", b"new")
+    assert disk_cache.read("key") == b"new" and not caplog.text
+
+
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
 def test_a_damaged_entry_is_a_miss(kernel_cache, caplog, damage):
     disk_cache.write("key", b"payload")
@@ -67,11 +82,13 @@ def test_a_damaged_entry_is_a_miss(kernel_cache, caplog, damage):
 def test_readers_never_see_half_of_a_write(kernel_cache, caplog):
     payloads = [bytes([value]) * 2**20 for value in range(4)]
     start = threading.Barrier(len(payloads))
+    # Windows may refuse to open a file while it is being replaced, which is a miss.
+    whole = [*payloads, None] if sys.platform == "win32" else payloads
 
     def churn(payload):
         start.wait()
         return all(
-            disk_cache.write("key", payload) and disk_cache.read("key") in payloads
+            disk_cache.write("key", payload) and disk_cache.read("key") in whole
             for _ in range(20)
         )
 
