@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import comfy.model_management as management
@@ -17,6 +17,8 @@ from . import ram
 _TOLERATED_SLOWDOWN = 1.15
 # Free memory drifts between calls; rounding it down lets them share a plan.
 _GRAIN = GIB // 8
+# A plan made for up to this much less than is free now is nearly as fast as a new one.
+_DRIFT = 3 * GIB // 4
 # ComfyUI makes this much room whatever it is told.
 _ALWAYS_FREED = 0.8 * GIB
 
@@ -54,7 +56,7 @@ def load_and_plan(problem: Problem, vae: Any, budget: int) -> Grant:
         to_load = vae.model_size() - vae.patcher.loaded_size()
         beside_others = _usable(free_bytes(vae) - 1.1 * to_load)
         # Ranking a plan takes a moment, so hopeless ones are not made.
-        lean = _fit(problem, beside_others) if wanted / 8 < beside_others < wanted else None
+        lean = _fit_free(problem, beside_others) if wanted / 8 < beside_others < wanted else None
         if (
             lean
             and cost(lean) <= _TOLERATED_SLOWDOWN * cost(plan)
@@ -66,7 +68,7 @@ def load_and_plan(problem: Problem, vae: Any, budget: int) -> Grant:
     # Windows pages to RAM instead of failing, so a plan must never count on an error.
     free = free_bytes(vae)
     if plan and plan.bytes > free - management.extra_reserved_memory():
-        plan = _fit(problem, _usable(free))
+        plan = _fit_free(problem, _usable(free))
     return Grant(plan, budget or free)
 
 
@@ -116,3 +118,23 @@ def _fit(problem: Problem, budget: int) -> Plan | None:
         return fit(problem, budget)
     except BudgetTooSmall:
         return None
+
+
+@lru_cache(maxsize=4)
+def _plans_by_room(problem: Problem) -> dict[int, Plan]:
+    return {}
+
+
+def _fit_free(problem: Problem, free: int) -> Plan | None:
+    """Keeps a plan while it fits. Once a drift has cost one, the next leaves room for another."""
+    made = _plans_by_room(problem)
+    near = {room: plan for room, plan in made.copy().items() if abs(room - free) <= _DRIFT}
+    if fitting := [room for room, plan in near.items() if plan.bytes <= free]:
+        return near[max(fitting)]
+    for room in (free - min(2 * _GRAIN, free // 16), free) if near else (free,):
+        if plan := _fit(problem, room):
+            # Two are kept: one for beside other models, and one for when they are unloaded.
+            for stale in list(made)[:-1]:
+                made.pop(stale, None)
+            return made.setdefault(room, plan)
+    return None

@@ -128,3 +128,18 @@ def test_other_models_are_unloaded_only_where_that_pays(monkeypatch, free, freed
     assert (asked[0] > free * GIB) == evicts
     assert (plan.bytes == fit(call, None).bytes) == fastest
     assert plan.bytes <= limit == (freed if evicts else free) * GIB
+
+
+def test_a_plan_is_kept_while_free_memory_drifts(monkeypatch):
+    from comfy_halo.patches.memory import vram
+
+    vae, call, plans = mock.Mock(), _call("seedvr2", "decode", 5, 720, 1280), []
+    vae.model_size.return_value = vae.patcher.loaded_size.return_value = 0
+    monkeypatch.setattr(vram.management, "load_models_gpu", lambda *_, **__: None)
+    monkeypatch.setattr(vram.management, "extra_reserved_memory", lambda: 0)
+    monkeypatch.setattr(vram, "_total_bytes", lambda device: 24 * GIB)
+    for free in (5, 5.2, 5.4, 4.8, 4.6, 5, 4.7, 7):
+        vae.patcher.get_free_memory.return_value = free * GIB
+        plans.append(vram.load_and_plan(call, vae, 0).plan)
+        assert plans[-1].bytes / GIB <= free
+    assert [plans.index(plan) for plan in plans] == [0, 0, 0, 3, 3, 0, 3, 7]
