@@ -35,35 +35,39 @@ def video_graph(editor, prefix):
     return graph
 
 
-def test_a_call_outlasts_undo_a_tab_switch_and_a_reload(editor):
-    tab = editor.open(editor.decode_graph())
-    before = editor.workflow()["nodes"]
+def test_a_call_and_its_clip_outlast_undo_a_tab_switch_and_a_reload(editor):
+    tab = editor.open(video_graph(editor, prefix := uuid.uuid4().hex))
+
+    def expect_shown(call, clip):
+        expect(editor.panel).to_contain_text(call)
+        expect(editor.playing(f"{prefix}_0000{clip}")).to_have_count(1)
+        editor.assert_nothing_is_cut_off()
+
+    size = editor.workflow()["nodes"][1]["size"]
     expect(editor.panel).to_have_text(WAITING)
     editor.run()
-    expect(editor.panel).to_contain_text(DECODED)
-    editor.assert_nothing_is_cut_off()
-    assert [each["size"] for each in editor.workflow()["nodes"]] == [n["size"] for n in before]
+    expect_shown(DECODED, 1)
+    assert editor.workflow()["nodes"][1]["size"] == size
 
+    editor.click_on_nothing()  # the editor's own preview has grown its node
     for budget in (2, 3):
         editor.change(2, "vram_budget_gb", budget)
     for budget in (2, 1):  # a panel that grows back must not count as an edit to undo
         editor.command("Comfy.Undo")
-        expect(editor.panel).to_contain_text(DECODED)
-        editor.assert_nothing_is_cut_off()
+        expect_shown(DECODED, 1)
         editor.click_on_nothing()
         assert editor.value(2, "vram_budget_gb") == budget
     use_latent(editor, seeded_latent(1, 4, 6))
     editor.run()
-    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+    expect_shown("Decoded 48x32 in", 2)
 
     editor.command("Comfy.NewBlankWorkflow")
     expect(editor.panel).to_have_count(0)
     editor.switch_to(tab)
-    expect(editor.panel).to_contain_text("Decoded 48x32 in")
+    expect_shown("Decoded 48x32 in", 2)
     editor.page.wait_for_timeout(1000)  # the editor saves its tabs after a pause
     editor.load()
-    expect(editor.panel).to_contain_text("Decoded 48x32 in")
-    editor.assert_nothing_is_cut_off()
+    expect_shown("Decoded 48x32 in", 2)
 
 
 def test_a_cached_run_shows_the_call_that_made_its_result(editor):
