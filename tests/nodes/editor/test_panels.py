@@ -212,12 +212,16 @@ def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_p
 
 def test_cancel_shows_the_partial_video(editor):
     graph = video_graph(editor, prefix := uuid.uuid4().hex)
-    graph["2"]["inputs"]["vram_budget_gb"] = 0.02
-    graph["3"] = editor.server.load(seeded_latent(401, 8, 8))
+    graph["3"] = editor.server.load(seeded_latent(201, 8, 8))
     editor.open(graph)
+    editor.page.evaluate(
+        """() => {
+            window.done = 0;
+            app.api.addEventListener("progress", ({detail}) => (done = detail.value / detail.max));
+        }"""
+    )
     editor.start()
-    while sum(path.stat().st_size for path in editor.server.output.glob(f"{prefix}*")) < 20_000:
-        expect(editor.panel).to_contain_text("Running")
+    editor.page.wait_for_function("done > 0.025", timeout=120_000)
     editor.cancel()
 
     video = editor.playing(".partial.")
