@@ -100,7 +100,7 @@ def file_to_file(
             "warnings": warnings,
         }
 
-    round_trip(lengths[0] - 4)  # compiles the kernels, and leaves no plan that a row could reuse
+    round_trip(lengths[0] - 4)  # compiles the kernels
     for frames in lengths:
         seconds, peak, figures = _with_peak_ram(partial(round_trip, frames))
         yield {

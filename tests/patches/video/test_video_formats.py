@@ -80,7 +80,8 @@ def test_a_master_keeps_picture_alpha_sound_and_workflow(save, tmp_path, codec, 
     name = "a_00001_.mp4" if codec == "ffv1" else "a_00001_.mov"
     assert (path.name, warnings, video.get_frame_count()) == (name, [], 40)
     assert video.get_frame_rate() == 24
-    assert worst_frame_psnr(parts.images, CLIP) > {"ffv1": 70, "prores_4444": 38}.get(codec, 30)
+    least = {"ffv1": 70, "prores_4444": 38}.get(codec, 30)
+    assert worst_frame_psnr(read_frames(path), CLIP) > least
     if codec == "ffv1":
         torch.testing.assert_close(lossless(video), clip, rtol=0, atol=0.51 / 65535)
     if clip is RGBA and codec != "prores_422_hq":
@@ -107,21 +108,19 @@ def test_a_sequence_has_16_bits_and_a_preview(save, tmp_path, codec, clip):
             frame = next(container.decode(video=0))
             is_png = codec == "png_sequence"
             read.append(torch.tensor(frame.to_ndarray() / 1).float() if is_png else stored(frame))
-            if file == files[0]:
-                workflow = frame.metadata["workflow"]
-    if codec == "exr_sequence":  # FFmpeg reads only the first 8 KiB of an attribute
-        attribute = files[0].read_bytes().partition(b"workflow\0string\0")[2]
-        assert attribute[4:].startswith(workflow.encode())
-        workflow = attribute[4 : 4 + int.from_bytes(attribute[:4], "little")]
-    assert json.loads(workflow) == large_workflow()
     if codec == "png_sequence":
         torch.testing.assert_close(torch.stack(read) / 65535, clip, rtol=0, atol=1e-5)
         with Image.open(files[0]) as image:
             assert "srgb" in image.info
+            workflow = image.info["workflow"]
     else:
+        # FFmpeg reads only the first 8 KiB of an attribute.
+        attribute = files[0].read_bytes().partition(b"workflow\0string\0")[2]
+        workflow = attribute[4 : 4 + int.from_bytes(attribute[:4], "little")]
         light = torch.where(clip > 0.04045, ((clip + 0.055) / 1.055) ** 2.4, clip / 12.92)
         light[..., 3:] = clip[..., 3:]
         torch.testing.assert_close(torch.stack(read), light, rtol=1e-3, atol=1e-6)
+    assert json.loads(workflow) == large_workflow()
     assert video.get_frame_count() == 5 and video.get_components().audio and not warnings
     assert save(Pictures(clip), codec=codec)[0].get_stream_source().endswith("a_00002_.mp4")
 
