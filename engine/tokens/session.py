@@ -61,10 +61,11 @@ class Session:
     def tensor(self, region: object, *shape: int) -> Tensor:
         return self.bytes(region).view(self.dtype)[: math.prod(shape)].view(shape)
 
-    def emit(self, clip: int, frames: range, rows: range, picture: Tensor) -> None:
+    def emit(self, clip: int, frames: range, rows: range, picture: Tensor, tallest: int) -> None:
         """Queues ``[frames, ..., channels]``, which must stay as it is until ``flush``. Blocks
-        leave one after each stage, since all at once would keep the device waiting for the host."""
-        count = self._block_values // picture[0].numel()
+        leave one after each stage, since all at once would keep the device waiting for the host.
+        Every band's blocks must have the same frames, so they are cut for the ``tallest``."""
+        count = self._block_values // (picture[0].numel() // len(rows) * tallest)
         for at in range(0, len(frames), count):
             self._waiting.append((clip, frames[at : at + count], rows, picture[at : at + count]))
 

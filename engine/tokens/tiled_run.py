@@ -146,4 +146,5 @@ def _blend(
             pixels.copy_(in_order)
             session.flush()
             if finished := mosaic.add(place, pixels.flatten(4, 5).flatten(2, 3).flatten(0, 1)):
-                session.emit(clip, finished[0], range(cut.picture.height), finished[1])
+                height = cut.picture.height
+                session.emit(clip, finished[0], range(height), finished[1], height)

@@ -122,6 +122,11 @@ class WindowedPlan(TokenPlan):
         return _bands(self.program, self.size, self.band_count)
 
     @property
+    def tallest_band(self) -> int:
+        """In rows of tokens that leave."""
+        return max(len(band[-1][-1]) for band in self.bands)
+
+    @property
     def rings(self) -> list[int]:
         return _timing(self.program, self.size, self.step)[0]
 
@@ -151,7 +156,7 @@ class WindowedPlan(TokenPlan):
                     qkv = max(qkv, least)
                 else:
                     lifted += stage.linear.weights * dtype.itemsize
-        rows = max(len(band[-1][-1]) for band in self.bands)
+        rows = self.tallest_band
         frames, width = min(self.step, self.grids[-1].frames), self.grids[-1].width
         regions["patches"] = frames * rows * width * head.linear.outputs * dtype.itemsize
         regions |= {"qkv": qkv, "scratch": scratch}

@@ -70,7 +70,8 @@ class _Band:
                 session.ops.linear(x, layer, out, scratch, norm=norm)
         picture = patches.view(*shape, head.channels, head.patch, head.patch)
         pixel_rows = range(rows.start * head.patch, rows.stop * head.patch)
-        session.emit(self._clip, frames, pixel_rows, picture.permute(0, 1, 4, 2, 5, 3))
+        tallest = self._plan.tallest_band * head.patch
+        session.emit(self._clip, frames, pixel_rows, picture.permute(0, 1, 4, 2, 5, 3), tallest)
 
     def _ring(self, region: object, level: int, slots: int, channels: int) -> Ring:
         held, width = self._rows[level][0], self._plan.grids[level].width

@@ -102,7 +102,7 @@ def test_turns_give_the_bits_of_steps_written_out(device, written_out, family, d
     """The second run is replayed, and transfers are under way when a turn ends."""
     if device.type != "cuda":
         pytest.skip("test_equals_stock.py compares loops on the CPU with stock")
-    dtype, size = torch.float16, Size(30, 24, 40)
+    dtype, size = torch.float16, Size(22, 12, 16)
     model = seeded_vae(family, dim=dim, dtype=dtype, device="cpu").first_stage_model.to(device)
     program, weights = recognise(model).decode.program, LentWeights(model, device, dtype)
     problem = Problem(program, size, 1, Target(select(device, dtype), dtype, dtype, 4))

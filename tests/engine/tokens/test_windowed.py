@@ -8,10 +8,14 @@ from halo_support.plain_ltx25 import PlainLTX25
 from comfy_halo.engine import tokens
 from comfy_halo.engine.ir import Size
 from comfy_halo.engine.plan import BudgetTooSmall
-from comfy_halo.engine.tokens import rings
+from comfy_halo.engine.tokens import memory, rings
 from comfy_halo.engine.tokens.noise import Noise
 from comfy_halo.engine.tokens.windowed_plan import WindowedPlan
+from comfy_halo.kernels_native.frame_io import ValueMap
 from comfy_halo.patches.families import recognise
+from comfy_halo.patches.memory import COMFY_PINNING
+from comfy_halo.patches.vae.lent_weights import LentWeights
+from comfy_halo.patches.vae.outputs import Frames, Streamed
 
 CPU, GIB = torch.device("cpu"), 2**30
 RELEASED = {
@@ -58,6 +62,20 @@ def test_steps_of_any_length(run_plan, plain_ltx25):
 def test_bands(run_plan, plain_ltx25, monkeypatch, large_frame):
     monkeypatch.setattr(rings, "_LARGE_FRAME_TOKENS", large_frame)
     _check(run_plan, plain_ltx25, seeded_latent(3, 5, 1, channels=128), (32, 8, 2), (8, 4, 5))
+
+
+def test_uneven_bands_are_streamed_as_whole_frames(plain_ltx25, monkeypatch):
+    monkeypatch.setattr(memory, "_BLOCK_VALUES", 10_000)
+    latent, network = seeded_latent(2, 5, 1, channels=128), recognise(plain_ltx25).decode
+    expected, blocks = plain_ltx25.decode(latent).movedim(1, -1), []
+    target = tokens.TokenTarget.of(network.program, CPU, torch.float32)
+    plan = WindowedPlan(Size(2, 5, 1), target, network.program, 32, 8, 4)
+    assert len({len(band[-1][-1]) for band in plan.bands}) > 1
+    output = Streamed(Frames(blocks.append), expected.shape, ValueMap(), CPU)
+    clips = network.prepare(latent, CPU, torch.float32).movedim(1, -1)
+    weights = LentWeights(plain_ltx25, CPU, torch.float32, network.derived)
+    tokens.run(plan, weights, CPU, clips, output.destination(plan, True), bool, COMFY_PINNING)
+    torch.testing.assert_close(torch.cat(blocks), expected[0], rtol=0, atol=1e-4)
 
 
 def test_the_released_model_fits_the_same_memory_at_any_length():
