@@ -7,6 +7,7 @@ change elsewhere in the graph leaves ComfyUI's cache as useful as it was.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import graphlib
 from collections.abc import ItemsView, Mapping
@@ -59,7 +60,6 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
     """Leaves ``prompt`` as it was, and any link that ComfyUI will refuse, too."""
     # One that was saved by a node which copies the prompt in some other way has our nodes in it.
     prompt = dict(Rewritten(prompt).items())
-    _refuse_cycles(prompt)
     result = Rewritten(copy.deepcopy(prompt))
     fresh_ids = (each for each in map(f"{AUTOMATIC}-{{}}".format, count()) if each not in prompt)
     inserted: dict[tuple[str, str, int], str] = {}
@@ -74,7 +74,8 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
         source = classes.get(prompt.get(link[0], {}).get("class_type", ""))
         return dict(enumerate(getattr(source, "RETURN_TYPES", ()))).get(link[1])
 
-    for key, node in prompt.items():
+    for key in _before_any_cycle(prompt):
+        node = prompt[key]
         if node.get("class_type") not in classes or node["class_type"] in NODE_IDS.values():
             continue
         for name, link in node.get("inputs", {}).items():
@@ -100,13 +101,19 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
     return result
 
 
-def _refuse_cycles(prompt: dict[str, _Node]) -> None:
+def _before_any_cycle(prompt: dict[str, _Node]) -> list[str]:
     """ComfyUI's error names every node on a cycle, and must not name ours."""
     sources = {
         key: [link[0] for link in node.get("inputs", {}).values() if is_link(link)]
         for key, node in prompt.items()
     }
-    graphlib.TopologicalSorter(sources).prepare()
+    sorter, reached = graphlib.TopologicalSorter(sources), set[str]()
+    with contextlib.suppress(graphlib.CycleError):
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        reached.update(ready)
+        sorter.done(*ready)
+    return [key for key in prompt if key in reached]
 
 
 def _wants_stock(node_class: Any, kind: str) -> bool:

@@ -26,15 +26,15 @@ def decoding(server, latent=None, vae="wan21.safetensors"):
 
 def sampling(server, form):
     state = quantized_state(small_wan_state(), form, within="blocks.")
-    server.add_model(f"diffusion_models/{form['format']}.safetensors", state)
+    name = "-".join(map(str, form.values())) + ".safetensors"
+    if not (server.directory / "models" / "diffusion_models" / name).exists():
+        server.add_model(f"diffusion_models/{name}", state)
     options = {"seed": 0, "steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
     text = {"positive": ["text", 0], "negative": ["text", 0], "denoise": 1}
     (encoders := server.directory / "models" / "text_encoders").mkdir(exist_ok=True)
     (encoders / "text.safetensors").touch()
     graph = decoding(server) | {
-        "model": node(
-            "UNETLoader", unet_name=f"{form['format']}.safetensors", weight_dtype="default"
-        ),
+        "model": node("UNETLoader", unet_name=name, weight_dtype="default"),
         "clip": node("CLIPLoader", clip_name="text.safetensors", type="wan"),
         "text": node("CLIPTextEncode", clip=["clip", 0], text=""),
         "sampler": node(
@@ -71,6 +71,28 @@ def test_the_setting_decides(server):
     assert (call["node"], call["owner"], call["automatic"]) == ("decode", None, True)
     assert report["automatic"] and not call["ran_stock"] and set(report["nodes"]) == set(graph)
     assert worst_frame_psnr(ours, stock) > (35 if server.gpu else 80)
+
+
+def test_a_quantized_model_samples_on_halo(server):
+    graph = sampling(server, FORMS["convrot"])
+    graph["save"] = server.save("sampler")
+
+    def act():
+        run = server.run(graph)
+        return run, server.tensor(run, "save").float()
+
+    (_, stock), (run, ours) = off_and_on(server, act)
+    (model,) = run.messages("halo.model")
+    assert (model["node"], model["automatic"], model["active"]) == ("sampler", True, True)
+    assert model["fallbacks"] == [] and (ours - stock).norm() < 0.05 * stock.norm()
+
+
+def test_a_broken_branch_that_no_output_needs_is_no_obstacle(auto):
+    graph = decoding(auto) | {
+        "a": node("VAEEncode", vae=["vae", 0], pixels=["b", 0]),
+        "b": node("VAEDecode", vae=["gone", 0], samples=["a", 0]),
+    }
+    assert [call["automatic"] for call in auto.records(auto.run(graph))] == [True]
 
 
 def test_an_explicit_node_wins(auto):
@@ -260,7 +282,7 @@ def test_the_variables_overrule_the_setting(worker):
     state = {"enabled": True, "set_by": "HALO_AUTO", "vram_budget_gb": 0.11, "strict": True}
     assert worker.get("/halo/automatic") == state
     report = worker.report(worker.run(sampling(worker, FORMS["int8"])))
-    assert report["calls"][0]["budget_bytes"] == int(0.11 * 2**30)
+    assert report["calls"][0]["budget_bytes"] == pytest.approx(0.11 * 2**30)
     assert report["models"][0]["fallbacks"] == []
 
 
