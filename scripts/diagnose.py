@@ -238,7 +238,8 @@ def _diagnose(arguments: argparse.Namespace) -> _Facts:
 
     if arguments.needs is not None or arguments.benchmark is not None:
         _load_comfyui()
-    facts, problems = _machine() | {"cards": []}, settings.problems()
+    facts: _Facts = _machine() | {"cards": []}
+    problems = settings.problems()
     if os.environ.get("HALO_BACKEND", "").strip().lower() == "torch":
         problems.append("HALO_BACKEND is torch, so no kernel runs; unset it")
     for index in range(torch.cuda.device_count() or 1):

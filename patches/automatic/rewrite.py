@@ -91,7 +91,7 @@ def rewrite(prompt: dict[str, _Node], classes: Mapping[str, Any]) -> Rewritten:
                 or _wants_stock(classes[node["class_type"]], kind)
             ):
                 continue
-            if (output := (kind, *link)) not in inserted:
+            if (output := (kind, link[0], link[1])) not in inserted:
                 inserted[output] = next(fresh_ids)
                 result[inserted[output]] = {
                     "class_type": NODE_IDS[kind],
