@@ -13,12 +13,12 @@ from .reader import Network, Unrecognised
 def whole_latents(rate: int) -> Callable[[Tensor], Tensor]:
     """Frames past the last ``rate * n + 1`` are dropped."""
 
-    def enter(pixels: Tensor) -> Tensor:
+    def preprocess(pixels: Tensor) -> Tensor:
         if pixels.dim() != 5:
             return pixels
         return pixels[:, :, : 1 + (pixels.shape[2] - 1) // rate * rate]
 
-    return enter
+    return preprocess
 
 
 def one_frame(image: Tensor) -> Tensor:
@@ -33,18 +33,18 @@ def without_single_time(result: Tensor, given: Sequence[int]) -> Tensor:
 def for_images(network: Network) -> Network:
     channels, _, height, width = network.probe
     probe = (channels, height, width)
-    return replace(network, probe=probe, enter=one_frame, leave=without_single_time)
+    return replace(network, probe=probe, preprocess=one_frame, postprocess=without_single_time)
 
 
 def without_stills(network: Network) -> Network:
     """Later ComfyUI takes an argument with no time axis, and runs another network on it."""
 
-    def enter(x: Tensor) -> Tensor:
+    def preprocess(x: Tensor) -> Tensor:
         if x.dim() == 4 and x.shape[1] == network.probe[0]:
             raise Unrecognised("it was given a still with no time axis")
-        return network.enter(x)
+        return network.preprocess(x)
 
-    return replace(network, enter=enter)
+    return replace(network, preprocess=preprocess)
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:

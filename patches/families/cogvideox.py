@@ -35,14 +35,14 @@ def has_encoder(tree: Tree) -> bool:
 
 
 def _with_single_first_frame(rate: int) -> Callable[[Tensor], Tensor]:
-    def enter(x: Tensor) -> Tensor:
+    def preprocess(x: Tensor) -> Tensor:
         if x.dim() == 5 and (x.shape[2] - 1) % rate:
             raise Unrecognised(
                 f"{x.shape[2]} frames are not {rate}n + 1, and CogVideoX then pairs its first frame"
             )
         return x
 
-    return enter
+    return preprocess
 
 
 def _conv(net: Builder, layer: str, normed: tuple[int, Norm], residual: int | None = None) -> int:

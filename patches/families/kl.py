@@ -69,25 +69,25 @@ def _latent_statistics(tree: Tree) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
 def _unpacking(tree: Tree, network: Network) -> Network:
     statistics, channels = _latent_statistics(tree), 4 * input_channels(network.program)
 
-    def enter(latent: Tensor) -> Tensor:
+    def preprocess(latent: Tensor) -> Tensor:
         latent = latent[:, :, 0] if latent.dim() == 5 else latent
         if latent.dim() != 4 or latent.shape[1] != channels:
             return latent
         mean, deviation = statistics(latent)
         return F.pixel_shuffle(latent * deviation + mean, 2).unsqueeze(2)
 
-    return replace(network, probe=(channels, 2, 2), enter=enter)
+    return replace(network, probe=(channels, 2, 2), preprocess=preprocess)
 
 
 def _packing(tree: Tree, network: Network) -> Network:
     statistics = _latent_statistics(tree)
 
-    def leave(result: Tensor, given: Sequence[int]) -> Tensor:
+    def postprocess(result: Tensor, given: Sequence[int]) -> Tensor:
         latent = F.pixel_unshuffle(result.squeeze(2), 2)
         mean, deviation = statistics(latent)
         return ((latent - mean) / deviation).to(result.dtype)
 
-    return replace(network, leave=leave)
+    return replace(network, postprocess=postprocess)
 
 
 def _decoder(tree: Tree) -> Program:

@@ -169,9 +169,9 @@ def encode(tree: Tree) -> Network:
     x = net.conv(x, "encoder.conv_out", norm=_norm(net, x), channels=channels)
     program, statistics = net.finish(x, ("encoder.",)), _latent_statistics(tree)
 
-    def leave(latent: Tensor, given: Sequence[int]) -> Tensor:
+    def postprocess(latent: Tensor, given: Sequence[int]) -> Tensor:
         mean, deviation = (adapters.per_channel(values(), latent) for values in statistics)
         return ((latent - mean) / deviation).to(latent.dtype)
 
     probe = (program.input.channels, 9, 64, 64)
-    return Network(program, probe, adapters.whole_latents(8), leave, derived=net.derived)
+    return Network(program, probe, adapters.whole_latents(8), postprocess, derived=net.derived)

@@ -43,10 +43,10 @@ class Network:
     probe: tuple[int, ...]
     #: From the method's argument to the network's ``[N, C, T, H, W]``. It is also asked about
     #: tensors without values, and raises Unrecognised for a shape that is left to ComfyUI.
-    enter: Callable[[Tensor], Tensor] = _unchanged
+    preprocess: Callable[[Tensor], Tensor] = _unchanged
     #: From the network's result, and the argument's shape, to the method's result.
-    leave: Callable[[Tensor, Sequence[int]], Tensor] = _unchanged
-    #: Runs after ``enter``, once for each call, given ComfyUI's device and dtype.
+    postprocess: Callable[[Tensor, Sequence[int]], Tensor] = _unchanged
+    #: Runs after ``preprocess``, once for each call, given ComfyUI's device and dtype.
     prepare: Callable[[Tensor, torch.device, torch.dtype], Tensor] = _unchanged
     #: The program's layers that are computed rather than stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)

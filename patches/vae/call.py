@@ -65,7 +65,7 @@ class Work:
         if torch.is_grad_enabled() and argument.requires_grad:
             raise Declined("gradients are wanted")
         #: ``[N, C, T, H, W]``.
-        self._clips = self._checked(self.network.enter(argument))
+        self._clips = self._checked(self.network.preprocess(argument))
         # A timing takes VRAM, so it waits until ComfyUI has made room.
         self._choice = self._choose(dtype, room=0)
         size, clips = Size(*self._clips.shape[2:]), group_size(len(self._clips))

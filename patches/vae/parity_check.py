@@ -109,12 +109,12 @@ def _on_engine(
 ) -> Tensor | None:
     """The method's result on the CPU, if it is finite."""
     device, program = probe.device, network.program
-    clips = network.prepare(network.enter(probe), device, target.dtype)
+    clips = network.prepare(network.preprocess(probe), device, target.dtype)
     size = Size(*clips.shape[2:])
     shape = len(clips), *output_shape(program, size)
     result = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
     plan = fit(Problem(program, size, group_size(len(clips)), target), None)
     weights = LentWeights(model, device, target.dtype, network.derived)
     finite = run(plan, weights, device, clips.movedim(1, -1), into(result), pinning=COMFY_PINNING)
-    result = network.leave(result.movedim(-1, 1), probe.shape)
+    result = network.postprocess(result.movedim(-1, 1), probe.shape)
     return result if finite and result.isfinite().all() else None

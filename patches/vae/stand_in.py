@@ -97,4 +97,4 @@ class _Method:
             dtype = network.result_dtype or x.dtype
             result = torch.empty((clips, channels, *size), dtype=dtype, device=work.device)
         work.run(None, Filled(result.movedim(1, -1), value_ranges.IDENTITY))
-        return network.leave(result, x.shape)
+        return network.postprocess(result, x.shape)

@@ -315,7 +315,7 @@ class _Patched(_Wrapper):
         work = work or self._work("decode", network, latent)
         values, result = self._picture_values(work), self._empty(work, channels_last=True)
         work.run(self, Filled(result, values or value_ranges.IDENTITY))
-        result = network.leave(result.movedim(-1, 1), latent.shape)
+        result = network.postprocess(result.movedim(-1, 1), latent.shape)
         if values is None:
             self.process_output(result)
         return result.movedim(1, -1)
@@ -379,7 +379,7 @@ class _Patched(_Wrapper):
         result = self._empty(work, channels_last=False)
         work.run(self, Filled(result, value_ranges.IDENTITY), values)
         _pass_on(work, warn)
-        latent = work.network.leave(result.movedim(-1, 1), given)
+        latent = work.network.postprocess(result.movedim(-1, 1), given)
         format_encoded = getattr(self, "format_encoded", None)
         return latent if format_encoded is None else format_encoded(latent)
 

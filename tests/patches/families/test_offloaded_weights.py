@@ -46,7 +46,7 @@ def test_weights_left_in_ram_give_the_same_bits(monkeypatch, streams):
     vae, device = seeded_vae("sd", dim=64), torch.device("cuda", 0)
     network = network_of(vae.first_stage_model, "decode")
     target = choose(network.program, device, vae.vae_dtype, "full", room=0).target
-    clips = network.enter(latent_for(vae, 1, 9, 13)).movedim(1, -1)
+    clips = network.preprocess(latent_for(vae, 1, 9, 13)).movedim(1, -1)
     call = Problem(network.program, Size(1, 9, 13), 1, target)
 
     def decode(weights_on):

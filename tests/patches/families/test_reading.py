@@ -178,7 +178,7 @@ def test_an_h3_file_with_only_a_pruned_encoder(monkeypatch):
 
 def test_a_still_that_only_later_comfyui_takes_goes_to_stock():
     with pytest.raises(Unrecognised, match="no time axis"):
-        network_of(_shapes("wan22"), "decode").enter(torch.zeros(1, 48, 2, 2))
+        network_of(_shapes("wan22"), "decode").preprocess(torch.zeros(1, 48, 2, 2))
 
 
 @pytest.mark.parametrize("family", ["seedvr2", "ltx"])

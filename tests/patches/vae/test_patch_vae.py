@@ -159,7 +159,7 @@ def test_an_input_that_only_stock_knows_goes_to_stock(wan):
 def test_a_shape_that_only_stock_knows_goes_to_stock(wan, monkeypatch):
     """Later ComfyUI takes more shapes than a reader was written for."""
     network = network_of(wan.first_stage_model, "decode")
-    stricter = replace(network, enter=lambda z: z.flatten(1, 2))
+    stricter = replace(network, preprocess=lambda z: z.flatten(1, 2))
     monkeypatch.setattr(wrapper, "network_of", lambda model, operation: stricter)
     assert torch.equal(patch_vae(wan).decode(LATENT), wan.decode(LATENT))
     assert "has shape" in records.latest()["fallbacks"][0]
