@@ -31,10 +31,11 @@ class HaloPatchVAE(io.ComfyNode):
                 io.Combo.Input(
                     "precision",
                     options=list(PRECISIONS),
-                    default="full",
+                    default="auto",
                     optional=True,
                     tooltip="For decoding. full sums in fp32. fp16_accumulate gives up some "
-                    "accuracy for the higher fp16 rate of GeForce cards.",
+                    "accuracy for the higher fp16 rate of GeForce cards. auto takes it where a "
+                    "crop of your latent shows that the picture stays as good as ComfyUI's.",
                 ),
                 io.Combo.Input(
                     "encode_precision",
@@ -75,7 +76,7 @@ class HaloPatchVAE(io.ComfyNode):
     def execute(
         cls,
         vae: Any,
-        precision: str = "full",
+        precision: str = "auto",
         encode_precision: str = "full",
         vram_budget_gb: float = 0.0,
         if_too_large: str = "blend_tiles",

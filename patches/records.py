@@ -87,6 +87,7 @@ class CallRecord:
     height: int = 0
     frames: int = 0
     clips: int = 0
+    precision_reason: str = ""  #: why "auto" chose that precision
 
     def __str__(self) -> str:
         call = f"{self.family} {self.operation}"
@@ -99,7 +100,8 @@ class CallRecord:
             if self.budget_bytes:
                 memory += f" of {self.budget_bytes / GIB:.2f}"
             kernels = f"{self.backend} ({self.route})" if self.route else self.backend
-            facts = [f"{call} in {self.seconds:.2f} s", kernels, self.precision, memory, self.plan]
+            sums = self.precision + f" ({self.precision_reason})" * bool(self.precision_reason)
+            facts = [f"{call} in {self.seconds:.2f} s", kernels, sums, memory, self.plan]
         return "; ".join(" ".join(fact.split()) for fact in (*facts, *self.fallbacks) if fact)
 
 

@@ -30,6 +30,13 @@ FILES = (
 )
 
 
+def with_new_default(old):
+    """The one default that has changed. `auto` keeps the promise that `full` makes."""
+    if old["name"] != "precision":
+        return old
+    return old | {"default": old["default"].replace("full", "auto")}
+
+
 def released(name):
     return json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))
 
@@ -41,6 +48,7 @@ def test_the_packages_export_the_same_names():
 @pytest.mark.parametrize("name", released("functions"))
 def test_a_function_takes_the_same_calls(name):
     old, new = released("functions")[name], public_surface.functions()[name]
+    old = list(map(with_new_default, old))
     positional = [each for each in old if each["kind"] != "KEYWORD_ONLY"]
     assert new[: len(positional)] == positional
     assert [each for each in old if each not in new] == []
@@ -109,7 +117,7 @@ def test_a_node_has_the_same_inputs_and_outputs(nodes, node_id):
     for was, now in zip(old["inputs"], new["inputs"][:count], strict=True):
         # An input may come to take more.
         widened = dict.fromkeys(("min", "max", "options"))
-        assert now | widened == was | widened
+        assert now | widened == with_new_default(was) | widened
         assert set(was.get("options", ())) <= set(now.get("options", ()))
         assert "min" not in now or now["min"] <= was["min"]
         assert "max" not in now or now["max"] >= was["max"]

@@ -84,7 +84,7 @@ function callView(run, call) {
     facts(call.family, ...(call.ran_stock ? [] : [call.backend, call.route, call.precision])),
   );
   if (call.ran_stock) return view;
-  view.title = call.plan;
+  view.title = [call.plan, call.precision_reason].filter(Boolean).join("; ");
   view.append(element("", `Peak memory ${memory(peak)}${budget ? ` of ${memory(budget)}` : ""}`));
   if (budget) view.append(memoryBar(call));
   return view;

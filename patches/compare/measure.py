@@ -16,6 +16,8 @@ from .. import records
 from ..vae import PRECISIONS, patch_vae, unpatched
 from .report import Comparison, Row, frame_errors, worst_frame_picture
 
+_FIXED_PRECISIONS = tuple(name for name in PRECISIONS if name != "auto")
+
 
 def compare(
     vae: Any,
@@ -49,10 +51,10 @@ def compare(
             reference, reference_name = exact, row.name
             stock_row.score(stock, reference)
 
-    chosen = halo.options.precision
-    others = [name for name in PRECISIONS if every_precision and name != chosen]
-    shown = None
-    for precision in [chosen, *others]:
+    chosen, shown = halo.options.precision, None
+    for precision in dict.fromkeys([chosen, *_FIXED_PRECISIONS * every_precision]):
+        if any(row.name == f"Halo {precision}" for row in rows):
+            continue
         patched = vae
         if precision != chosen:
             patched = patch_vae(stock_vae, **asdict(replace(halo.options, precision=precision)))
@@ -60,6 +62,8 @@ def compare(
         if frames is not None and (record := records.latest()):
             row.ran_stock, row.tiles = record["ran_stock"], record["tiles"]
             row.fallbacks = list(record["fallbacks"])
+            if precision == "auto":  # the row is named for what ran
+                row.name = f"Halo {record['precision'] or 'full'}"
         if not row.ran_stock:  # stock against itself would only measure noise
             row.score(frames, reference)
             if stock_row.seconds and row.seconds:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from ...engine import kinds
 from ...engine.execute import Feed, group_size
 from ...engine.interrupts import interruptible
-from ...engine.ir import Program, Size
+from ...engine.ir import Program, Size, Target
 from ...engine.kinds import Plan, Problem
 from ...engine.tokens import TokenPlan
 from ...kernels_native import settings
@@ -23,7 +24,7 @@ from ...kernels_native.runtime import loader
 from ..families import Network
 from ..memory import COMFY_PINNING, ram, vram
 from ..records import AUTOMATIC, CallRecord, Picture, StrictError, publish
-from . import ladder, parity_check, targets
+from . import auto_precision, ladder, parity_check, targets
 from .ladder import Layout, TooLarge
 from .lent_weights import LentWeights
 from .outputs import Output
@@ -66,6 +67,9 @@ class Work:
             raise Declined("gradients are wanted")
         #: ``[N, C, T, H, W]``.
         self._clips = self._checked(self.network.preprocess(argument))
+        asked = patch.options.precision_of(operation)
+        self._is_auto, self._precision = asked == "auto", asked.replace("auto", "full")
+        self._precision_reason = ""
         # A timing takes VRAM, so it waits until ComfyUI has made room.
         self._choice = self._choose(dtype, room=0)
         size, clips = Size(*self._clips.shape[2:]), group_size(len(self._clips))
@@ -102,7 +106,7 @@ class Work:
         wanted_vram = output.vram_bytes
         is_spoiled = self.operation == "decode" and self._latent_is_spoiled()
         with interruptible(management.throw_exception_if_processing_interrupted):
-            layout, limit = self._settle(safest=is_spoiled)
+            layout, limit = self._settle(input_values, safest=is_spoiled)
             self._check_reader()
             clips = self.network.prepare(self._clips, self.device, self.problem.target.dtype)
             source = self.feed or clips.movedim(1, -1)
@@ -149,21 +153,55 @@ class Work:
         return True
 
     def _choose(self, dtype: torch.dtype, room: int) -> targets.Choice:
-        precision = self._patch.options.precision_of(self.operation)
-        return targets.choose(self.network.program, self.device, dtype, precision, room)
+        return targets.choose(self.network.program, self.device, dtype, self._precision, room)
 
-    def _settle(self, safest: bool) -> tuple[Layout, int]:
+    def _take(self, precision: str, room: int) -> None:
+        self._precision = precision
+        self._choice = self._choose(self.problem.target.dtype, room)
+        self.problem = self.problem._replace(target=self._choice.target)
+
+    def _why_no_trial(self, room: int) -> str | None:
+        if reason := targets.why_no_fp16_sums(self.problem, self.device, room):
+            return reason
+        if self.feed is not None:
+            return "fp16 sums cannot be tried on frames that are still to be read"
+        is_small = math.prod(self.picture) < auto_precision.LEAST_PIXELS
+        return "the call is too small to repay a trial of fp16 sums" if is_small else None
+
+    def _decide_precision(self, values: ValueMap) -> None:
+        # Asking the driver what is free can take milliseconds, and mostly the answer is known.
+        if (reason := self._why_no_trial(0)) == targets.NOT_TIMED:
+            reason = self._why_no_trial(self._room().bytes)
+        if reason:
+            self._precision_reason = reason
+            return
+        room = self._room().bytes
+        self._take("fp16_accumulate", room)
+        crop = auto_precision.crop_of(self._argument, self.network, self.picture.width)
+        crop, target = crop.to(self.device) * values.scale + values.offset, self.problem.target
+        assert isinstance(target, Target)
+        precision, self._precision_reason = auto_precision.trial(
+            self._model, self.operation, self.network, target, crop, room
+        )
+        self._take(precision, room)
+
+    def _settle(self, input_values: ValueMap, safest: bool) -> tuple[Layout, int]:
         """Loads the model, and finds what fits. Also returns the limit that the record names."""
+        is_bf16 = self.problem.target.dtype == torch.bfloat16
         if safest:  # Winograd mixes frames, and would carry a NaN back to earlier ones
             self._fall_back_to_safest()
+        elif self._is_auto and is_bf16 and not self._why_no_trial(0):
+            # The trial needs the model loaded, and loading needs a plan. bf16 models mostly pass.
+            self._take("fp16_accumulate", 0)
         budget, planned_for = self._patch.options.budget_bytes, self.problem
         if self._vae is None:
             plan, limit = None, budget or self._room().bytes
         else:
             plan, limit = vram.load_and_plan(self.problem, self._vae, budget)
+        if self._is_auto and not safest:
+            self._decide_precision(input_values)
         if not self._choice.is_settled and not safest:
-            self._choice = self._choose(self.problem.target.dtype, self._room().bytes)
-            self.problem = self.problem._replace(target=self._choice.target)
+            self._take(self._precision, self._room().bytes)
         is_ram = vram.shares_ram(self.device)
         plan = plan if self.problem == planned_for else None
         if plan and (beside := self._output.vram_bytes):
@@ -237,6 +275,7 @@ class Work:
             raise Declined(reason)
 
     def _fall_back_to_safest(self) -> None:
+        self._precision_reason = "a value was not finite" * self._is_auto
         self._choice = self._choice.without_cudnn()
         self.problem = self.problem._replace(target=targets.safest(self.problem.target))
 
@@ -320,6 +359,7 @@ class Work:
             fallbacks=tuple(notes),
             ran_stock=False,
             tiles=grid.tiles if grid else 0,
+            precision_reason=self._precision_reason,
             **self.picture._asdict(),
         )
         publish(record, self._patch.owner, is_warning)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from ...kernels_native.util import GIB
 
-PRECISIONS = ("full", "fp16_accumulate")
+PRECISIONS = ("full", "fp16_accumulate", "auto")
 IF_TOO_LARGE = ("blend_tiles", "stop")
 
 
 @dataclass(frozen=True)
 class Options:
-    precision: str = "full"
+    precision: str = "auto"
     encode_precision: str = "full"
     vram_budget_gb: float = 0
     if_too_large: str = "blend_tiles"

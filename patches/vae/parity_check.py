@@ -76,7 +76,7 @@ def _compare_on(
         # The real call, too, is redone on the safest target when fp16 overflows.
         for attempt in dict.fromkeys((target, safest(target))):
             with torch.no_grad(), torch.random.fork_rng(devices):
-                ours = _on_engine(model, network, probe, attempt)
+                ours = on_engine(model, network, probe, attempt)
             if ours is not None:
                 break
     except Exception as error:  # a newer model may count on something that its wrapper sets
@@ -104,8 +104,8 @@ def _compare_on(
     )
 
 
-def _on_engine(
-    model: torch.nn.Module, network: Network, probe: Tensor, target: Target
+def on_engine(
+    model: torch.nn.Module, network: Network, probe: Tensor, target: Target, room: int | None = None
 ) -> Tensor | None:
     """The method's result on the CPU, if it is finite."""
     device, program = probe.device, network.program
@@ -113,7 +113,7 @@ def _on_engine(
     size = Size(*clips.shape[2:])
     shape = len(clips), *output_shape(program, size)
     result = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
-    plan = fit(Problem(program, size, group_size(len(clips)), target), None)
+    plan = fit(Problem(program, size, group_size(len(clips)), target), room)
     weights = LentWeights(model, device, target.dtype, network.derived)
     finite = run(plan, weights, device, clips.movedim(1, -1), into(result), pinning=COMFY_PINNING)
     result = network.postprocess(result.movedim(-1, 1), probe.shape)

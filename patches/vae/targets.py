@@ -18,6 +18,8 @@ from ...kernels_native.dispatch import autotune, select
 from ...kernels_native.op import Kernels, Op
 from ..memory import is_out_of_memory
 
+NOT_TIMED = "fp16 sums could not be timed in so little VRAM"
+
 
 class Choice(NamedTuple):
     target: kinds.Target
@@ -83,6 +85,18 @@ def choose(
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
     return Choice(target, (*notes, *_losses(program, target)), is_settled)
+
+
+def why_no_fp16_sums(problem: kinds.Problem, device: torch.device, room: int) -> str | None:
+    """None if the card gains from them."""
+    if isinstance(problem.program, TokenProgram):
+        return "fp16 sums are only for convolutions"
+    pays = problem.target.backend.select(CONVOLUTION).kernels.is_native and _timed(
+        autotune.fp16_accumulate_pays, device, room=room
+    )
+    if pays is None:
+        return NOT_TIMED
+    return None if pays else "fp16 sums are no faster here"
 
 
 def _for_transformer(

@@ -46,7 +46,7 @@ _Warn = Callable[[str], None]
 def patch_vae(
     vae: Any,
     *,
-    precision: str = "full",
+    precision: str = "auto",
     encode_precision: str = "full",
     vram_budget_gb: float = 0,
     if_too_large: str = "blend_tiles",
