@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..exhaustive import assert_never
 from ..ir import Buffer, Step, first_view, steps
-from .allocate import Placement
-from .liveness import Liveness
-from .loop import Loop
+from .placement import Liveness, Loop, Placement
 
 
 def listing(schedule: Sequence[Step], loop: Loop | None, placement: Placement) -> Iterator[str]:

@@ -11,12 +11,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..ir import Emit, Program, Size, Step, Target, lowest_size, output_size, sizes
-from .allocate import Placement, place, with_handover
-from .evict import place_within
 from .listing import listing
-from .liveness import Liveness
-from .loop import Heirs, Loop, heirs_of
 from .overhead import Overhead, overhead_of
+from .placement import (
+    Heirs,
+    Liveness,
+    Loop,
+    Placement,
+    heirs_of,
+    place,
+    place_within,
+    with_handover,
+)
 from .schedule import looped, schedule
 from .tiling import Tiling
 

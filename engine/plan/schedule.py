@@ -15,10 +15,10 @@ import math
 from ...kernels_native.util import ceil_div, round_up
 from ..interrupts import poll
 from ..ir import Attention, Buffer, Conv, Program, Size, Stage, Step, Target, sizes, stored_channels
-from .loop import Loop
 from .lower_conv import Filters
 from .lowering import Lowering
 from .pieces import Tile
+from .placement import Loop
 from .tiling import FrameRuns, Tiling, cut_bands, repeated_bands
 
 # At the lowest frame rate. The prologue is as long as a turn, and must leave frame 0 out of reach.

@@ -16,8 +16,8 @@ from ..collector import collector_paused
 from ..interrupts import interruptible
 from ..ir import Attention, Program, lowest_size, sizes, stored_channels
 from .cost_model import cost
-from .liveness import Liveness
 from .overhead import overhead_of
+from .placement import Liveness
 from .plan import Plan, Problem, Schedule, draft
 from .schedule import outline
 from .tiling import Tiling

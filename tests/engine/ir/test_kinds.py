@@ -12,7 +12,7 @@ from comfy_halo.engine.ir.axes import Size
 from comfy_halo.engine.ir.program import Program
 from comfy_halo.engine.ir.stages import Input, Output, Stage, StageBase, Upsample
 from comfy_halo.engine.ir.target import Target
-from comfy_halo.engine.plan.liveness import Liveness
+from comfy_halo.engine.plan.placement.liveness import Liveness
 from comfy_halo.engine.plan.schedule import schedule
 from comfy_halo.engine.plan.tiling import Tiling
 from comfy_halo.kernels_native.dispatch.backend import Backend

@@ -11,7 +11,7 @@ from comfy_halo.engine.ir import Size, Target, output_size
 from comfy_halo.engine.ir.steps import Emit
 from comfy_halo.engine.plan import Problem, Space, cost, fit
 from comfy_halo.engine.plan import plan as planning
-from comfy_halo.engine.plan.handover import Move, in_order
+from comfy_halo.engine.plan.placement.handover import Move, in_order
 from comfy_halo.engine.plan.tiling import Tiling
 from comfy_halo.kernels_native.dispatch import select
 from comfy_halo.patches.families import recognise

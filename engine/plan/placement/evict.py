@@ -11,8 +11,8 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left
 
-from ..interrupts import polled
-from ..ir import ALIGNMENT, Buffer
+from ...interrupts import polled
+from ...ir import ALIGNMENT, Buffer
 from .allocate import Moves, Placement
 from .handover import handover
 from .liveness import Liveness

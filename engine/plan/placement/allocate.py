@@ -11,9 +11,9 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from ...kernels_native.util import ceil_div, round_up
-from ..interrupts import polled
-from ..ir import ALIGNMENT, Buffer
+from ....kernels_native.util import ceil_div, round_up
+from ...interrupts import polled
+from ...ir import ALIGNMENT, Buffer
 from .handover import Handover, handover
 from .liveness import Liveness
 from .loop import Heirs, Loop

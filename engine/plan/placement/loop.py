@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..interrupts import polled
-from ..ir import Buffer, steps
+from ...interrupts import polled
+from ...ir import Buffer, steps
 from .liveness import Liveness
 
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..interrupts import poll
-from ..ir import Buffer
+from ...interrupts import poll
+from ...ir import Buffer
 from .loop import Heirs
 
 # A move is made in parts only where a part is at least this share of the largest move.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..interrupts import polled
-from ..ir import Buffer, Convolve, Normalise, Step, StepBehaviour, View
+from ...interrupts import polled
+from ...ir import Buffer, Convolve, Normalise, Step, StepBehaviour, View
 
 
 class Liveness:

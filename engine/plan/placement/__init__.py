@@ -1,0 +1,22 @@
+"""Where a schedule's buffers lie: live ranges, offsets in the arena, and eviction to RAM."""
+
+from .allocate import Moves, Placement, place, with_handover
+from .evict import place_within
+from .handover import Handover
+from .liveness import Liveness
+from .loop import Heirs, Loop, heirs_of
+from .space import Space
+
+__all__ = [
+    "Handover",
+    "Heirs",
+    "Liveness",
+    "Loop",
+    "Moves",
+    "Placement",
+    "Space",
+    "heirs_of",
+    "place",
+    "place_within",
+    "with_handover",
+]
