@@ -21,6 +21,11 @@ from halo_support.host import cache_directory
 from halo_support.server import PACK_FOLDER, Server, link, node
 
 LATER_VERSION = "1.58.1"
+SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "LiteGraph.Canvas.MaximumFps": 10,  # the CPU draws
+}
 
 
 def pytest_generate_tests(metafunc):
@@ -59,7 +64,7 @@ def frontend_server(request, chromium, tmp_path_factory):
     state = quantized_state(small_wan_state(), FORMS["int8"], within="blocks.")
     safetensors.torch.save_file(state, models / "int8.safetensors")
     with server:
-        server.fetch("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+        server.fetch("/settings", SETTINGS)
         yield server
 
 
@@ -80,7 +85,8 @@ def chromium():
 def shared_editor(chromium, frontend_server):
     from halo_support.editor import Editor
 
-    with chromium.new_context(viewport={"width": 1500, "height": 900}) as context:
+    viewport = {"width": 1500, "height": 900}
+    with chromium.new_context(viewport=viewport, reduced_motion="reduce") as context:
         page = context.new_page()
         page.set_default_timeout(30_000)
         page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())

@@ -1,8 +1,9 @@
-"""Halo in the rest of the editor: its wording, the indicator, search, help and templates."""
+"""Halo in the rest of the editor: wording, indicator, search, help, inputs and templates."""
 
 import base64
 import json
 import re
+import uuid
 from contextlib import contextmanager
 from datetime import date
 
@@ -135,9 +136,83 @@ def test_the_help_pages_fit_the_side_panel(editor):
     assert not cut_off
 
 
+@pytest.mark.parametrize(("typed", "kept"), [("0.04", 0.04), ("0.004", 0.01), ("0", 0)])
+def test_a_small_budget_is_not_rounded_to_no_limit(editor, canvas, typed, kept):
+    editor.open(editor.decode_graph())
+    page = editor.page
+    if canvas == "classic":
+        expect(editor.panel).to_be_visible()
+        page.mouse.click(
+            *page.evaluate(
+                """() => {
+                    const {pos, size, widgets} = app.graph.getNodeById(2);
+                    const {y} = widgets.find(({name}) => name === "vram_budget_gb");
+                    return app.canvasPosToClientPos([pos[0] + size[0] / 2, pos[1] + y + 10]);
+                }"""
+            )
+        )
+        field = page.locator(".graphdialog input")
+    else:
+        field = page.locator("[data-node-id='2']").get_by_role("spinbutton")
+    field.fill(typed)
+    field.press("Enter")
+    prompt = page.evaluate("app.graphToPrompt()")["output"]
+    assert prompt["2"]["inputs"]["vram_budget_gb"] == kept
+
+
+def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path):
+    editor.open(editor.decode_graph("HaloCompareVAE"))
+    editor.run()
+    comparison = editor.panel.filter(has=editor.page.locator("table"))
+    first = comparison.locator(".halo-content > :first-child")
+    expect(first).to_have_text(re.compile(r"as (fast|long).*; the picture is unchanged\.$"))
+    editor.assert_nothing_is_cut_off()
+    size = comparison.bounding_box()
+
+    editor.page.evaluate("app.canvas.selectNode(app.graph.getNodeById(4))")
+    toggle = editor.page.get_by_role("button", name="Toggle properties panel")
+    toggle.click()
+    side = editor.page.get_by_test_id("properties-panel")
+    expect(side).to_contain_text("max_frames")
+    expect(side).not_to_contain_text("halo_panel")
+    editor.page.screenshot(path=tmp_path / "parameters.png")
+    assert comparison.bounding_box() == pytest.approx(size, abs=1)
+    toggle.click()
+
+    for theme, sign in (("light", 1), ("dark", -1)):
+        editor.set("Comfy.ColorPalette", theme)
+        editor.page.wait_for_function(
+            """sign => {
+                const style = getComputedStyle(document.querySelector(".halo-panel"));
+                const green = colour => colour.match(/\\d+/g)[1];
+                return sign * (green(style.backgroundColor) - green(style.color)) > 120;
+            }""",
+            arg=sign,
+        )
+
+
+def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_path):
+    prefix = uuid.uuid4().hex
+    editor.open(editor.video_graph(f"{prefix}&amp;?"))
+    saved = editor.workflow()["nodes"][3]["widgets_values"]
+    renamed = editor.warnings.filter(has_text="filename_prefix")
+    editor.run()
+    expect(renamed).to_contain_text(f"changed to '{prefix}&amp;_'")
+    expect(editor.playing(prefix)).to_have_count(1)
+    editor.assert_nothing_is_cut_off()
+    assert editor.workflow()["nodes"][3]["widgets_values"] == saved
+    editor.page.screenshot(path=tmp_path / "warning.png")
+
+    editor.change(4, "filename_prefix", "unplayable")
+    editor.change(4, "codec", "h265")
+    editor.run()
+    expect(editor.warnings.filter(has_text="This browser cannot play unplayable_")).to_be_visible()
+    expect(editor.playing(prefix)).to_have_count(0)
+    expect(renamed).to_have_count(0)
+
+
 def test_the_video_plays_on_its_node_and_holds_the_workflow(editor):
-    graph = editor.decode_graph("HaloDecodeToVideo")
-    graph["4"]["inputs"]["codec"] = "vp9"  # some builds of Chromium have no H.264
+    graph = editor.video_graph("dropped")
     editor.open(graph)
     editor.run()
     editor.page.wait_for_function("document.querySelector('video')?.readyState >= 2")

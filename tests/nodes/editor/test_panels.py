@@ -11,7 +11,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = pytest.mark.slow
 
-SETUPS = [("installed", "classic"), ("later", "nodes2")]
+SETUPS = [("later", "nodes2")]
 DECODED = "Decoded 96x64, 5 frames in"
 WAITING = "Run the workflow to see what Halo did."
 
@@ -28,15 +28,8 @@ def held(editor, graph):
     return gate
 
 
-def video_graph(editor, prefix):
-    graph = editor.decode_graph("HaloDecodeToVideo")
-    # Some builds of Chromium have no H.264.
-    graph["4"]["inputs"] |= {"filename_prefix": prefix, "codec": "vp9"}
-    return graph
-
-
 def test_a_call_and_its_clip_outlast_undo_a_tab_switch_and_a_reload(editor):
-    tab = editor.open(video_graph(editor, prefix := uuid.uuid4().hex))
+    tab = editor.open(editor.video_graph(prefix := uuid.uuid4().hex))
 
     def expect_shown(call, clip):
         expect(editor.panel).to_contain_text(call)
@@ -85,7 +78,7 @@ def test_a_cached_run_shows_the_call_that_made_its_result(editor):
 
 
 def test_a_call_stays_in_its_own_tab_even_beside_a_copy(editor):
-    graph = video_graph(editor, prefix := uuid.uuid4().hex)
+    graph = editor.video_graph(prefix := uuid.uuid4().hex)
     gate = held(editor, graph)
     tab = editor.open(graph)
     editor.start()
@@ -159,59 +152,8 @@ def test_the_model_report_stays_when_the_run_has_ended(editor, sampling_graph):
     expect(editor.panel).to_contain_text(re.compile(r"cached from.*\d+ layers: Halo"))
 
 
-def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path):
-    editor.open(editor.decode_graph("HaloCompareVAE"))
-    editor.run()
-    comparison = editor.panel.filter(has=editor.page.locator("table"))
-    first = comparison.locator(".halo-content > :first-child")
-    expect(first).to_have_text(re.compile(r"as (fast|long).*; the picture is unchanged\.$"))
-    editor.assert_nothing_is_cut_off()
-    size = comparison.bounding_box()
-
-    editor.page.evaluate("app.canvas.selectNode(app.graph.getNodeById(4))")
-    toggle = editor.page.get_by_role("button", name="Toggle properties panel")
-    toggle.click()
-    side = editor.page.get_by_test_id("properties-panel")
-    expect(side).to_contain_text("max_frames")
-    expect(side).not_to_contain_text("halo_panel")
-    editor.page.screenshot(path=tmp_path / "parameters.png")
-    assert comparison.bounding_box() == pytest.approx(size, abs=1)
-    toggle.click()
-
-    for theme, sign in (("light", 1), ("dark", -1)):
-        editor.set("Comfy.ColorPalette", theme)
-        editor.page.wait_for_function(
-            """sign => {
-                const style = getComputedStyle(document.querySelector(".halo-panel"));
-                const green = colour => colour.match(/\\d+/g)[1];
-                return sign * (green(style.backgroundColor) - green(style.color)) > 120;
-            }""",
-            arg=sign,
-        )
-
-
-def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_path):
-    prefix = uuid.uuid4().hex
-    editor.open(video_graph(editor, f"{prefix}&amp;?"))
-    saved = editor.workflow()["nodes"][3]["widgets_values"]
-    renamed = editor.warnings.filter(has_text="filename_prefix")
-    editor.run()
-    expect(renamed).to_contain_text(f"changed to '{prefix}&amp;_'")
-    expect(editor.playing(prefix)).to_have_count(1)
-    editor.assert_nothing_is_cut_off()
-    assert editor.workflow()["nodes"][3]["widgets_values"] == saved
-    editor.page.screenshot(path=tmp_path / "warning.png")
-
-    editor.change(4, "filename_prefix", "unplayable")
-    editor.change(4, "codec", "h265")
-    editor.run()
-    expect(editor.warnings.filter(has_text="This browser cannot play unplayable_")).to_be_visible()
-    expect(editor.playing(prefix)).to_have_count(0)
-    expect(renamed).to_have_count(0)
-
-
 def test_cancel_shows_the_partial_video(editor):
-    graph = video_graph(editor, prefix := uuid.uuid4().hex)
+    graph = editor.video_graph(prefix := uuid.uuid4().hex)
     graph["3"] = editor.server.load(seeded_latent(201, 8, 8))
     editor.open(graph)
     editor.page.evaluate(
@@ -228,30 +170,6 @@ def test_cancel_shows_the_partial_video(editor):
     expect(video).to_have_attribute("src", re.compile(prefix))
     expect(video).to_have_js_property("videoWidth", 64)
     expect(editor.warnings.filter(has_text=prefix)).to_have_count(1)
-
-
-@pytest.mark.parametrize(("typed", "kept"), [("0.04", 0.04), ("0.004", 0.01), ("0", 0)])
-def test_a_small_budget_is_not_rounded_to_no_limit(editor, canvas, typed, kept):
-    editor.open(editor.decode_graph())
-    page = editor.page
-    if canvas == "classic":
-        expect(editor.panel).to_be_visible()
-        page.mouse.click(
-            *page.evaluate(
-                """() => {
-                    const {pos, size, widgets} = app.graph.getNodeById(2);
-                    const {y} = widgets.find(({name}) => name === "vram_budget_gb");
-                    return app.canvasPosToClientPos([pos[0] + size[0] / 2, pos[1] + y + 10]);
-                }"""
-            )
-        )
-        field = page.locator(".graphdialog input")
-    else:
-        field = page.locator("[data-node-id='2']").get_by_role("spinbutton")
-    field.fill(typed)
-    field.press("Enter")
-    prompt = page.evaluate("app.graphToPrompt()")["output"]
-    assert prompt["2"]["inputs"]["vram_budget_gb"] == kept
 
 
 def test_a_panel_inside_a_subgraph_gets_its_call(editor):

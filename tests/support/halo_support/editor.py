@@ -45,6 +45,12 @@ class Editor:
             graph["5"] = self.server.save("4")
         return graph
 
+    def video_graph(self, prefix: str) -> Graph:
+        graph = self.decode_graph("HaloDecodeToVideo")
+        # Some builds of Chromium have no H.264.
+        graph["4"]["inputs"] |= {"filename_prefix": prefix, "codec": "vp9"}
+        return graph
+
     def open(self, graph: Graph) -> str:
         """Leaves one tab, which holds the graph, and returns its name."""
         workflow = self.page.evaluate(
