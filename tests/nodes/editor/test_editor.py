@@ -128,7 +128,7 @@ def test_the_help_pages_fit_the_side_panel(editor):
         side.get_by_text("Info", exact=True).click()
         title = (ROOT / "web" / "docs" / f"{name}.md").read_text(encoding="utf-8").split("\n")[0]
         expect(side.locator("h1")).to_have_text(title.removeprefix("# "))
-        if side.locator(".markdown-content").evaluate(
+        if side.locator(":has(> h1)").evaluate(
             "page => [page, ...page.children].some(e => e.scrollWidth > e.clientWidth + 1)"
         ):
             cut_off.append(name)
