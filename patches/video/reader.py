@@ -26,6 +26,10 @@ _ALIGNMENT = 32
 # Seconds by which a whole file's data may end before the length in its header.
 _SLACK = 0.25
 _AGAIN = "Copy or export it again."
+# Before 19, which has no such option, PyAV refuses a file whose tags are not UTF-8.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 _HDR_CURVES = {16: "PQ", 18: "HLG"}  # code points of ITU-T H.273
 
 #: A frame's time is exact, so that its sound starts on the right sample.
@@ -158,7 +162,7 @@ class VideoFile:
         # A buffer's position is shared with whoever else reads it.
         own = io.BytesIO(source.getvalue()) if isinstance(source, io.BytesIO) else source
         try:
-            with av.open(own, "r", metadata_errors="replace") as container:
+            with av.open(own, "r", **_ANY_METADATA) as container:
                 if not container.streams.video:
                     raise ValueError(f"{self.name} has no picture. Choose a video file.")
                 if container.streams.video[0].codec_context is None:
