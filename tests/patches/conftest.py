@@ -50,6 +50,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setenv("HALO_BACKEND", "torch")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=state.ram))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=state.swap))
+    monkeypatch.setattr(management, "WINDOWS", False)  # whose page file would hold any result
     monkeypatch.setattr(management, "get_free_memory", free_memory)
     monkeypatch.setattr(management, "extra_reserved_memory", lambda: state.reserve)
     monkeypatch.setattr(vram, "fit", fit_up_to_an_area)

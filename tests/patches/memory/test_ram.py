@@ -55,6 +55,13 @@ def test_swap_that_windows_cannot_measure_is_not_counted_on(machine, monkeypatch
     assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=2 * GIB)) == GIB
 
 
+def test_windows_refuses_no_result_since_its_page_file_grows(machine, monkeypatch):
+    machine.ram = GIB
+    assert not ram.can_hold(2 * GIB)
+    monkeypatch.setattr(ram.management, "WINDOWS", True)
+    assert ram.can_hold(2 * GIB)
+
+
 def test_the_result_may_be_swapped_out_and_the_working_set_may_not(machine):
     machine.ram, machine.swap = 4 * GIB, 8 * GIB
     assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=9 * GIB)) == 0
