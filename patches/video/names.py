@@ -54,8 +54,9 @@ def portable(prefix: str, output: str, warn: Warn) -> str:
     """The prefix, relative to the folder `output`, less what Windows or Linux would refuse."""
     root = PurePath(os.path.abspath(output))
     prefix = prefix.replace("\\", "/")
+    absolute = prefix.startswith("/") or os.path.isabs(prefix)  # Windows' isabs wants a drive
     # Joined as text, because os.path.join on Windows reads "a:b" as a path on another drive.
-    path = PurePath(os.path.normpath(prefix if os.path.isabs(prefix) else f"{root}/{prefix}"))
+    path = PurePath(os.path.normpath(prefix if absolute else f"{root}/{prefix}"))
     if not path.is_relative_to(root):
         raise ValueError(
             f"filename_prefix is {prefix!r}, which is outside the output folder. "

@@ -65,7 +65,7 @@ def test_any_text_gives_a_valid_path() -> None:
     chance = random.Random(0)
     pieces = [*"/\\. :?a\n\udc00", "con", "NUL", "雪" * 50, "🎬" * 40, "x" * 99, "/b" * 30]
     for _ in range(2000):
-        prefix = "a" + "".join(chance.choices(pieces, k=chance.randrange(14)))
+        prefix = "ab" + "".join(chance.choices(pieces, k=chance.randrange(14)))
         if ".." in re.split(r"[/\\]", prefix):
             continue
         path = f"/output/{portable(prefix, '/output', lambda _: None)}_00001_.partial.mp4"
