@@ -125,7 +125,8 @@ def test_flawed_sound_is_repaired(tmp_path: Path, name: str) -> None:
     torch.testing.assert_close(torch.as_tensor(given["waveform"]), before, equal_nan=True)
     assert [bool(re.search(cause, text)) for text in warnings] == ([True] if cause else [])
     heard = InputImpl.VideoFromFile(str(tmp_path / "a.mp4")).get_components().audio["waveform"]
-    if name in ("overshoot", "loud"):  # the encoder turns what would clip down to 0.95
+    # Before PyAV 19, the encoder turns what would clip down to 0.95.
+    if name in ("overshoot", "loud") and int(av.__version__.split(".")[0]) < 19:
         expected = expected * 0.95 / expected.max()
     assert (heard[0, :, :24000:6] - expected).abs().mean() < 0.04 * expected.max()
 
