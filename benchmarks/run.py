@@ -17,6 +17,7 @@ SUITES = (
     "small",
     "conv_norm",
     "linears",
+    "attention",
     "precision",
     "budgets",
     "scarce",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi, token_abi, window
+from . import abi, int8_attention, token_abi, window
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .params import Struct, checks
@@ -391,7 +391,7 @@ VARIANTS: dict[str, Variant] = {
         TOKEN_MAP,
         TOKEN_ROPE,
         *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
-        *(Variant(**fields) for fields in window.KERNELS),
+        *(Variant(**fields) for fields in (*window.KERNELS, *int8_attention.KERNELS)),
     )
 }
 

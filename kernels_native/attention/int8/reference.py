@@ -6,20 +6,20 @@ import itertools
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...catalog.int8_attention import JITTER, SAMPLES, SIGN_HASH, TILE_KEYS
-from ...util import round_up
 
 _QUERIES_AT_ONCE = 1024
 
 
 def _sample(x: Tensor) -> Tensor:
     runs = torch.arange(SAMPLES, device=x.device)
-    return x[(runs * SAMPLES + runs * JITTER % SAMPLES) * len(x) // SAMPLES**2]
+    return x[(runs * SAMPLES + runs * JITTER % SAMPLES) * len(x) // SAMPLES**2].nan_to_num(0, 0, 0)
 
 
-def _sizes(sample: Tensor) -> Tensor:
-    sizes = sample.abs().nan_to_num(0, 0).mean(0)
+def _sizes(x: Tensor) -> Tensor:
+    sizes = _sample(x).abs().mean(0)
     return sizes.maximum(sizes.mean() / 4).clamp(min=1e-12)
 
 
@@ -32,28 +32,38 @@ def _rotate(x: Tensor) -> Tensor:
     return x.reshape(tokens, width)
 
 
-def _rounded(x: Tensor, *shared: int) -> Tensor:
-    """After int8, under one scale along the ``shared`` axes."""
-    scale = (x.abs().amax(shared, keepdim=True) / 127).clamp(min=1e-30)
-    return (x / scale).round() * scale
+def _rounded(x: Tensor, step: Tensor) -> Tensor:
+    step = step.clamp(min=1e-30)
+    return (x / step).round() * step
+
+
+def _in_tiles(x: Tensor, padding: float) -> Tensor:
+    """With its last axis cut into tiles of keys."""
+    padded = functional.pad(x, (0, -x.shape[-1] % TILE_KEYS), value=padding)
+    return padded.unflatten(-1, (-1, TILE_KEYS))
+
+
+def _key_steps(k: Tensor) -> Tensor:
+    """A tile's keys are ranked by size, and each quarter of them has the step of its largest."""
+    sizes, order = _in_tiles(k.abs().amax(1), 0).sort(descending=True)
+    largest = sizes[:, :: TILE_KEYS // 4].repeat_interleave(TILE_KEYS // 4, 1)
+    return largest.scatter(1, order, largest).view(-1, 1)[: len(k)] / 127
 
 
 def _attend_head(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
     keys, width = k.shape
     k = k - _sample(k).mean(0)
     signs = 1 - 2 * (torch.arange(width, device=q.device) ** 3 * SIGN_HASH >> 31 & 1)
-    gain = signs * (_sizes(_sample(k)) / _sizes(_sample(q))).sqrt()
-    slots = torch.arange(round_up(keys, TILE_KEYS), device=q.device)
-    padded = slots.clamp(max=keys - 1)
-    q = _rounded(_rotate(q * gain * scale), 1)
-    # Four neighbouring keys share their scale with the four that are 16 on.
-    k = _rounded(_rotate(k / gain)[padded].view(-1, 2, 4, 4, width), 1, 3, 4).view(-1, width)
-    v = _rounded(v[padded].view(-1, TILE_KEYS, v.shape[1]), 1).flatten(0, 1)
+    gain = signs * (_sizes(k) / _sizes(q)).sqrt()
+    q, k = _rotate(q * gain * scale), _rotate(k / gain)
+    q, k = _rounded(q, q.abs().amax(1, keepdim=True) / 127), _rounded(k, _key_steps(k))
+    v = _rounded(v, (v.amax(0).clamp(min=0) - v.amin(0).clamp(max=0)) / 254)
     for first in range(0, len(q), _QUERIES_AT_ONCE):
         own = slice(first, first + _QUERIES_AT_ONCE)
-        scores = (q[own] @ k.T).masked_fill(slots >= keys, -torch.inf).unflatten(1, (-1, TILE_KEYS))
+        # Padding scores zero, as the mean key does, and counts for the peak alone.
+        scores = _in_tiles(q[own] @ k.T, 0)
         peaks = scores.amax(2, keepdim=True)
-        weights = ((255 * (scores - peaks).exp()).round() * peaks.softmax(1)).flatten(1)
+        weights = ((255 * (scores - peaks).exp()).round() * peaks.softmax(1)).flatten(1)[:, :keys]
         out[own] = weights @ v / weights.sum(1, keepdim=True)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...catalog.int8_attention import BALANCE_BYTES, TILE_BYTES, TILE_KEYS, WIDTH
+from ...catalog.int8_attention import SURVEY_BYTES, TILE_BYTES, TILE_KEYS, WIDTH
 from ...util import ceil_div
 
 
@@ -54,4 +54,4 @@ class Int8Problem(NamedTuple):
 
 def int8_scratch_bytes(batch: int, keys: int, heads: int) -> int:
     """For the codes of keys and values. Queries are quantized on the chip."""
-    return batch * heads * (ceil_div(keys, TILE_KEYS) * TILE_BYTES + BALANCE_BYTES)
+    return batch * heads * (ceil_div(keys, TILE_KEYS) * TILE_BYTES + SURVEY_BYTES)

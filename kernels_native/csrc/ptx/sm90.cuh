@@ -44,6 +44,22 @@ HALO_DEVICE void barrier_arrive_at(u32 barrier, u32 rank, bool take_part) {
       : "memory");
 }
 
+// Makes this thread's stores to shared memory visible to wgmma.
+HALO_DEVICE void shared_stores_fence() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+HALO_DEVICE void store_shared(u32 address, const Vector& v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.pair[0]),
+               "r"(v.pair[1]), "r"(v.pair[2]), "r"(v.pair[3])
+               : "memory");
+}
+
+HALO_DEVICE void load_shared(u32 address, float& first, u32& second) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=f"(first), "=r"(second) : "r"(address)
+               : "memory");
+}
+
 HALO_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
@@ -214,6 +230,58 @@ HALO_DEVICE void wgmma_bytes(float (&d)[96], u64 a, u64 b, bool add) {
       " %96, %97, p, 1, 1;}"
       : HALO_SUMS_96("+f")
       : "l"(a), "l"(b), "r"(u32(add)));
+}
+
+// d[64 x 128] = a[64 x 32] * b[32 x 128] in int8. Nothing of the old d is kept alive.
+HALO_DEVICE void wgmma_bytes_set(i32 (&d)[64], u64 a, u64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" HALO_REGISTERS_128 "}, %64, %65, 0;"
+      : HALO_SUMS_32("=r", 0), HALO_SUMS_32("=r", 32)
+      : "l"(a), "l"(b));
+}
+
+HALO_DEVICE void wgmma_bytes_add(i32 (&d)[64], u64 a, u64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" HALO_REGISTERS_128 "}, %64, %65, 1;"
+      : HALO_SUMS_32("+r", 0), HALO_SUMS_32("+r", 32)
+      : "l"(a), "l"(b));
+}
+
+#define HALO_WGMMA_UNSIGNED(c, adds)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {" HALO_REGISTERS_128 \
+               "}, {%64, %65, %66, %67}, %68, " adds ";"                                \
+               : HALO_SUMS_32(c, 0), HALO_SUMS_32(c, 32)                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// The same two in unsigned bytes, with a in registers.
+HALO_DEVICE void wgmma_unsigned_set(i32 (&d)[64], const u32* a, u64 b) {
+  HALO_WGMMA_UNSIGNED("=r", "0");
+}
+
+HALO_DEVICE void wgmma_unsigned_add(i32 (&d)[64], const u32* a, u64 b) {
+  HALO_WGMMA_UNSIGNED("+r", "1");
+}
+
+// Four values as bytes, `a` in the lowest: rounded to nearest, and saturating.
+#define HALO_PACK_BYTES(type)                                                          \
+  asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"           \
+      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type ".s32.b32 c, d, c, 0;" \
+      " cvt.pack.sat." type ".s32.b32 %0, b, a, c;}"                                   \
+      : "=r"(bits)                                                                     \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+
+template <bool kIsSigned>
+HALO_DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  u32 bits;
+  if constexpr (kIsSigned) HALO_PACK_BYTES("s8");
+  else HALO_PACK_BYTES("u8");
+  return bits;
+}
+
+// `sum` plus the products of four unsigned bytes with four signed ones.
+HALO_DEVICE i32 dot_bytes(u32 unsigned_bytes, u32 signed_bytes, i32 sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+  return sum;
 }
 
 #define HALO_OPERANDS_256 HALO_SUMS_96("+f"), HALO_SUMS_32("+f", 96)

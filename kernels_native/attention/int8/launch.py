@@ -1,0 +1,50 @@
+"""Launches 8-bit attention's three kernels (csrc/attention/int8_*.cuh)."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from ...catalog import int8_attention as abi
+from ...runtime import DTYPE_CODES, card, launch
+from ...util import ceil_div
+from .spec import int8_scratch_bytes
+
+
+def _head_tensor(x: Tensor) -> bytes:
+    batch, token, head, _ = x.stride()
+    return abi.HEAD_TENSOR.pack(
+        address=x.data_ptr(), batch_stride=2 * batch, token_stride=2 * token, head_stride=2 * head
+    )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scratch: Tensor, scale: float) -> None:
+    if not out.numel():
+        return
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    needed = int8_scratch_bytes(batch, keys, heads)
+    if scratch.nbytes < needed or scratch.data_ptr() % 16:
+        raise ValueError(f"8-bit attention needs {needed} bytes of scratch that start on 16 bytes")
+    key_tiles = ceil_div(keys, abi.TILE_KEYS)
+    params = abi.PARAMS.pack(
+        q=_head_tensor(q),
+        k=_head_tensor(k),
+        v=_head_tensor(v),
+        out=_head_tensor(out),
+        surveys=scratch.data_ptr(),
+        tiles=scratch.data_ptr() + batch * heads * abi.SURVEY_BYTES,
+        batch=batch,
+        heads=heads,
+        queries=queries,
+        keys=keys,
+        key_tiles=key_tiles,
+        dtype=DTYPE_CODES[q.dtype],
+        log2_scale=scale * math.log2(math.e),
+    )
+    launch(abi.SURVEY, q.device, (abi.PARTS + 1, heads, batch), params)
+    launch(abi.ENCODE, q.device, (key_tiles, heads, batch), params)
+    tiles = batch * heads * ceil_div(queries, abi.CLUSTER * abi.QUERIES)
+    clusters = min(tiles, card(q.device.index).multiprocessors // abi.CLUSTER)
+    grid = (clusters * abi.CLUSTER, 1, 1)
+    launch(abi.ATTEND, q.device, grid, params, shared_bytes=abi.SHARED_BYTES, cluster=abi.CLUSTER)

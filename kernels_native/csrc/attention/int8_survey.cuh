@@ -1,0 +1,106 @@
+// The first kernel of 8-bit attention, which fills each head's HeadSurvey.
+//
+// The values' range must be exact, so all of them are read, a run to a block. Any mean and any
+// gains give the same softmax, so one more block takes those from a sample.
+#pragma once
+#include "attention/int8_codes.cuh"
+
+namespace halo {
+
+struct Int8Survey {
+  using Params = Int8AttentionParams;
+  static constexpr int kThreads = 512, kMinBlocks = 2;
+  static constexpr int kRows = kThreads / 16;  // read at once, by 16 threads each
+  static constexpr u32 kSamples = 512, kJitter = 317, kSignHash = 0x9e3779b1u;
+  using Table = float[kRows][kHeadWidth];
+
+  HALO_DEVICE static void read(const Params& p, const HeadTensor& x, int token, float (&own)[8]) {
+    const u64 row = x.row(blockIdx.z, token, blockIdx.y);
+    unpack(*reinterpret_cast<const Vector*>(row + threadIdx.x % 16 * 16), p.dtype, own);
+  }
+
+  // Combines all threads' results for channel threadIdx.x % 128.
+  template <class Combine>
+  HALO_DEVICE static float reduce(Table& table, const float (&own)[8], Combine combine) {
+    __syncthreads();
+    HALO_UNROLL for (int i = 0; i < 8; ++i) table[threadIdx.x / 16][threadIdx.x % 16 * 8 + i] = own[i];
+    __syncthreads();
+    float result = table[0][threadIdx.x % kHeadWidth];
+    HALO_UNROLL for (int row = 1; row < kRows; ++row)
+      result = combine(result, table[row][threadIdx.x % kHeadWidth]);
+    return result;
+  }
+
+  HALO_DEVICE static void find_range(const Params& p, Table& table, ChannelRange& range) {
+    const int length = (p.keys + HeadSurvey::kParts - 1) / HeadSurvey::kParts;
+    const int first = blockIdx.x * length + threadIdx.x / 16;
+    float low[8] = {}, high[8] = {};
+    // A run may read on into the next, which changes no maximum of them all.
+    HALO_NO_UNROLL for (int done = 0; done < length; done += 4 * kRows) {
+      HALO_UNROLL for (int step = 0; step < 4; ++step) {
+        float own[8];
+        read(p, p.v, min(first + done + step * kRows, p.keys - 1), own);
+        HALO_UNROLL for (int i = 0; i < 8; ++i)
+          low[i] = fminf(low[i], own[i]), high[i] = max_or_nan(high[i], own[i]);
+      }
+    }
+    const float lowest = reduce(table, low, [](float a, float b) { return fminf(a, b); });
+    const float highest = reduce(table, high, [](float a, float b) { return max_or_nan(a, b); });
+    if (threadIdx.x < kHeadWidth) range.low[threadIdx.x] = lowest, range.high[threadIdx.x] = highest;
+  }
+
+  // The mean of term(value, i) over one token of each of 512 runs, for channel threadIdx.x % 128.
+  // The token's place in its run varies, so that the sample does not follow a picture's columns.
+  template <class Term>
+  HALO_DEVICE static float sample(const Params& p, const HeadTensor& x, int tokens, Table& table,
+                                  Term term) {
+    float sums[8] = {};
+    _Pragma("unroll 4") for (u32 step = 0; step < kSamples / kRows; ++step) {
+      const u32 run = step * kRows + threadIdx.x / 16;
+      float own[8];
+      read(p, x, u64(run * kSamples + run * kJitter % kSamples) * tokens / (kSamples * kSamples), own);
+      // One query that is not finite must not spoil the others.
+      HALO_UNROLL for (int i = 0; i < 8; ++i) sums[i] += own[i] - own[i] == 0 ? term(own[i], i) : 0;
+    }
+    return reduce(table, sums, [](float a, float b) { return a + b; }) / kSamples;
+  }
+
+  // A channel that the sample found nearly empty may not be so elsewhere.
+  HALO_DEVICE static float at_least_typical(float size, float (&by_channel)[kHeadWidth]) {
+    if (threadIdx.x < kHeadWidth) by_channel[threadIdx.x] = size;
+    __syncthreads();
+    float total = 0;
+    HALO_UNROLL for (int i = 0; i < kHeadWidth; ++i) total += by_channel[i];
+    return fmaxf(fmaxf(size, total / (4 * kHeadWidth)), 1e-12f);
+  }
+
+  HALO_DEVICE static void balance(const Params& p, Table& table, HeadSurvey& survey) {
+    __shared__ float by_channel[kHeadWidth];
+    const u32 channel = threadIdx.x;
+    const float mean = sample(p, p.k, p.keys, table, [](float x, int) { return x; });
+    if (channel < kHeadWidth) by_channel[channel] = mean;
+    __syncthreads();
+    const float* means = by_channel + threadIdx.x % 16 * 8;
+    float key_size = sample(p, p.k, p.keys, table, [&](float x, int i) { return fabsf(x - means[i]); });
+    key_size = at_least_typical(key_size, by_channel);
+    float query_size = sample(p, p.q, p.queries, table, [](float x, int) { return fabsf(x); });
+    query_size = at_least_typical(query_size, by_channel);
+    // With mixed signs, the rotation does not gather a regular pattern into one channel.
+    const float sign = channel * channel * channel * kSignHash >> 31 ? -1 : 1;
+    const float gain = sign * rsqrtf(query_size * rcp_approx(key_size));
+    if (channel < kHeadWidth) {
+      survey.key_mean[channel] = mean;
+      survey.key_gain[channel] = rcp_approx(gain);
+      survey.query_gain[channel] = gain * p.log2_scale / kHeadWidth;
+    }
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    __shared__ Table table;
+    HeadSurvey& survey = p.surveys[blockIdx.z * p.heads + blockIdx.y];
+    if (blockIdx.x == HeadSurvey::kParts) balance(p, table, survey);
+    else find_range(p, table, survey.parts[blockIdx.x]);
+  }
+};
+
+}  // namespace halo
