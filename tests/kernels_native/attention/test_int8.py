@@ -18,7 +18,9 @@ ALLOWED = dict.fromkeys(KINDS, 0.016) | {
     "sharp scores": 0.03,
 }
 
-on_hopper = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+on_hopper = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -120,7 +122,9 @@ def test_what_is_not_finite_spoils_only_what_depends_on_it(device, value):
 
 
 @on_hopper
-@pytest.mark.parametrize(("batch", "queries", "keys", "heads"), [(3, 2500, 700, 9), (1, 800, 70001, 2)])
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads"), [(3, 2500, 700, 9), (1, 800, 70001, 2)]
+)
 def test_many_tiles_to_a_block_and_many_keys(device, batch, queries, keys, heads):
     qkv = seeded_qkv("gaussian", batch, queries, keys, heads, BFLOAT, device)
     out = attend(*qkv)
