@@ -1,6 +1,6 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, sources, token_abi
+from . import abi, int8_attention, sources, token_abi
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -77,6 +77,7 @@ __all__ = [
     "Struct",
     "Variant",
     "abi",
+    "int8_attention",
     "sources",
     "token_abi",
     "variants_in",

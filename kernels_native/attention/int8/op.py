@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...catalog import int8_attention as abi
 from ...catalog import variants_in
-from ...catalog.int8_attention import WIDTH
 from ...op import Kernels, Op
 from ...selftest_case import BF16, FP16, Case, Trial
 from . import launch, reference
@@ -31,8 +31,8 @@ _REFERENCE = Int8AttentionKernels("torch", (), reference.attend)
 
 
 def _case(dtype: torch.dtype, queries: int, keys: int, trial: Trial) -> None:
-    q = trial.random(2, queries, 2, WIDTH, dtype=dtype)
-    k, v = trial.random(2, keys, 2, 2, WIDTH, dtype=dtype).unbind(3)
+    q = trial.random(2, queries, 2, abi.WIDTH, dtype=dtype)
+    k, v = trial.random(2, keys, 2, 2, abi.WIDTH, dtype=dtype).unbind(3)
     scratch = q.new_full((int8_scratch_bytes(2, keys, 2),), 255, dtype=torch.uint8)
     out = trial.output(*q.shape, dtype=dtype)
     (_NATIVE if trial.native else _REFERENCE).attend(q, k + 3, v, out, scratch, 0.1)

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...catalog.int8_attention import JITTER, SAMPLES, SIGN_HASH, TILE_KEYS
+from ...catalog import int8_attention as abi
 
 _QUERIES_AT_ONCE = 1024
 
 
 def _sample(x: Tensor) -> Tensor:
-    runs = torch.arange(SAMPLES, device=x.device)
-    return x[(runs * SAMPLES + runs * JITTER % SAMPLES) * len(x) // SAMPLES**2].nan_to_num(0, 0, 0)
+    runs = torch.arange(abi.SAMPLES, device=x.device)
+    return x[
+        (runs * abi.SAMPLES + runs * abi.JITTER % abi.SAMPLES) * len(x) // abi.SAMPLES**2
+    ].nan_to_num(0, 0, 0)
 
 
 def _sizes(x: Tensor) -> Tensor:
@@ -39,21 +41,21 @@ def _rounded(x: Tensor, step: Tensor) -> Tensor:
 
 def _in_tiles(x: Tensor, padding: float) -> Tensor:
     """With its last axis cut into tiles of keys."""
-    padded = functional.pad(x, (0, -x.shape[-1] % TILE_KEYS), value=padding)
-    return padded.unflatten(-1, (-1, TILE_KEYS))
+    padded = functional.pad(x, (0, -x.shape[-1] % abi.TILE_KEYS), value=padding)
+    return padded.unflatten(-1, (-1, abi.TILE_KEYS))
 
 
 def _key_steps(k: Tensor) -> Tensor:
     """A tile's keys are ranked by size, and each quarter of them has the step of its largest."""
     sizes, order = _in_tiles(k.abs().amax(1), 0).sort(descending=True)
-    largest = sizes[:, :: TILE_KEYS // 4].repeat_interleave(TILE_KEYS // 4, 1)
+    largest = sizes[:, :: abi.TILE_KEYS // 4].repeat_interleave(abi.TILE_KEYS // 4, 1)
     return largest.scatter(1, order, largest).view(-1, 1)[: len(k)] / 127
 
 
 def _attend_head(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
     keys, width = k.shape
     k = k - _sample(k).mean(0)
-    signs = 1 - 2 * (torch.arange(width, device=q.device) ** 3 * SIGN_HASH >> 31 & 1)
+    signs = 1 - 2 * (torch.arange(width, device=q.device) ** 3 * abi.SIGN_HASH >> 31 & 1)
     gain = signs * (_sizes(k) / _sizes(q)).sqrt()
     q, k = _rotate(q * gain * scale), _rotate(k / gain)
     q, k = _rounded(q, q.abs().amax(1, keepdim=True) / 127), _rounded(k, _key_steps(k))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...catalog.int8_attention import SURVEY_BYTES, TILE_BYTES, TILE_KEYS, WIDTH
+from ...catalog import int8_attention as abi
 from ...util import ceil_div
 
 
@@ -40,8 +40,10 @@ class Int8Problem(NamedTuple):
 
     def limit(self) -> str | None:
         """Why the kernels do not take it, if they do not."""
-        if self.width != WIDTH:
-            return f"8-bit attention takes heads of {WIDTH} channels, and these have {self.width}"
+        if self.width != abi.WIDTH:
+            return (
+                f"8-bit attention takes heads of {abi.WIDTH} channels, and these have {self.width}"
+            )
         if self.dtypes not in ({torch.float16}, {torch.bfloat16}):
             found = " and ".join(sorted(map(str, self.dtypes)))
             return f"8-bit attention takes either fp16 or bf16, and the call has {found}"
@@ -54,4 +56,4 @@ class Int8Problem(NamedTuple):
 
 def int8_scratch_bytes(batch: int, keys: int, heads: int) -> int:
     """For the codes of keys and values. Queries are quantized on the chip."""
-    return batch * heads * (ceil_div(keys, TILE_KEYS) * TILE_BYTES + SURVEY_BYTES)
+    return batch * heads * (ceil_div(keys, abi.TILE_KEYS) * abi.TILE_BYTES + abi.SURVEY_BYTES)
