@@ -61,8 +61,12 @@ KERNELS = (
     _kernel(
         ATTEND,
         "sm90",
-        "Int8Attention<3, 2, 4, 32>",
-        {"Kernel::kQueries": QUERIES, "Kernel::kSharedBytes": SHARED_BYTES},
+        "Int8Attention",
+        {
+            "Kernel::kQueries": QUERIES,
+            "Kernel::kCluster": CLUSTER,
+            "Kernel::kSharedBytes": SHARED_BYTES,
+        },
     ),
     _kernel(ENCODE, "encode", "Int8Encode", {}),
     _kernel(

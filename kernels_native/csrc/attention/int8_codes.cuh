@@ -81,6 +81,8 @@ struct QuarterRow {
     HALO_UNROLL for (int i = 0; i < 4; ++i) unpack(vectors[i], dtype, values[i]);
   }
 
+  HALO_DEVICE float& at(int i) { return values[i / 8][i % 8]; }
+
   // Replaces each value by change(value, its channel's entry).
   template <class Change>
   HALO_DEVICE void apply(const float* by_channel, u32 lane, Change change) {
@@ -95,11 +97,11 @@ struct QuarterRow {
   HALO_DEVICE float rotate(u32 lane) {
     HALO_UNROLL for (int bit = 1; bit < 32; bit *= 2) {
       HALO_UNROLL for (int i = 0; i < 32; ++i)
-        if (!(i & bit)) butterfly_in_place(values[i / 8][i % 8], values[(i + bit) / 8][(i + bit) % 8]);
+        if (!(i & bit)) butterfly_in_place(at(i), at(i + bit));
     }
     float size = kSmallest;
     HALO_UNROLL for (int i = 0; i < 32; ++i) {
-      float& value = values[i / 8][i % 8];
+      float& value = at(i);
       HALO_UNROLL for (int bit = 1; bit <= 2; bit *= 2)
         value = fmaf(value, lane & bit ? -1.f : 1.f, __shfl_xor_sync(kFullWarp, value, bit));
       size = max_or_nan(size, fabsf(value));

@@ -63,7 +63,8 @@ struct Int8Encode {
     const float factor = valid ? 127 * rcp_approx(largest) : 0;
     const u32 place = rank % 32 / 4 * 16 + rank % 4 / 2 * 8 + rank / 32 * 2 + rank % 2;
     HALO_UNROLL for (int half = 0; half < 2; ++half)
-      *reinterpret_cast<Vector*>(tile.keys + swizzled(place, lane + 4 * half)) = row.codes(half, factor);
+      *reinterpret_cast<Vector*>(tile.keys + swizzled(place, lane + 4 * half)) =
+          row.codes(half, factor);
     if (rank % 32 == 31 && lane == 0) {
       const u32 last = rank == kTileKeys - 1 ? 1 - (kTileKeys - count) : 1;
       tile.lanes[rank / 32] = {largest * (1.f / 127), last << 24 | 0x010101};
@@ -79,13 +80,16 @@ struct Int8Encode {
     Vector vectors[4];
     HALO_UNROLL for (int i = 0; i < 4; ++i) {
       const int key = first + shared.by_rank[rank + i] % kTileKeys;
-      vectors[i] = load_vector(p.v.row(blockIdx.z, key, blockIdx.y) + 2 * channel, rank + i < count);
+      const u64 row = p.v.row(blockIdx.z, key, blockIdx.y);
+      vectors[i] = load_vector(row + 2 * channel, rank + i < count);
     }
     float values[4][8];
     HALO_UNROLL for (int i = 0; i < 4; ++i) unpack(vectors[i], p.dtype, values[i]);
     HALO_UNROLL for (int j = 0; j < 8; ++j) {
       const float factor = shared.factor[channel + j], zero = shared.zero[channel + j];
-      auto code = [&](int i) { return rank + i < count ? rintf(values[i][j] * factor) + zero : 0; };
+      auto code = [&](int i) {
+        return rank + i < count ? rintf(values[i][j] * factor) + zero : 0;
+      };
       *reinterpret_cast<u32*>(tile.values + swizzled(channel + j, word) + 4 * lane) =
           pack_bytes<false>(code(0), code(1), code(2), code(3));
     }

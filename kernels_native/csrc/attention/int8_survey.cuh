@@ -14,16 +14,33 @@ struct Int8Survey {
   static constexpr u32 kSamples = 512, kJitter = 317, kSignHash = 0x9e3779b1u;
   using Table = float[kRows][kHeadWidth];
 
-  HALO_DEVICE static void read(const Params& p, const HeadTensor& x, int token, float (&own)[8]) {
-    const u64 row = x.row(blockIdx.z, token, blockIdx.y);
-    unpack(*reinterpret_cast<const Vector*>(row + threadIdx.x % 16 * 16), p.dtype, own);
+  // Calls visit(value, i) for this thread's eight channels of each token(n), for n below `count`
+  // and up to a whole number of rounds.
+  template <class Token, class Visit>
+  HALO_DEVICE static void read(const Params& p, const HeadTensor& x, u32 count, Token token,
+                               Visit visit) {
+    constexpr int kInFlight = 4;
+    const u64 start = x.row(blockIdx.z, 0, blockIdx.y) + threadIdx.x % 16 * 16;
+    HALO_NO_UNROLL for (u32 done = 0; done < count; done += kInFlight * kRows) {
+      Vector vectors[kInFlight];
+      HALO_UNROLL for (int j = 0; j < kInFlight; ++j) {
+        const u32 own = token(done + j * kRows + threadIdx.x / 16);
+        vectors[j] = load_vector(start + own * x.token_stride, true);
+      }
+      HALO_UNROLL for (int j = 0; j < kInFlight; ++j) {
+        float values[8];
+        unpack(vectors[j], p.dtype, values);
+        HALO_UNROLL for (int i = 0; i < 8; ++i) visit(values[i], i);
+      }
+    }
   }
 
   // Combines all threads' results for channel threadIdx.x % 128.
   template <class Combine>
   HALO_DEVICE static float reduce(Table& table, const float (&own)[8], Combine combine) {
     __syncthreads();
-    HALO_UNROLL for (int i = 0; i < 8; ++i) table[threadIdx.x / 16][threadIdx.x % 16 * 8 + i] = own[i];
+    HALO_UNROLL for (int i = 0; i < 8; ++i)
+      table[threadIdx.x / 16][threadIdx.x % 16 * 8 + i] = own[i];
     __syncthreads();
     float result = table[0][threadIdx.x % kHeadWidth];
     HALO_UNROLL for (int row = 1; row < kRows; ++row)
@@ -33,20 +50,16 @@ struct Int8Survey {
 
   HALO_DEVICE static void find_range(const Params& p, Table& table, ChannelRange& range) {
     const int length = (p.keys + HeadSurvey::kParts - 1) / HeadSurvey::kParts;
-    const int first = blockIdx.x * length + threadIdx.x / 16;
     float low[8] = {}, high[8] = {};
     // A run may read on into the next, which changes no maximum of them all.
-    HALO_NO_UNROLL for (int done = 0; done < length; done += 4 * kRows) {
-      HALO_UNROLL for (int step = 0; step < 4; ++step) {
-        float own[8];
-        read(p, p.v, min(first + done + step * kRows, p.keys - 1), own);
-        HALO_UNROLL for (int i = 0; i < 8; ++i)
-          low[i] = fminf(low[i], own[i]), high[i] = max_or_nan(high[i], own[i]);
-      }
-    }
+    auto token = [&](u32 n) { return min(blockIdx.x * length + n, u32(p.keys - 1)); };
+    read(p, p.v, length, token, [&](float value, int i) {
+      low[i] = fminf(low[i], value), high[i] = max_or_nan(high[i], value);
+    });
     const float lowest = reduce(table, low, [](float a, float b) { return fminf(a, b); });
     const float highest = reduce(table, high, [](float a, float b) { return max_or_nan(a, b); });
-    if (threadIdx.x < kHeadWidth) range.low[threadIdx.x] = lowest, range.high[threadIdx.x] = highest;
+    if (threadIdx.x < kHeadWidth)
+      range.low[threadIdx.x] = lowest, range.high[threadIdx.x] = highest;
   }
 
   // The mean of term(value, i) over one token of each of 512 runs, for channel threadIdx.x % 128.
@@ -55,13 +68,12 @@ struct Int8Survey {
   HALO_DEVICE static float sample(const Params& p, const HeadTensor& x, int tokens, Table& table,
                                   Term term) {
     float sums[8] = {};
-    _Pragma("unroll 4") for (u32 step = 0; step < kSamples / kRows; ++step) {
-      const u32 run = step * kRows + threadIdx.x / 16;
-      float own[8];
-      read(p, x, u64(run * kSamples + run * kJitter % kSamples) * tokens / (kSamples * kSamples), own);
-      // One query that is not finite must not spoil the others.
-      HALO_UNROLL for (int i = 0; i < 8; ++i) sums[i] += own[i] - own[i] == 0 ? term(own[i], i) : 0;
-    }
+    auto token = [&](u32 run) {
+      return u64(run * kSamples + run * kJitter % kSamples) * u32(tokens) / (kSamples * kSamples);
+    };
+    // One query that is not finite must not spoil the others.
+    read(p, x, kSamples, token,
+         [&](float value, int i) { sums[i] += value - value == 0 ? term(value, i) : 0; });
     return reduce(table, sums, [](float a, float b) { return a + b; }) / kSamples;
   }
 
@@ -81,10 +93,10 @@ struct Int8Survey {
     if (channel < kHeadWidth) by_channel[channel] = mean;
     __syncthreads();
     const float* means = by_channel + threadIdx.x % 16 * 8;
-    float key_size = sample(p, p.k, p.keys, table, [&](float x, int i) { return fabsf(x - means[i]); });
-    key_size = at_least_typical(key_size, by_channel);
-    float query_size = sample(p, p.q, p.queries, table, [](float x, int) { return fabsf(x); });
-    query_size = at_least_typical(query_size, by_channel);
+    auto deviation = [&](float x, int i) { return fabsf(x - means[i]); };
+    const float key_size = at_least_typical(sample(p, p.k, p.keys, table, deviation), by_channel);
+    auto size = [](float x, int) { return fabsf(x); };
+    const float query_size = at_least_typical(sample(p, p.q, p.queries, table, size), by_channel);
     // With mixed signs, the rotation does not gather a regular pattern into one channel.
     const float sign = channel * channel * channel * kSignHash >> 31 ? -1 : 1;
     const float gain = sign * rsqrtf(query_size * rcp_approx(key_size));

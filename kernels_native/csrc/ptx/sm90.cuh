@@ -265,7 +265,8 @@ HALO_DEVICE void wgmma_unsigned_add(i32 (&d)[64], const u32* a, u64 b) {
 // Four values as bytes, `a` in the lowest: rounded to nearest, and saturating.
 #define HALO_PACK_BYTES(type)                                                          \
   asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"           \
-      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type ".s32.b32 c, d, c, 0;" \
+      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"                            \
+      " cvt.pack.sat." type ".s32.b32 c, d, c, 0;"                                     \
       " cvt.pack.sat." type ".s32.b32 %0, b, a, c;}"                                   \
       : "=r"(bits)                                                                     \
       : "f"(a), "f"(b), "f"(c), "f"(d))
