@@ -61,7 +61,7 @@ def cost(of: Plan) -> float:
 
 def spilled_bytes(of: Plan) -> int:
     """The part of ``ram_bytes`` that more VRAM would save."""
-    return 0 if isinstance(of, TokenPlan) else of.placement.host_bytes
+    return of.memory.spilled if isinstance(of, TokenPlan) else of.placement.host_bytes
 
 
 def run(

@@ -2,7 +2,7 @@
 
 from .batches import group_size, run_in_groups
 from .feed import Feed, OpenFrames, read_ahead
-from .pinned import Pinning
+from .pinned import PinnedMemory, Pinning, whole_pages
 from .runner import Destination, into, run, staged
 from .staging import Sink, Source
 from .weights import Weights
@@ -11,6 +11,7 @@ __all__ = [
     "Destination",
     "Feed",
     "OpenFrames",
+    "PinnedMemory",
     "Pinning",
     "Sink",
     "Source",
@@ -21,4 +22,5 @@ __all__ = [
     "run",
     "run_in_groups",
     "staged",
+    "whole_pages",
 ]

@@ -9,7 +9,7 @@ from ...kernels_native.util import ceil_div, round_up
 from ..ir import Size
 from ..plan import DEVICE_SLOTS, HOST_SLOTS, Staging
 
-_ALIGNMENT = 512
+ALIGNMENT = 512
 # Gains, RoPE's tables, libraries' workspaces, the torch twins' passes and the allocator's rounding.
 _SUNDRY_BYTES = 128 << 20
 # The values in a block of frames on its way out.
@@ -23,6 +23,8 @@ class Memory(NamedTuple):
     transient: int
     input: Staging
     output: Staging
+    #: What waits in RAM.
+    spilled: int = 0
 
     @property
     def workspace_bytes(self) -> int:
@@ -35,11 +37,12 @@ class Memory(NamedTuple):
 
     @property
     def ram_bytes(self) -> int:
-        return sum(way.host_slots * way.block_bytes for way in (self.input, self.output))
+        ways = self.input, self.output
+        return self.spilled + sum(way.host_slots * way.block_bytes for way in ways)
 
 
 def aligned(regions: Iterable[tuple[object, int]]) -> tuple[tuple[object, int], ...]:
-    return tuple((name, round_up(size, _ALIGNMENT)) for name, size in regions)
+    return tuple((name, round_up(size, ALIGNMENT)) for name, size in regions)
 
 
 def staging_in(block: Size, channels: int) -> Staging:

@@ -65,7 +65,7 @@ def run(
             if isinstance(plan, TiledPlan):
                 tiled_run.execute(plan, session, len(clips))
             else:
-                windowed_run.execute(plan, session, len(clips))
+                windowed_run.execute(plan, session, len(clips), pinning)
             session.flush()
         except BaseException as error:
             # Their views would keep the workspace for as long as anything keeps the error.

@@ -10,14 +10,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from ...kernels_native.tokens import feed_forward_bytes
 from ...kernels_native.util import ceil_div, round_up
 from ...kernels_native.window import reach
 from ..ir import Size, origin
-from .memory import Memory, aligned, staging_in, staging_out
+from .halo_spill import SLOTS, home_bytes
+from .memory import ALIGNMENT, Memory, aligned, staging_in, staging_out
 from .plan import TokenPlan
 from .programs import WindowedProgram
 from .stages import Attention, FeedForward, Lift, Stage
@@ -30,6 +31,8 @@ _MOST_COST = 2.2
 # A windowed attention's multiply-adds take this many times as long as a GEMM's.
 _ATTENTION_WEIGHT = 3
 _LEAST_TILE_TOKENS = 256
+# What it costs to spill the halos, whose transfers hide behind the compute.
+_SPILL_COST = 1.05
 
 #: For each level: a value before its first stage, and one after each stage.
 Fronts = list[list[int]]
@@ -112,6 +115,21 @@ class WindowedPlan(TokenPlan):
     #: The frames of queries that attend at once, on the level with the largest frames.
     burst: int
     band_count: int
+    #: Whether the last level's halos wait in RAM between turns.
+    spills: bool = False
+
+    @cached_property
+    def spilled_halos(self) -> dict[tuple[int, int], int]:
+        """Their numbers, by level and stage. There are none where that would save nothing."""
+        last, frames = len(self.program.levels) - 1, self.grids[-1].frames
+        stages = self.program.levels[last].stages
+        own = [(last, n) for n, stage in enumerate(stages) if 1 < window_of(stage)[0] < frames]
+        saves = self.spills and len(own) > SLOTS
+        return {place: number for number, place in enumerate(own)} if saves else {}
+
+    def halo_region(self, level: int, n: int) -> tuple[object, ...]:
+        number = self.spilled_halos.get((level, n))
+        return ("halo", level, n) if number is None else ("halo slot", number % SLOTS)
 
     @cached_property
     def grids(self) -> list[Size]:
@@ -139,7 +157,7 @@ class WindowedPlan(TokenPlan):
     def memory(self) -> Memory:
         program, head, dtype = self.program, self.program.head, self.target.dtype
         regions: dict[object, int] = {}
-        qkv = scratch = lifted = 0
+        qkv = scratch = lifted = slot = 0
         for index, (level, grid) in enumerate(zip(program.levels, self.grids, strict=True)):
             tokens = max(len(band[index][0]) for band in self.bands) * grid.width
             frame = tokens * level.width * dtype.itemsize
@@ -148,7 +166,11 @@ class WindowedPlan(TokenPlan):
             for n, stage in enumerate(level.stages):
                 if isinstance(stage, Attention):
                     window = window_of(stage)[0]
-                    regions["halo", index, n] = window // 2 * frame * (grid.frames > window)
+                    halo = window // 2 * frame * (grid.frames > window)
+                    if (index, n) in self.spilled_halos:
+                        slot = max(slot, round_up(halo, ALIGNMENT))
+                    else:
+                        regions[self.halo_region(index, n)] = halo
                     qkv = max(qkv, 3 * frame * min(self.burst + window - 1, grid.frames))
                 elif isinstance(stage, FeedForward):
                     up = [linear.shape for linear in stage.up]
@@ -159,14 +181,15 @@ class WindowedPlan(TokenPlan):
         rows = self.tallest_band
         frames, width = min(self.step, self.grids[-1].frames), self.grids[-1].width
         regions["patches"] = frames * rows * width * head.linear.outputs * dtype.itemsize
+        regions |= {("halo slot", number): slot for number in range(SLOTS)}
         regions |= {"qkv": qkv, "scratch": scratch}
         band = Size(frames, rows * head.patch, width * head.patch)
         staging = staging_in(self.size._replace(frames=1), program.in_channels)
         # The rearranged weights of the lifts, and a frame of noise with its patches.
         transient = 2 * lifted + 3 * tokens * head.linear.outputs * dtype.itemsize
-        return Memory(
-            aligned(regions.items()), transient, staging, staging_out(band, head.channels)
-        )
+        ways = staging, staging_out(band, head.channels)
+        spilled = home_bytes(slot, len(self.spilled_halos))
+        return Memory(aligned(regions.items()), transient, *ways, spilled)
 
     @cached_property
     def cost(self) -> float:
@@ -184,11 +207,13 @@ class WindowedPlan(TokenPlan):
                     each /= level.rate * level.side**2
                 done += (each * grid.frames + again) * rows * grid.width
                 least += each * grid.frames * grid.height * grid.width
-        return done / least
+        return done / least * (_SPILL_COST if self.spilled_halos else 1)
 
     def __str__(self) -> str:
         bands = f", {self.band_count} bands" if self.band_count > 1 else ""
-        return f"{self.step} frames a step{bands}"
+        spilled = self.memory.spilled
+        waiting = f", {spilled / 2**30:.2f} GiB waiting in RAM" if spilled else ""
+        return f"{self.step} frames a step{bands}{waiting}"
 
 
 def candidates(program: WindowedProgram, size: Size, target: TokenTarget) -> Iterator[WindowedPlan]:
@@ -198,5 +223,6 @@ def candidates(program: WindowedProgram, size: Size, target: TokenTarget) -> Ite
         more = [WindowedPlan(size, target, program, *steps, count) for steps in _STEPS]
         if count > 1 and more[0].cost > _MOST_COST:
             break
+        more += [each for plan in more if (each := replace(plan, spills=True)).spilled_halos]
         plans += [plan for plan in more if count == 1 or plan.cost <= _MOST_COST]
     return iter(sorted(plans, key=lambda plan: plan.cost))

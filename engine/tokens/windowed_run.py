@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import closing, nullcontext
+
 import torch
 
 from ...kernels_native import tokens, window
+from ..execute import Pinning
 from ..ir import origin
+from .halo_spill import SLOTS, HaloSpill
 from .noise import Noise
 from .operands import split_heads
 from .rings import Piece, Ring, pieces
@@ -14,7 +18,15 @@ from .stages import Attention, Embed, FeedForward, Lift, Rotation
 from .windowed_plan import Rows, WindowedPlan, aligned_rows, turns, window_of
 
 
-def execute(plan: WindowedPlan, session: Session, clips: int) -> None:
+def execute(plan: WindowedPlan, session: Session, clips: int, pinning: Pinning) -> None:
+    if not plan.spilled_halos:
+        return _execute(plan, session, clips, None)
+    slots = [session.bytes(("halo slot", number)) for number in range(SLOTS)]
+    with closing(HaloSpill(slots, len(plan.spilled_halos), pinning)) as spill:
+        return _execute(plan, session, clips, spill)
+
+
+def _execute(plan: WindowedPlan, session: Session, clips: int, spill: HaloSpill | None) -> None:
     program, levels = plan.program, list(zip(plan.program.levels, plan.grids, strict=True))
     # Of a stage on one frame, roughly. It is only for the progress bar.
     work = [grid.height * grid.width * level.width**2 for level, grid in levels]
@@ -27,7 +39,9 @@ def execute(plan: WindowedPlan, session: Session, clips: int) -> None:
                 for index, level in enumerate(program.levels):
                     for n in range(len(level.stages)):
                         if frames := range(before[index][n], after[index][n]):
-                            band.run(index, n, frames)
+                            halo = plan.spilled_halos.get((index, n))
+                            with spill.lend(halo) if spill and halo is not None else nullcontext():
+                                band.run(index, n, frames)
                             done += work[index] * len(frames)
                             session.finish_stage(done / total)
                 band.emit(range(before[-1][-1], after[-1][-1]))
@@ -48,7 +62,7 @@ class _Band:
         stage, rows = self._plan.program.levels[level].stages[n], self._rows[level][n]
         with self._session.operands.linears(stage) as layers:
             if isinstance(stage, Attention):
-                self._attend(level, stage, layers, frames, rows, ("halo", level, n))
+                self._attend(level, stage, layers, frames, rows, self._plan.halo_region(level, n))
             elif isinstance(stage, FeedForward):
                 self._feed_forward(level, stage, layers, frames, rows)
             elif isinstance(stage, Lift):

@@ -64,6 +64,13 @@ def test_bands(run_plan, plain_ltx25, monkeypatch, large_frame):
     _check(run_plan, plain_ltx25, seeded_latent(3, 5, 1, channels=128), (32, 8, 2), (8, 4, 5))
 
 
+def test_halos_that_wait_in_ram(run_plan):
+    model = PlainLTX25(transformers.SMALL_LTX25 | {"stage_depths": [1, 1, 1, 1, 5]})
+    model.load_state_dict(transformers.seeded_transformer(model, torch.bfloat16))
+    latent = seeded_latent(4, 2, 1, batch=2, channels=128)
+    _check(run_plan, model.eval(), latent, (8, 4, 1, True), (1, 1, 2, True))
+
+
 def test_uneven_bands_are_streamed_as_whole_frames(plain_ltx25, monkeypatch):
     monkeypatch.setattr(memory, "_BLOCK_VALUES", 10_000)
     latent, network = seeded_latent(2, 5, 1, channels=128), recognise(plain_ltx25).decode
@@ -84,6 +91,7 @@ def test_the_released_model_fits_the_same_memory_at_any_length():
     target = tokens.TokenTarget.of(program, CPU, torch.bfloat16)
     short, long = (tokens.fit(program, Size(n, 22, 40), 1, target, None) for n in (64, 256))
     assert short.bytes == long.bytes
+    assert tokens.fit(program, Size(16, 22, 40), 1, target, 4 * GIB).memory.spilled > GIB
     for size, budget in ((Size(16, 22, 40), 4 * GIB), (Size(31, 34, 60), 6 * GIB)):
         assert tokens.fit(program, size, 1, target, budget).bytes <= budget
     with pytest.raises(BudgetTooSmall) as refusal:

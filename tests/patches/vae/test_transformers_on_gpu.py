@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from dataclasses import replace
 
 import comfy.ldm.minimax.vae
 import comfy.model_management
@@ -91,6 +92,22 @@ def test_plans_keep_the_promise_and_their_memory(name, monkeypatch):
 
         monkeypatch.setattr(vram, "fit", fit)
         assert worst_frame_psnr(_within_its_memory(stock, latent), exact) >= least, share
+
+
+def test_halos_that_wait_in_ram_change_no_bit(monkeypatch):
+    stock, _ = _case("ltx25", False)
+    latent, results = latent_for(stock, 12, 8, 12), []
+    patch_vae(stock).decode(latent[:, :, :1])
+    gc.collect()
+    for spills in (False, True):
+
+        def fit(problem, budget, spills=spills):
+            return replace(candidates(*problem)[0], step=8, burst=4, spills=spills)
+
+        monkeypatch.setattr(vram, "fit", fit)
+        results.append(_within_its_memory(stock, latent))
+        assert ("waiting in RAM" in records.latest()["plan"]) == spills
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("is_faster", [False, True, None])
