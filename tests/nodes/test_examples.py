@@ -149,6 +149,8 @@ def test_the_client_says_why_a_workflow_is_refused(furnished: Server, tmp_path: 
 def demo(folder: Path, *arguments: Any) -> subprocess.CompletedProcess[str]:
     environment = os.environ | {"PYTHON": sys.executable, "COMFYUI_PATH": str(comfyui_path())}
     command = [ROOT / "scripts" / "demo.sh", *arguments]
+    if sys.platform == "win32":  # which has no bash
+        command = [sys.executable, ROOT / "scripts" / "demo.py", *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
