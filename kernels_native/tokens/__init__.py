@@ -2,12 +2,20 @@
 
 from ..linear import Dense, Layer, Linear, Operand
 from ..token_passes import ActivationName, HeadNorm, Norm, Rope, RopeAxis
-from .attention import attention_bytes
-from .ops import TokenOps, select_tokens
-from .scratch import feed_forward_bytes, linear_bytes, operand_bytes
-from .spec import FeedForward, LinearShape
+from .attention import attention_bytes, describe_sdpa, fastest_sdpa
+from .ops import CONVERTED_GROUP, TokenOps, select_tokens
+from .scratch import (
+    feed_forward_bytes,
+    linear_bytes,
+    matrix_bytes,
+    operand_bytes,
+    take_matrix,
+    take_operand,
+)
+from .spec import FeedForward, LinearShape, share_operand, some_outputs
 
 __all__ = [
+    "CONVERTED_GROUP",
     "ActivationName",
     "Dense",
     "FeedForward",
@@ -21,8 +29,15 @@ __all__ = [
     "RopeAxis",
     "TokenOps",
     "attention_bytes",
+    "describe_sdpa",
+    "fastest_sdpa",
     "feed_forward_bytes",
     "linear_bytes",
+    "matrix_bytes",
     "operand_bytes",
     "select_tokens",
+    "share_operand",
+    "some_outputs",
+    "take_matrix",
+    "take_operand",
 ]

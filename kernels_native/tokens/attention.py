@@ -19,13 +19,17 @@ from ..dispatch import autotune
 from ..log import warn_once
 from ..runtime import disk_cache
 
+#: In ComfyUI's order. Each must beat those before it by the margin.
 _BACKENDS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 #: torch's own order, for calls that are not timed.
 _UNTIMED = ["flash", "memory-efficient"]
+_MARGIN = 1.03
+#: They fill any card, and bound the time that ranking takes on a slow one.
+_TIMED_QUERIES = 4096
 _CHECKED_QUERIES = 8
 #: Of the values' largest size. bf16 rounds within a quarter of it.
 _TOLERANCE = 0.02
@@ -53,12 +57,13 @@ def _last_results(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tenso
 
 def _rank(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> list[str] | None:
     """None if these values cannot tell right from wrong."""
+    q = q[:, -_TIMED_QUERIES:]
     exact = _last_results(q, k, v, scale)
     allowed = _TOLERANCE * float(v[-1, :, -1].abs().max())
     if not (exact.isfinite().all() and 0 < allowed < math.inf):
         return None
     seconds = {}
-    for name, backend in _BACKENDS.items():
+    for place, (name, backend) in enumerate(_BACKENDS.items()):
         # torch warns of each back end that does not take a call.
         with sdpa_kernel(backend), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -69,7 +74,8 @@ def _rank(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> list[str] | N
             except RuntimeError:
                 continue
             if (got - exact).abs().max() <= allowed:
-                seconds[name] = autotune.best_seconds(lambda: _sdpa(q, k, v, scale), q.device)
+                best = autotune.best_seconds(lambda: _sdpa(q, k, v, scale), q.device)
+                seconds[name] = best * _MARGIN**place
             else:
                 warn_once(f"torch's {name} attention is not used, because it is wrong on this card")
     return sorted(seconds, key=seconds.__getitem__)
@@ -94,19 +100,23 @@ def _ranking(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> list[str]:
     return _rankings.setdefault(question, ranking)
 
 
-def describe(device: torch.device) -> str:
+def describe_sdpa(device: torch.device) -> str:
     """The back ends that have been chosen on a device so far."""
     chosen = {(ranking or ["math"])[0] for (of, *_), ranking in _rankings.items() if of == device}
     return f"torch's SDPA ({', '.join(sorted(chosen))})" if chosen else "torch's SDPA"
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float | None, finite: bool) -> None:
+def fastest_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     order: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if q.is_cuda:
         backends = [*map(_BACKENDS.__getitem__, _ranking(q, k, v, scale)), SDPBackend.MATH]
         order = sdpa_kernel(backends, set_priority=True)
     with order:
-        result = _sdpa(q, k, v, scale)
+        return _sdpa(q, k, v, scale)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float | None, finite: bool) -> None:
+    result = fastest_sdpa(q, k, v, scale)
     if finite:
         torch.nan_to_num(result, out=out)
     else:

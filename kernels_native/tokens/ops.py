@@ -6,6 +6,7 @@ views given, and intermediates into ``scratch`` (see scratch.py), in tiles of to
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,11 +47,13 @@ from .scratch import (
     linear_bytes,
     operand_bytes,
     take_matrix,
-    take_quantized,
+    take_operand,
     tiles,
 )
 from .spec import FeedForward, LinearShape, share_operand, swiglu_factors
 
+#: ``to_int8`` takes layers whose input channels are a multiple of this.
+CONVERTED_GROUP = 256
 _UNFUSED = FusedKernels("torch", ())
 
 
@@ -112,7 +115,7 @@ class TokenOps:
         return {
             "passes": "Halo's kernels" if self._passes.is_native else "torch",
             "linear": "; ".join(gemms),
-            "attention": attention.describe(self.device),
+            "attention": attention.describe_sdpa(self.device),
         }
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
@@ -121,6 +124,13 @@ class TokenOps:
         check_size("a norm's output", out, x, *x.shape)
         if len(x):
             self._passes.normalise(x, norm, out)
+
+    def add(self, values: Tensor, gate: Tensor | None, out: Tensor) -> None:
+        """``out += gate * values``, where ``gate`` is ``[channels]``."""
+        check_size("what is added", values, out, *out.shape)
+        check_size("a gate", gate, out, out.shape[1])
+        if len(out):
+            self._passes.add(values, gate, out)
 
     def norm_rope(self, q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) -> None:
         """In place, on ``[tokens, heads, width]`` views of one shape."""
@@ -161,25 +171,38 @@ class TokenOps:
     ) -> Operand:
         """``x`` after a norm or an activation, as the layer's GEMM reads it, in the first
         ``operand_bytes`` of the scratch. Layers that quantize alike can share it."""
-        tokens, channels = len(x), layer.weight.shape[1]
-        check_size("a layer's input", x, scratch, tokens, Activation(activation).width * channels)
+        if isinstance(layer, Dense) and norm is None and activation == "none":
+            return x
+        operand = take_operand(scratch, len(x), layer)
+        self.fill(x, layer, operand, norm=norm, activation=activation)
+        return operand
+
+    def fill(
+        self,
+        x: Tensor,
+        layer: Linear,
+        out: Operand,
+        *,
+        norm: Norm | None = None,
+        activation: ActivationName = "none",
+    ) -> None:
+        """As ``operand``, into what ``take_operand`` gave, or into some of its rows."""
+        matrix = out.codes if isinstance(out, Quantized) else out
+        tokens, channels = len(matrix), layer.weight.shape[1]
+        check_size("a layer's input", x, matrix, tokens, Activation(activation).width * channels)
         if norm is not None:
             if activation != "none":
                 raise ValueError("a layer's input takes a norm or an activation, and not both")
             check_norm(x, norm)
-        if isinstance(layer, Layer):
-            codes = take_quantized(scratch, tokens, layer)
-            if tokens:
-                self._quantize(x, norm, activation, layer, codes)
-            return codes
-        if norm is None and activation == "none":
-            return x
-        values, _ = take_matrix(scratch, tokens, channels, x.dtype)
-        if tokens and norm is not None:
-            self._passes.normalise(x, norm, values)
-        elif tokens:
-            self._passes.activate(x, activation, values)
-        return values
+        if not tokens:
+            return
+        if isinstance(out, Quantized):
+            assert isinstance(layer, Layer)
+            self._quantize(x, norm, activation, layer, out)
+        elif norm is not None:
+            self._passes.normalise(x, norm, out)
+        else:
+            self._passes.activate(x, activation, out)
 
     def _quantize(
         self,
@@ -198,6 +221,14 @@ class TokenOps:
             warn_once(f"ConvRot groups of {layer.group} are rotated by torch: no kernel takes them")
             kernels = INT8_LINEAR.reference
         kernels.quantize(x, Activation(activation), kernels.prepare(layer), out)
+
+    def to_int8(self, layer: Dense) -> Layer:
+        """The layer in ConvRot's form, in new memory. Its rows are quantized as tokens are."""
+        codes = torch.empty(layer.weight.shape, dtype=torch.int8, device=layer.weight.device)
+        scales = codes.new_empty(len(codes), dtype=torch.float32)
+        result = Layer(codes, scales, layer.bias, CONVERTED_GROUP)
+        self.fill(layer.weight, result, Quantized(codes, scales))
+        return result
 
     def multiply(
         self,
@@ -280,7 +311,8 @@ class TokenOps:
             hidden, rest = take_matrix(scratch, len(part), sum(s.out_channels for s in up), x.dtype)
             operand = self.operand(part, layers.up[0], rest, norm=own_norm)
             activation = layers.activation
-            if (gated := self._swiglu(operand, layers, hidden)) is not None:
+            gated = self.swiglu(operand, layers.up, hidden) if activation == "swiglu" else None
+            if gated is not None:
                 hidden, activation = gated, "none"
             else:
                 results = hidden.split([shape.out_channels for shape in up], 1)
@@ -292,13 +324,13 @@ class TokenOps:
                 hidden, layers.down, out[rows], rest, activation=activation, add=add, gate=gate
             )
 
-    def _swiglu(self, x: Operand, layers: FeedForward, room: Tensor) -> Tensor | None:
+    def swiglu(self, x: Operand, layers: Sequence[Linear], room: Tensor) -> Tensor | None:
         """The activated values, in the first half of ``room``, if one kernel can make them."""
-        first, last = layers.up[0], layers.up[-1]
+        first, last = layers[0], layers[-1]
         fused = self._fused(first.weight.dtype)
-        if layers.activation != "swiglu" or not fused.gated or not share_operand(first, last):
+        if not fused.gated or not share_operand(first, last):
             return None
-        factors = list(layers.up)
+        factors = list(layers)
         if isinstance(first, Layer):
             prepare = self._eight_bit(first.weight.dtype).prepare
             factors = [prepare(layer) for layer in factors if isinstance(layer, Layer)]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..linear import CODE_ALIGNMENT, Layer, Quantized, tile_rows
+from ..linear import CODE_ALIGNMENT, Dense, Linear, Operand, Quantized, tile_rows
 from ..util import round_up
 from .spec import LinearShape
 
@@ -19,15 +19,15 @@ from .spec import LinearShape
 _ALIGNMENT = 256
 
 
-def _matrix_bytes(tokens: int, channels: int, dtype: torch.dtype) -> int:
+def matrix_bytes(tokens: int, channels: int, dtype: torch.dtype) -> int:
     return round_up(tokens * channels * dtype.itemsize, _ALIGNMENT)
 
 
 def operand_bytes(tokens: int, shape: LinearShape, dtype: torch.dtype) -> int:
     if not shape.quantized:
-        return _matrix_bytes(tokens, shape.in_channels, dtype)
-    codes = _matrix_bytes(tokens, round_up(shape.in_channels, CODE_ALIGNMENT), torch.int8)
-    return codes + _matrix_bytes(tokens, 1, torch.float32)
+        return matrix_bytes(tokens, shape.in_channels, dtype)
+    codes = matrix_bytes(tokens, round_up(shape.in_channels, CODE_ALIGNMENT), torch.int8)
+    return codes + matrix_bytes(tokens, 1, torch.float32)
 
 
 def linear_bytes(
@@ -35,7 +35,7 @@ def linear_bytes(
 ) -> int:
     """For tiles of ``tokens``. ``norm`` is whether the call has a norm or an activation."""
     operand = operand_bytes(tokens, shape, dtype) if norm or shape.quantized else 0
-    product = _matrix_bytes(tokens, shape.out_channels, dtype) if add and not shape.quantized else 0
+    product = matrix_bytes(tokens, shape.out_channels, dtype) if add and not shape.quantized else 0
     return operand + product
 
 
@@ -43,7 +43,7 @@ def feed_forward_bytes(
     tokens: int, up: Sequence[LinearShape], down: LinearShape, dtype: torch.dtype
 ) -> int:
     """For tiles of ``tokens``. GEMMs reach their full rate at a few thousand."""
-    hidden = _matrix_bytes(tokens, sum(shape.out_channels for shape in up), dtype)
+    hidden = matrix_bytes(tokens, sum(shape.out_channels for shape in up), dtype)
     first = max(operand_bytes(tokens, shape, dtype) for shape in up)
     return hidden + max(first, linear_bytes(tokens, down, dtype, norm=True, add=True))
 
@@ -77,7 +77,10 @@ def take_matrix(
     return scratch[:size].view(dtype).view(tokens, channels), scratch[round_up(size, _ALIGNMENT) :]
 
 
-def take_quantized(scratch: Tensor, tokens: int, layer: Layer) -> Quantized:
+def take_operand(scratch: Tensor, tokens: int, layer: Linear) -> Operand:
+    """Room for what the layer's GEMM reads, at the start of the scratch."""
     depth = layer.weight.shape[1]
+    if isinstance(layer, Dense):
+        return take_matrix(scratch, tokens, depth, layer.weight.dtype)[0]
     codes, rest = take_matrix(scratch, tokens, round_up(depth, CODE_ALIGNMENT), layer.weight.dtype)
     return Quantized(codes[:, :depth], take_matrix(rest, tokens, 1, torch.float32)[0][:, 0])

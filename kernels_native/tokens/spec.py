@@ -30,18 +30,19 @@ class FeedForward(NamedTuple):
     down: Linear
 
 
+def some_outputs(layer: Linear, rows: slice) -> Linear:
+    """The layer that gives only these output channels."""
+    weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
+    if isinstance(layer, Dense):
+        return Dense(weight, bias)
+    scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
+    return layer._replace(weight=weight, bias=bias, scale=scale)
+
+
 def swiglu_factors(layer: Linear) -> list[Linear]:
     """The gate's rows of a SwiGLU layer, and the others."""
     middle = len(layer.weight) // 2
-
-    def part(rows: slice) -> Linear:
-        weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
-        if isinstance(layer, Dense):
-            return Dense(weight, bias)
-        scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
-        return layer._replace(weight=weight, bias=bias, scale=scale)
-
-    return [part(slice(middle)), part(slice(middle, None))]
+    return [some_outputs(layer, slice(middle)), some_outputs(layer, slice(middle, None))]
 
 
 def share_operand(a: Linear, b: Linear) -> bool:
