@@ -1,11 +1,11 @@
-"""Quantized MODEL in, faster MODEL out."""
+"""MODEL in, faster MODEL out."""
 
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..patches import patch_model
-from ..patches.model import KEY
+from ..patches.model import ATTENTION_MODES, KEY
 
 
 class HaloPatchModel(io.ComfyNode):
@@ -15,21 +15,36 @@ class HaloPatchModel(io.ComfyNode):
             node_id="HaloPatchModel",
             display_name="Halo Patch Model",
             category="Halo",
-            description="Runs an int8 or fp8 checkpoint's linear layers in less memory, and "
-            "int8 ones faster. Put it anywhere between the model's loader and the sampler.",
+            description="Makes a sampling step faster, and a video model's need less memory. "
+            "Put it anywhere between the model's loader and the sampler.",
             search_aliases=["int8", "fp8", "convrot", "speed up model", "chunk feed forward"],
             inputs=[
                 io.Model.Input(
                     "model",
-                    tooltip="A model from a quantized checkpoint. Any other passes through "
-                    "unchanged, and the node says so.",
+                    tooltip="Any diffusion model, in int8, fp8 or 16 bits. The node says which "
+                    "parts of it Halo takes.",
                 ),
                 io.Boolean.Input(
                     "tile_feed_forward",
                     default=True,
                     optional=True,
-                    tooltip="Runs each feed-forward block a tile of tokens at a time, in at most "
-                    "256 MiB. Off runs all tokens at once.",
+                    tooltip="Runs blocks and their feed-forwards a tile of tokens at a time. Off "
+                    "runs all tokens at once, layer by layer.",
+                ),
+                io.Combo.Input(
+                    "attention",
+                    options=list(ATTENTION_MODES),
+                    default="exact",
+                    optional=True,
+                    tooltip="exact takes the fastest 16-bit attention on your card. int8 is "
+                    "faster still, and changes the picture slightly. unchanged leaves it alone.",
+                ),
+                io.Boolean.Input(
+                    "convert_to_int8",
+                    default=False,
+                    optional=True,
+                    tooltip="Runs a fused block's fp8 or 16-bit layers in int8, which is faster on "
+                    "most cards. It changes the picture about as much as fp8 does.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="A patched copy. The input model is left as it was.")],
@@ -41,8 +56,19 @@ class HaloPatchModel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, tile_feed_forward: bool = True) -> io.NodeOutput:
-        patched = patch_model(model, tile_feed_forward=tile_feed_forward)
+    def execute(
+        cls,
+        model: Any,
+        tile_feed_forward: bool = True,
+        attention: str = "exact",
+        convert_to_int8: bool = False,
+    ) -> io.NodeOutput:
+        patched = patch_model(
+            model,
+            tile_feed_forward=tile_feed_forward,
+            attention=attention,
+            convert_to_int8=convert_to_int8,
+        )
         report = patched.get_attachment(KEY)
         report.owner = cls.hidden.unique_id
         report.publish()

@@ -43,6 +43,15 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """The attributes that may shape a module's result, other than its tensors and children."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _TORCH_INTERNALS and not _BOOKKEEPING.fullmatch(name)
+    }
+
+
 def _is_immutable(value: object) -> bool:
     return isinstance(value, _SCALARS) or (type(value) is tuple and all(map(_is_immutable, value)))
 
@@ -84,9 +93,8 @@ class Fingerprint:
         owns = list(map(vars, modules))
         settings = [
             (index, name, value)
-            for index, own in enumerate(owns)
-            for name, value in own.items()
-            if name not in _TORCH_INTERNALS and not _BOOKKEEPING.fullmatch(name)
+            for index, module in enumerate(modules)
+            for name, value in settings_of(module).items()
         ]
         immutable = [setting for setting in settings if _is_immutable(setting[2])]
         self._owners, self._names, self._values = zip(*immutable, strict=True)

@@ -17,6 +17,10 @@ _COMPILED = "another node has compiled {} with torch.compile, and Halo would byp
 _CHANGED = "another node has {}, and Halo would bypass that"
 
 
+class StandIn:
+    """A forward of Halo's own, which computes what the module's does."""
+
+
 def override(modules: Mapping[str, nn.Module], entry: str) -> str | None:
     """Why stock must run the method ``entry`` of the module named "", if it must."""
     return in_modules(modules, entry) or in_classes(modules, entry)
@@ -111,7 +115,7 @@ def _is_stock(function: Any) -> bool:
 
 def _is_foreign(module: nn.Module, name: str) -> bool:
     value, method = vars(module)[name], getattr(type(module), name, None)
-    if not callable(value) or isinstance(value, type):
+    if not callable(value) or isinstance(value, type | StandIn):
         return False
     if method is None:
         # ComfyUI keeps functions, torch's built-ins and callable objects of its own as attributes.

@@ -53,4 +53,4 @@ def patched_model(model: Any) -> Any:
     report = patched.get_attachment(KEY)
     report.owner = AUTOMATIC
     # A copy that runs no kernel still reports why, after each sampling.
-    return patched if report.entries else model
+    return patched if report.active or report.entries else model

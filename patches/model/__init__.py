@@ -1,8 +1,10 @@
-"""A diffusion model whose quantized layers run on the kernels."""
+"""A diffusion model whose blocks, attention and quantized layers run on the kernels."""
 
+from .attention import MODES as ATTENTION_MODES
 from .patch import KEY, patch_model
 
 __all__ = [
+    "ATTENTION_MODES",
     "KEY",
     "patch_model",
 ]

@@ -1,22 +1,30 @@
-"""``patch_model``: a diffusion model's quantized linear layers on Halo's kernels."""
+"""``patch_model``: a diffusion model's blocks, attention and linear layers on Halo's kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import nn
 
-from ...kernels_native.dispatch import select, slower_than_stock
+from ...kernels_native.dispatch import Selected, select, slower_than_stock
 from ...kernels_native.linear import FP8_LINEAR, INT8_LINEAR
-from .forwards import FORMATS, BlockForward, LayerForward, format_obstacle
+from . import attention as seam
+from .blocks import FusedForward, Shared, reader_of
+from .estimate import prepare_sampling
+from .failures import NO_ROOM, start_again, with_room
+from .forwards import LayerForward, TiledForward
 from .recognition import is_linear, recognise
-from .report import REPLACED, Entry, ModelReport, Path, stock
+from .report import REPLACED, BlockEntry, Entry, ModelReport, Path, stock
+from .weights import FORMATS, format_obstacle
 
 KEY = "halo"
 _ROOT = "diffusion_model"
-_OURS = (LayerForward, BlockForward)
+_OURS = (LayerForward, TiledForward, FusedForward)
+_Forward = LayerForward | TiledForward | FusedForward
+_BLOCK_REPLACED = "another node replaces the block, or a part of it"
 
 
 class _ObjectPatches(dict[str, Any]):
@@ -37,7 +45,7 @@ class _ObjectPatches(dict[str, Any]):
         return _ObjectPatches(self)
 
 
-def _passes_through(patch: Any, key: str, forward: LayerForward | BlockForward) -> bool:
+def _passes_through(patch: Any, key: str, forward: _Forward) -> bool:
     """Whether ``patch`` still has the same module further in, as torch.compile's wrapper does."""
     inner = getattr(patch, "_orig_mod", patch)
     if forward.name == key or not isinstance(inner, nn.Module):
@@ -48,8 +56,14 @@ def _passes_through(patch: Any, key: str, forward: LayerForward | BlockForward) 
         return False
 
 
-def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
-    """A clone of a ModelPatcher whose int8 and fp8 linear layers run on Halo's kernels.
+def patch_model(
+    model: Any,
+    *,
+    tile_feed_forward: bool = True,
+    attention: str = "exact",
+    convert_to_int8: bool = False,
+) -> Any:
+    """A clone of a ModelPatcher whose blocks, attention and 8-bit layers run on Halo's kernels.
 
     ``model`` is left as it was. The clone's ``get_attachment("halo")`` is a ``ModelReport``.
     """
@@ -58,6 +72,8 @@ def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
             f"model must be a ComfyUI MODEL, not {type(model).__name__}. Connect it to Load "
             "Diffusion Model, or to a checkpoint loader's MODEL."
         )
+    if attention not in seam.MODES:
+        raise ValueError(f"attention must be one of {', '.join(seam.MODES)}, not {attention!r}")
     patched = model.clone()
     patched.object_patches = _ObjectPatches(
         (key, patch)
@@ -69,13 +85,25 @@ def patch_model(model: Any, *, tile_feed_forward: bool = True) -> Any:
 
     report = ModelReport()
     layers = _layers(patched, modules, taken, report)
-    blocks = _blocks(modules, taken, layers, tile_feed_forward)
-    for block in blocks.values():
+    tiled = _feed_forwards(modules, taken, layers, tile_feed_forward)
+    for block in tiled.values():
         if block.up is not None:
             for layer in (block.up, block.down):
                 layer.entry.planned = layer.tiled_path
-    patched.object_patches.update(_keyed(layers, blocks))
+    shared = Shared(convert_to_int8, report)
+    fused = _blocks(patched, modules, taken, layers, report, shared, tile_feed_forward)
+    if convert_to_int8 and not fused:
+        report.notices["convert_to_int8 does nothing here: it acts only in fused blocks."] = None
+    patched.object_patches.update(_keyed(layers, tiled, fused))
+    _choose_attention(patched, attention, modules, report)
 
+    for stage, wrapper in (
+        (WrappersMP.PREPARE_SAMPLING, prepare_sampling),
+        (WrappersMP.APPLY_MODEL, start_again),
+    ):
+        patched.remove_wrappers_with_key(stage, KEY)
+        if fused:
+            patched.add_wrapper_with_key(stage, KEY, partial(wrapper, report))
     patched.set_attachments(KEY, report)
     for event, callback in (
         (CallbacksMP.ON_CLONE, _rebind),
@@ -113,28 +141,35 @@ def _taken_by_others(patcher: Any, modules: dict[str, nn.Module]) -> Iterator[st
 def _layers(
     patcher: Any, modules: dict[str, Any], taken: set[str], report: ModelReport
 ) -> dict[str, LayerForward]:
-    layers = {}
+    layers, selected_for = {}, cache(partial(_selected, patcher.load_device))
     for name, module in modules.items():
         if not is_linear(module) or getattr(module, "quant_format", None) is None:
             continue
         reason = REPLACED.reason if name in taken else format_obstacle(module)
-        if reason is None:
-            kind = FORMATS[module.quant_format]
-            op = FP8_LINEAR if kind == "fp8" else INT8_LINEAR
-            selected = select(patcher.load_device).select(op)
+        kind = FORMATS.get(module.quant_format, "")
+        if (selected := None if reason else selected_for(kind)) is None:
+            reason = reason or NO_ROOM
+        else:
             if not slower_than_stock(selected.kernels.is_native):
-                why = f" ({selected.reason})" if selected.reason else ""
-                kernels = f"{kind} on {selected.kernels.tier}{why}"
+                if selected.reason:
+                    report.notices[f"No faster back end runs, because {selected.reason}."] = None
+                kernels = f"{kind} on {selected.kernels.tier}"
                 layers[name] = LayerForward(name, module, kernels, Entry(Path(kernels)))
+                layers[name].time(patcher.load_device)
             reason = selected.reason
         report.entries[name] = layers[name].entry if name in layers else Entry(stock(reason))
     return layers
 
 
-def _blocks(
+def _selected(device: Any, kind: str) -> Selected[Any] | None:
+    op = FP8_LINEAR if kind == "fp8" else INT8_LINEAR
+    return with_room(device, lambda: select(device).select(op))
+
+
+def _feed_forwards(
     modules: dict[str, nn.Module], taken: set[str], layers: dict[str, LayerForward], tile: bool
-) -> dict[str, BlockForward]:
-    blocks: dict[str, BlockForward] = {}
+) -> dict[str, TiledForward]:
+    blocks: dict[str, TiledForward] = {}
     covered = set(taken)
     for name, module in modules.items():
         if not layers or name in covered or (found := recognise(module)) is None:
@@ -143,13 +178,54 @@ def _blocks(
         up, down = f"{name}.{found.up}", f"{name}.{found.down}"
         if down in layers and up in modules and not (inside - {up}) & taken:
             tiled_up = layers.get(up) if tile else None
-            blocks[name] = BlockForward(name, module, found, tiled_up, layers[down])
+            blocks[name] = TiledForward(name, module, found, tiled_up, layers[down])
             covered |= inside
     return blocks
 
 
-def _keyed(layers: dict[str, LayerForward], blocks: dict[str, BlockForward]) -> dict[str, object]:
-    return {f"{name}.forward": forward for name, forward in (layers | blocks).items()}
+def _blocks(
+    patcher: Any,
+    modules: dict[str, nn.Module],
+    taken: set[str],
+    layers: dict[str, LayerForward],
+    report: ModelReport,
+    shared: Shared,
+    tile: bool,
+) -> dict[str, FusedForward]:
+    blocks = {}
+    for name, module in modules.items():
+        if (reader := reader_of(module)) is None:
+            continue
+        entry = report.blocks[name] = BlockEntry(reader.name)
+        inside = [inner for inner, _ in module.named_modules(prefix=name)]
+        own = {inner: layers[inner] for inner in inside if inner in layers}
+        if not tile:
+            entry.reason = "tile_feed_forward is off"
+        elif taken.intersection(inside):
+            entry.reason = _BLOCK_REPLACED
+        else:
+            block = FusedForward(name, module, own, entry, shared)
+            entry.reason = block.obstacle(patcher.load_device, [*map(modules.get, inside)])
+            if entry.reason is None:
+                blocks[name] = block
+                for layer in own.values():
+                    layer.entry.planned = layer.fused_path
+    return blocks
+
+
+def _choose_attention(
+    patcher: Any, mode: str, modules: dict[str, nn.Module], report: ModelReport
+) -> None:
+    options, line = patcher.model_options["transformer_options"], report.attention
+    if isinstance(options.get(seam.SLOT), seam.Attention):
+        del options[seam.SLOT]
+    line.mode, line.obstacle = mode, seam.obstacle(mode, patcher, modules.values())
+    if line.obstacle is None:
+        options[seam.SLOT] = seam.Attention(mode, line)
+
+
+def _keyed(*kinds: Mapping[str, _Forward]) -> dict[str, _Forward]:
+    return {f"{name}.forward": forward for kind in kinds for name, forward in kind.items()}
 
 
 def _rebind(source: Any, clone: Any) -> None:
@@ -157,15 +233,25 @@ def _rebind(source: Any, clone: Any) -> None:
     if clone.model is not source.model:
         patches, model = clone.object_patches.values(), clone.model
         layers = {p.name: p.on(model) for p in patches if isinstance(p, LayerForward)}
-        blocks = {p.name: p.on(model, layers) for p in patches if isinstance(p, BlockForward)}
+        larger = (p for p in patches if isinstance(p, TiledForward | FusedForward))
+        blocks = {p.name: p.on(model, layers) for p in larger}
         clone.object_patches.update(_keyed(layers, blocks))
 
 
 def _begin(patcher: Any) -> None:
     """Runs before each sampling, with every node's patches in place and outside compiled code."""
-    for name, entry in patcher.get_attachment(KEY).entries.items():
+    report = patcher.get_attachment(KEY)
+    report.block_failure = None
+    chosen = patcher.model_options["transformer_options"].get(seam.SLOT)
+    is_ours = isinstance(chosen, seam.Attention)
+    report.attention.begin(None if is_ours else report.attention.obstacle or seam.BY_A_NODE)
+    for name, block in report.blocks.items():
+        if not isinstance(patcher.object_patches.get(f"{name}.forward"), FusedForward):
+            block.reason = block.reason or _BLOCK_REPLACED
+    for name, entry in report.entries.items():
         is_ours = isinstance(patcher.object_patches.get(f"{name}.forward"), LayerForward)
         entry.ran = REPLACED if entry.planned.kernels and not is_ours else None
+        entry.failure = None
     for patch in patcher.object_patches.values():
         if isinstance(patch, _OURS):
             patch.watch.objection()

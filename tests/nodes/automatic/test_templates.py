@@ -173,7 +173,7 @@ def saved_prompt(server, run):
 @pytest.mark.parametrize(
     ("name", "channels", "form", "family", "operations", "samplings"),
     [
-        ("text_to_video_wan", 16, None, "Wan 2.1", ["decode"], 0),
+        ("text_to_video_wan", 16, None, "Wan 2.1", ["decode"], 1),
         ("video_wan2_2_14B_i2v", 36, "fp8", "Wan 2.1", ["encode", "decode"], 2),
         ("video_wan2_2_14B_flf2v", 36, "convrot", "Wan 2.1", ["encode", "decode"], 2),
         ("ltxv_text_to_video", 0, "convrot", "LTX", ["decode"], 1),

@@ -7,11 +7,13 @@ from comfy_api.latest import ComfyExtension, io
 class SeededConditioning(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema("SeededConditioning", outputs=[io.Conditioning.Output()])
+        return io.Schema(
+            "SeededConditioning", inputs=[io.Int.Input("width")], outputs=[io.Conditioning.Output()]
+        )
 
     @classmethod
-    def execute(cls) -> io.NodeOutput:
-        tokens = torch.randn(1, 24, 4096, generator=torch.Generator().manual_seed(0))
+    def execute(cls, width: int) -> io.NodeOutput:
+        tokens = torch.randn(1, 24, width, generator=torch.Generator().manual_seed(0))
         return io.NodeOutput([[tokens, {}]])
 
 

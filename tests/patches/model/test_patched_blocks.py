@@ -12,7 +12,7 @@ from comfy.ldm.flux import layers as flux
 from comfy.ldm.lightricks import model as ltx
 from comfy.ldm.minimax import model as minimax
 from comfy.ldm.qwen_image import model as qwen
-from halo_support.diffusion import FORMS, patcher_of, seeded_block
+from halo_support.diffusion import FORMS, applied, patcher_of, seeded_block
 from torch import nn
 
 from comfy_halo.patches import patch_model
@@ -56,15 +56,6 @@ def inference():
         yield
 
 
-@contextlib.contextmanager
-def applied(patcher):
-    patcher.patch_model(load_weights=False)
-    try:
-        yield patcher.get_attachment("halo")
-    finally:
-        patcher.unpatch_model(unpatch_weights=False)
-
-
 def case(build, form, device):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     x = torch.randn(2, 150, 256, device=device, dtype=dtype)
@@ -104,8 +95,9 @@ def test_a_block_is_as_close_to_fp32_as_stock(backend, device, name, form):
     ],
     ids=["flux-double", "flux-single", "ltx", "qwen-image"],
 )
-def test_feed_forwards_are_found_inside_a_transformer_block(device, build, tiled):
+def test_feed_forwards_are_found_inside_a_transformer_block(device, build, tiled, monkeypatch):
     block, _ = case(build, "int8", device)
+    monkeypatch.setattr("comfy_halo.patches.model.patch.reader_of", lambda module: None)
     paths = patch_model(patcher_of(block)).get_attachment("halo").paths.values()
     assert sum("tiled" in path for path in paths) == tiled
     quantized = sum(hasattr(module, "quant_format") for module in block.modules())
@@ -123,7 +115,7 @@ def test_feed_forwards_are_found_inside_a_transformer_block(device, build, tiled
 )
 def test_other_layers_run_stock_and_say_why(config, reason):
     block, _ = case(TILED["wan"], config, torch.device("cpu"))
-    patched = patch_model(patcher_of(block))
+    patched = patch_model(patcher_of(block), attention="unchanged")
     report = patched.get_attachment("halo")
     assert not patched.object_patches and not report.active
     assert reason in report.summary

@@ -1,7 +1,8 @@
 """Stock ComfyUI diffusion models and blocks with seeded weights, quantized by comfy-kitchen."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -81,6 +82,16 @@ def patcher_of(block: nn.Module) -> Any:
     return ModelPatcher(nn.ModuleDict({"diffusion_model": block}), device, device)
 
 
+@contextlib.contextmanager
+def applied(patcher: Any) -> Iterator[Any]:
+    """With the object patches in place, as during a sampling. Gives Halo's report."""
+    patcher.patch_model(load_weights=False)
+    try:
+        yield patcher.get_attachment("halo")
+    finally:
+        patcher.unpatch_model(unpatch_weights=False)
+
+
 def small_wan_state() -> State:
     """A two-block Wan 2.1 text-to-video model, which the stock loader recognises."""
     from comfy.ldm.wan.model import WanModel
@@ -90,8 +101,12 @@ def small_wan_state() -> State:
 
 
 def small_wan_lora() -> State:
+    return seeded_lora({"self_attn.q": (256, 256), "ffn.0": (512, 256), "ffn.2": (256, 512)})
+
+
+def seeded_lora(layers: dict[str, tuple[int, int]]) -> State:
+    """For layers of these names and shapes in a model's first two blocks."""
     generator = torch.Generator().manual_seed(1)
-    layers = {"self_attn.q": (256, 256), "ffn.0": (512, 256), "ffn.2": (256, 512)}
     state = {}
     for block in range(2):
         for name, (outputs, inputs) in layers.items():

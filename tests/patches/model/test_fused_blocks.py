@@ -1,0 +1,409 @@
+"""Fused blocks against ComfyUI's own, and what happens when another node acts on one."""
+
+from functools import partial
+
+import comfy.ldm.wan.model as wan
+import comfy.model_management
+import comfy.ops
+import pytest
+import torch
+from comfy.ldm.flux import layers as flux
+from comfy.ldm.lightricks import av_model
+from comfy.ldm.lightricks.model import GuideAttentionMask
+from comfy.ldm.minimax import model as minimax
+from comfy.ldm.qwen_image import model as qwen
+from halo_support.diffusion import FORMS, applied, patcher_of, seeded_block
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from comfy_halo.patches import patch_model
+from comfy_halo.patches.model import attention, forwards
+from comfy_halo.patches.model.attention import SLOT
+from comfy_halo.patches.model.blocks import forward, lender, steps
+from comfy_halo.patches.model.blocks.spec import Draw
+
+WIDTH, TOKENS = 256, 150
+pytestmark = pytest.mark.no_emulation
+
+
+def wan_block(ops, kind="t2v_cross_attn"):
+    settings = {"operations": ops}
+    return wan.WanAttentionBlock(kind, WIDTH, 512, 2, (-1, -1), True, True, 1e-6, settings)
+
+
+def wan_inputs(draw, turns):
+    # Four timesteps, of which the last has fewer tokens.
+    given = {"x": draw(2, TOKENS, WIDTH), "e": draw(2, 4, 6, WIDTH) / 2, "context_img_len": 9}
+    return given | {"context": draw(2, 20, WIDTH), "freqs": turns(1, TOKENS, 1, 64)}
+
+
+def h3_inputs(draw, turns):
+    segments = [(0, 10, 1), (10, 33, 2), (33, TOKENS, 3)]
+    if hasattr(minimax, "_mod_row"):  # from 0.33, a mask gives each token a row
+        segments[2] = (33, TOKENS, torch.arange(TOKENS - 33, device=draw(1).device) % 2 * 3)
+    given = {"x": draw(TOKENS, WIDTH), "t_emb": draw(2, 256), "mod_segments": segments}
+    return given | {"rope_freqs": turns(1, TOKENS, 1, 48).to(given["x"])}
+
+
+def ltx_inputs(draw, turns, is_split=True, has_guides=False):
+    given = {"x": (draw(1, TOKENS, WIDTH), draw(1, 30, WIDTH))}
+    for side, tokens, times in (("v", TOKENS, 3), ("a", 30, 1)):
+
+        def timestep(rows, tokens=tokens, times=times):
+            values = draw(1, times, rows * WIDTH) / 2
+            return av_model.CompressedTimestep(values, tokens // 3, True) if times > 1 else values
+
+        given |= {
+            f"{side}_context": draw(1, 20, WIDTH),
+            f"{side}_timestep": timestep(6),
+            f"{side}_pe": (turns(1, tokens, 2, 64), is_split),
+            f"{side}_cross_pe": (turns(1, tokens, 2, 64), is_split),
+            f"{side}_cross_scale_shift_timestep": timestep(4),
+            f"{side}_cross_gate_timestep": timestep(1),
+        }
+    if has_guides:
+        given["self_attention_mask"] = GuideAttentionMask(TOKENS, 100, 30, draw(30).sigmoid())
+        given["attention_mask"] = draw(1, 1, 1, 20)
+    return given
+
+
+def qwen_inputs(draw, turns, cut=None):
+    return {
+        "hidden_states": draw(1, TOKENS, WIDTH),
+        "encoder_hidden_states": draw(1, 20, WIDTH),
+        "encoder_hidden_states_mask": None if cut is None else draw(1, 20),
+        "temb": draw(1 if cut is None else 2, WIDTH),
+        "image_rotary_emb": turns(1, 1, TOKENS + 20, 64),
+        "timestep_zero_index": cut,
+    }
+
+
+def double_inputs(draw, turns):
+    given = {"img": draw(2, TOKENS, WIDTH), "txt": draw(2, 20, WIDTH), "vec": draw(2, WIDTH)}
+    return given | {"pe": turns(2, 1, TOKENS + 20, 64)}
+
+
+def single_inputs(draw, turns):
+    return {"x": draw(1, TOKENS, WIDTH), "vec": draw(1, WIDTH), "pe": turns(1, 1, TOKENS, 64)}
+
+
+def made(kind, *sizes, **form):
+    return lambda ops: kind(*sizes, **form, operations=ops)
+
+
+LTX = made(av_model.BasicAVTransformerBlock, WIDTH, WIDTH, 2, 2, 128, 128, WIDTH, WIDTH)
+QWEN = made(qwen.QwenImageTransformerBlock, WIDTH, 2, 128)
+BLOCKS = {
+    "wan": (wan_block, wan_inputs),
+    "wan-image": (partial(wan_block, kind="i2v_cross_attn"), wan_inputs),
+    "h3": (made(minimax.DiTBlock, WIDTH, 4, 128, 512, 256, 1e-5, 1e-5), h3_inputs),
+    "ltx": (LTX, ltx_inputs),
+    "ltx-guides": (LTX, partial(ltx_inputs, is_split=False, has_guides=True)),
+    "qwen-image": (QWEN, qwen_inputs),
+    "qwen-image-edit": (QWEN, partial(qwen_inputs, cut=90)),
+    "flux-double": (made(flux.DoubleStreamBlock, WIDTH, 2, 2.0), double_inputs),
+    "flux-single": (made(flux.SingleStreamBlock, WIDTH, 2, 2.0), single_inputs),
+    "flux2-double": (made(flux.DoubleStreamBlock, WIDTH, 2, 2.0, mlp_silu_act=True), double_inputs),
+    "flux2-single": (made(flux.SingleStreamBlock, WIDTH, 2, 2.0, mlp_silu_act=True), single_inputs),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(steps, "TILE", 64)
+
+
+class Case:
+    """A block, on a GPU in bf16 and otherwise in fp32."""
+
+    def __init__(self, name, form, device, dtype=None):
+        build, self._inputs = BLOCKS[name]
+        self.device = device
+        self.dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        self.block = seeded_block(build, form, self.dtype, device.type)
+        self.patcher = patcher_of(self.block)
+
+    def inputs(self):
+        draw = Draw()
+        return self._inputs(
+            lambda *size: draw(*size).to(self.device, self.dtype),
+            lambda *size: draw.rotations(*size).to(self.device),
+        )
+
+    def run(self, patcher=None, **more):
+        patcher = patcher or self.patcher
+        with applied(patcher):
+            patcher.pre_run()
+            options = patcher.model_options["transformer_options"]
+            result = self.block(**self.inputs() | more, transformer_options=options)
+        return torch.cat([each.flatten() for each in tree_leaves(result)]).float()
+
+
+def error(result, exact):
+    return float((result - exact).norm() / exact.norm())
+
+
+def summary(patcher):
+    return patcher.get_attachment("halo").summary
+
+
+@pytest.mark.parametrize("form", [None, "convrot", "fp8"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_is_as_close_to_fp32_as_stock(device, name, form, poisoned_arena, monkeypatch):
+    exact, case = Case(name, None, device, torch.float32).run(), Case(name, form, device)
+    stock = error(case.run(), exact)
+    for mode, tile in (("exact", 64), ("exact", 4608), ("unchanged", 64)):
+        monkeypatch.setattr(steps, "TILE", tile)
+        patched = patch_model(case.patcher, attention=mode)
+        assert error(case.run(patched), exact) <= 1.05 * stock + 1e-5
+        assert "block: fused" in summary(patched) and "stock" not in summary(patched)
+        assert ("exact on" in summary(patched)) == (mode == "exact") or name.endswith("edit")
+
+
+@pytest.mark.parametrize("form", [None, "fp8"])
+@pytest.mark.parametrize("name", ["wan", "h3"])
+def test_converting_to_int8_adds_less_error_than_fp8(device, name, form, monkeypatch):
+    monkeypatch.setattr(lender, "CONVERTED_TOKENS", 100)
+    monkeypatch.setattr(forward, "_CONVERTED_CHANNELS", WIDTH)
+    exact, case = Case(name, None, device, torch.float32).run(), Case(name, form, device)
+    patched = patch_model(case.patcher, convert_to_int8=True)
+    assert 1e-3 < error(case.run(patched), exact) <= error(Case(name, "fp8", device).run(), exact)
+    # The text's keys and values have too few tokens.
+    assert f"{8 if name == 'wan' else 4} layers converted to int8" in summary(patched)
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setenv("HALO_BACKEND", "torch")
+    return partial(Case, device=torch.device("cpu"))
+
+
+def test_converting_skips_layers_that_are_small_or_marked(on_cpu, monkeypatch):
+    monkeypatch.setattr(lender, "CONVERTED_TOKENS", 100)
+    marked = FORMS["fp8"] | {"full_precision_matrix_mult": True}
+    for form, least in ((None, 2 * WIDTH), (marked, WIDTH)):
+        monkeypatch.setattr(forward, "_CONVERTED_CHANNELS", least)
+        case = on_cpu("wan", form)
+        patched = patch_model(case.patcher, convert_to_int8=True)
+        assert error(case.run(patched), case.run()) < 1e-5
+        assert "block: fused\n" in summary(patched)
+
+
+def _object_patch(key, value):
+    return lambda patcher, monkeypatch: patcher.add_object_patch(f"diffusion_model.{key}", value)
+
+
+def _hook(patcher, monkeypatch):
+    hooks = patcher.model.diffusion_model.self_attn._forward_hooks
+    monkeypatch.setitem(hooks, -1, lambda module, arguments, y: -y)
+
+
+#: What another node does, and a word of the reason that the report then gives.
+CHANGES = {
+    "a layer's forward": (_object_patch("self_attn.v.forward", torch.neg), "replaced the code"),
+    "an activation": (_object_patch("ffn.1", nn.Identity()), "something other"),
+    "a norm": (_object_patch("norm2", nn.Tanh()), "something other"),
+    "a hook": (_hook, "hooked self_attn"),
+    "a patch": (lambda patcher, _: patcher.set_model_attn2_patch(lambda d: -d["x"]), "attn2_patch"),
+    "a class": (
+        lambda _, change: change.setattr(
+            wan.WanT2VCrossAttention, "forward", lambda _, x, *a, **k: x
+        ),
+        "replaced the code",
+    ),
+    "a function": (
+        lambda _, change: change.setattr(wan, "apply_rope1", lambda x, table: x),
+        "something other",
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_later_node_does_to_a_block_still_acts(on_cpu, change):
+    case, (act, reason) = on_cpu("wan", None), CHANGES[change]
+    halo = patch_model(case.patcher)
+    plain, theirs, ours = case.run(halo), case.patcher.clone(), halo.clone()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for patcher in (theirs, ours):
+            act(patcher, monkeypatch)
+        stock = case.run(theirs)
+        assert error(case.run(ours), stock) < 1e-5
+    # From 0.33 ComfyUI's feed-forward ignores its activation's module.
+    assert error(plain, stock) > 0.01 or change == "an activation"
+    assert "layer by layer, because" in summary(ours) and reason in summary(ours)
+    assert torch.equal(case.run(halo), plain) and "block: fused" in summary(halo)
+
+
+def test_an_earlier_nodes_patch_keeps_a_block_from_being_fused(on_cpu):
+    case = on_cpu("wan", "int8")
+    case.patcher.add_object_patch("diffusion_model.self_attn.v.forward", torch.neg)
+    patched = patch_model(case.patcher)
+    assert "another node replaces the block, or a part" in summary(patched)
+    assert error(case.run(patched), case.run()) < 0.02
+
+
+def test_another_nodes_attention_gets_the_calls_that_stock_would_make(on_cpu):
+    def calls(patcher):
+        seen = []
+
+        def override(function, q, k, v, *arguments, **keywords):
+            seen.append((q, k, v))
+            return -function(q, k, v, *arguments, **keywords)
+
+        patcher.model_options["transformer_options"][SLOT] = override
+        return case.run(patcher), seen
+
+    case = on_cpu("h3", None)
+    patched = patch_model(case.patcher)
+    (ours, our_calls), (stock, stock_calls) = calls(patched), calls(case.patcher)
+    torch.testing.assert_close((ours, our_calls), (stock, stock_calls), atol=1e-4, rtol=1e-4)
+    assert "block: fused" in summary(patched) and "another node has chosen" in summary(patched)
+
+
+def test_an_input_that_others_may_hold_is_left_alone(on_cpu):
+    case = on_cpu("wan", None)
+    x = case.inputs()["x"]
+    case.run(patch_model(case.patcher), x=x)
+    assert torch.equal(x, case.inputs()["x"])
+
+
+def test_a_lora_on_an_offloaded_layer_acts_in_a_fused_block(on_cpu):
+    case = on_cpu("wan", "convrot")
+    plain, patched = case.run(), patch_model(case.patcher)
+    case.block.ffn[2].weight_function = [torch.neg]
+    assert error(case.run(patched), case.run()) < 0.02 < 0.1 < error(plain, case.run())
+    assert "1 layer: stock, because ComfyUI patches" in summary(patched)
+    assert "block: fused" in summary(patched)
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "reason"),
+    [
+        ({"format": "float8_e5m2"}, {}, "format float8_e5m2"),
+        (None, {"tile_feed_forward": False}, "tile_feed_forward is off"),
+    ],
+)
+def test_a_block_that_is_not_fused_says_why(on_cpu, form, options, reason):
+    patched = patch_model(on_cpu("wan", form).patcher, **options)
+    assert reason in patched.get_attachment("halo").blocks["diffusion_model"].reason
+    assert not patched.object_patches
+
+
+def test_what_stock_does_faster_is_left_to_it(on_cpu, monkeypatch):
+    monkeypatch.setattr(forwards, "_LARGE_WEIGHT", 0)
+    monkeypatch.setattr(forwards, "is_timed", lambda device: True)
+    monkeypatch.setattr(forwards, "time_ratio", lambda *question: 1.2)
+    monkeypatch.setenv("HALO_STRICT", "1")
+    case = on_cpu("wan", "int8")
+    patched = patch_model(case.patcher)
+    assert torch.equal(case.run(patched), case.run())
+    patched.cleanup()
+    assert summary(patched).count("because ComfyUI's own code is faster") == 2
+
+
+@pytest.mark.parametrize("ratio", [0.5, 1.1])
+@pytest.mark.parametrize("name", ["h3", "ltx", "flux-double"])
+def test_timing_a_block_spoils_nothing_and_decides_its_path(on_cpu, name, ratio, monkeypatch):
+    def time_ratio(question, device, ours, theirs, if_cpu_bound):
+        ours(), theirs()
+        return ratio
+
+    case = on_cpu(name, "int8")
+    patched = patch_model(case.patcher, attention="unchanged")
+    expected = case.run(patched if ratio < 1 else None)
+    monkeypatch.setattr(forward, "is_timed", lambda device: True)
+    monkeypatch.setattr(forward, "time_ratio", time_ratio)
+    assert torch.equal(case.run(patched), expected)
+    assert ("block: fused" in summary(patched)) == (ratio < 1)
+
+
+def test_torch_compile_makes_one_graph_of_a_block(on_cpu):
+    case = on_cpu("flux-single", "convrot")
+    patched = patch_model(case.patcher)
+    fused = case.run(patched)
+    torch.compiler.reset()
+    case.block = torch.compile(case.block, backend="eager", fullgraph=True)
+    assert error(case.run(patched), fused) < 0.02
+    assert "because torch.compile" in summary(patched) and "3 layers: Halo" in summary(patched)
+
+
+def test_a_clone_around_a_reloaded_model_uses_that_models_weights(on_cpu):
+    first, second = on_cpu("wan", "int8"), on_cpu("wan", "int8")
+    second.block.ffn[2].bias.add_(5)
+    override = second.patcher.get_clone_model_override()
+    moved = patch_model(first.patcher).clone(model_override=override)
+    assert error(second.run(moved), second.run()) < 0.02 and "block: fused" in summary(moved)
+
+
+def test_cancel_stops_a_block(on_cpu):
+    case = on_cpu("wan", None)
+    patched = patch_model(case.patcher)
+    comfy.model_management.interrupt_current_processing()
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        case.run(patched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["wgmma", "mma"], indirect=True)
+@pytest.mark.parametrize("name", ["wan-image", "h3", "ltx", "qwen-image", "flux-single"])
+def test_int8_attention_adds_little_error_to_a_block(device, name, monkeypatch):
+    monkeypatch.setattr(attention, "_INT8_KEYS", 100)
+    monkeypatch.setattr(attention, "time_ratio", lambda *question: 0.5)
+    case = Case(name, None, device)
+    patched = patch_model(case.patcher, attention="int8")
+    assert error(case.run(patched), Case(name, None, device, torch.float32).run()) < 0.015
+    assert "int8 on" in summary(patched) and "block: fused" in summary(patched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["int8", "convrot", "fp8"])
+def test_timing_against_stock_changes_nothing(form, monkeypatch):
+    monkeypatch.delenv("HALO_BACKEND", raising=False)
+    monkeypatch.setattr(forwards, "_LARGE_WEIGHT", 0)
+    case = Case("wan", form, torch.device("cuda", 0))
+    stock = case.run()
+    case.block.to("cpu")
+    for tile in (False, True):
+        patched = patch_model(case.patcher, tile_feed_forward=tile)
+        assert patched.object_patches["diffusion_model.ffn.0.forward"].ratio != 1
+        assert error(case.run(patched), stock) < 0.05
+    assert torch.equal(case.run(), stock) and not case.block.ffn[0].weight.is_cuda
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["wgmma", "mma"], indirect=True)
+@pytest.mark.parametrize("form", [None, "convrot", "fp8"])
+@pytest.mark.parametrize("name", ["wan", "h3"])
+class TestOnGpu:
+    def test_fp16_is_as_close_to_fp32_as_stock(self, device, name, form):
+        exact = Case(name, None, device, torch.float32).run()
+        case = Case(name, form, device, torch.float16)
+        patched = patch_model(case.patcher)
+        assert error(case.run(patched), exact) <= 1.05 * error(case.run(), exact)
+        assert "block: fused" in summary(patched)
+
+    def test_a_cuda_graph_captures_a_block(self, device, name, form):
+        case = Case(name, form, device)
+        patched, given = patch_model(case.patcher), case.inputs()
+        options, x = patched.model_options["transformer_options"], given.pop("x")
+        with applied(patched):
+            run = partial(case.block, **given, transformer_options=options)
+            run(x=x.clone())
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = run(x=x.clone())
+            x.normal_()
+            graph.replay()
+            assert torch.equal(result, run(x=x.clone()))
+        assert "block: fused" in summary(patched)
+
+    @pytest.mark.parametrize("streams", [0, 1, 2])
+    def test_offloaded_weights_give_the_same_bits(self, device, name, form, streams, monkeypatch):
+        monkeypatch.setattr(comfy.model_management, "NUM_STREAMS", streams)
+        for table in ("STREAMS", "stream_counters"):
+            monkeypatch.setattr(comfy.model_management, table, {})
+        case = Case(name, form, device)
+        patched = patch_model(case.patcher)
+        resident = case.run(patched)
+        case.block.to("cpu")
+        assert all(torch.equal(case.run(patched), resident) for _ in range(3))
+        assert "block: fused" in summary(patched)
