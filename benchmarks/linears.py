@@ -1,4 +1,4 @@
-"""Quantized linear layers, a feed-forward block and a whole Wan block, beside stock ComfyUI."""
+"""Quantized linear layers and a feed-forward block, beside stock ComfyUI."""
 
 import contextlib
 import statistics
@@ -97,33 +97,25 @@ def _patched(block: torch.nn.Module) -> Iterator[None]:
         patcher.unpatch_model(unpatch_weights=False)
 
 
-def _wan_block(form: str) -> list[dict[str, Any]]:
-    """One block of Wan 14B. "stock_fused" is how newer ComfyUI calls an int8 feed-forward.
+def _feed_forward(form: str) -> list[dict[str, Any]]:
+    """Wan 14B's feed-forward. "stock_fused" is how newer ComfyUI calls an int8 one.
 
     Here "int8" weights have one scale each.
     """
     import comfy.ops
-    from comfy.ldm.flux.layers import EmbedND
-    from comfy.ldm.wan.model import WanAttentionBlock
     from halo_support.diffusion import seeded_block
 
     def build(operations: Any) -> torch.nn.Module:
-        settings = {"operations": operations, "device": "cuda", "dtype": BF16}
-        return WanAttentionBlock(
-            "t2v_cross_attn", 5120, 13824, 40, (-1, -1), True, True, 1e-6, settings
-        )
+        layer = partial(operations.Linear, device="cuda", dtype=BF16)
+        return torch.nn.Sequential(layer(5120, 13824), torch.nn.GELU("tanh"), layer(13824, 5120))
 
     block = seeded_block(build, form, BF16, "cuda")
-    up, _, down = block.ffn
+    up, _, down = block
     rows = []
     for tokens in TOKENS:
-        x, shifts, text = (
-            torch.randn(1, n, 5120, device="cuda", dtype=BF16) for n in (tokens, 6, 512)
-        )
-        positions = torch.rand(1, tokens, 3, device="cuda") * 40
-        rope = EmbedND(128, 10000, [44, 42, 42])(positions).movedim(1, 2)
-        feed_forward, whole = partial(block.ffn, x), partial(block, x, shifts, rope, text)
-        row: dict[str, Any] = {"format": form, "tokens": tokens, "feed_forward": {}, "block": {}}
+        x = torch.randn(1, tokens, 5120, device="cuda", dtype=BF16)
+        feed_forward = partial(block, x)
+        row: dict[str, Any] = {"format": form, "tokens": tokens, "feed_forward": {}}
 
         def measure(work: Callable[[], torch.Tensor]) -> dict[str, float]:
             return {"peak_gib": _peak_gib(work), "ms": round(1000 * seconds(work), 2)}
@@ -135,11 +127,6 @@ def _wan_block(form: str) -> list[dict[str, Any]]:
             )
         with _patched(block):
             row["feed_forward"]["halo"] = measure(feed_forward)
-        # Attention takes most of a second at the larger size, and is the same in every format.
-        if tokens == TOKENS[0] or form == "convrot":
-            row["block"]["stock"] = measure(whole)
-            with _patched(block):
-                row["block"]["halo"] = measure(whole)
         rows.append(row)
     return rows
 
@@ -160,5 +147,5 @@ def run() -> dict[str, Any]:
         "comfy_kitchen": metadata.version("comfy-kitchen"),
         "layers_top_per_second": layers,
         "geometric_mean_gain": gains,
-        "wan_14b": [row for form in ("int8", "convrot", "fp8") for row in _wan_block(form)],
+        "wan_14b": [row for form in ("int8", "convrot", "fp8") for row in _feed_forward(form)],
     }

@@ -220,10 +220,12 @@ def _fp8(results: Any) -> Iterator[Row]:
     yield {"MxNxK": "mean gain", "Halo's op": (op, 2), "Halo's layer": (layer, 2)}
 
 
-def _wan_14b(results: Any, part: str) -> Iterator[Row]:
-    for row in (row for row in results["wan_14b"] if row[part]):
-        ours = row[part]["halo"]
-        stock = min((v for k, v in row[part].items() if k != "halo"), key=lambda each: each["ms"])
+@table("feed_forward", "linears")
+def _feed_forward(results: Any) -> Iterator[Row]:
+    for row in results["wan_14b"]:
+        runners = row["feed_forward"]
+        ours = runners["halo"]
+        stock = min((v for k, v in runners.items() if k != "halo"), key=lambda each: each["ms"])
         yield {
             "Weights": (_FORMATS | {"int8": _FORMATS["int8_one_scale"]}).get(row["format"], "fp8"),
             "Tokens": (row["tokens"], 0),
@@ -235,8 +237,17 @@ def _wan_14b(results: Any, part: str) -> Iterator[Row]:
         }
 
 
-table("feed_forward", "linears")(lambda results: _wan_14b(results, "feed_forward"))
-table("block", "linears")(lambda results: _wan_14b(results, "block"))
+@table("int8_error")
+def _int8_error(results: Any) -> Iterator[Row]:
+    for row in results:
+        yield {
+            "Path": row["path"],
+            "Median layer": (100 * row["median_layer"], 2),
+            "Worst layer": (100 * row["worst_layer"], 2),
+            f"Worse than stock fp8, of {row['layers']}": (row["layers_worse_than_stock_fp8"], 0),
+            "Whole encoder": (100 * row["whole_encoder"], 2),
+            "Seeded layer": (100 * row["median_seeded_layer"], 2),
+        }
 
 
 def _text(cell: Cell) -> str:

@@ -25,6 +25,8 @@ SUITES = (
     "h3",
     "ltx25",
     "video",
+    "sampling",
+    "prompt",
     "calls",
 )
 
