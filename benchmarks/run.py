@@ -13,7 +13,9 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: "calls" is last because its profiler can stay attached, and slow later launches.
+#: "file_to_file" is first because RAM that others have freed would hide its growth.
 SUITES = (
+    "file_to_file",
     "small",
     "conv_norm",
     "linears",
