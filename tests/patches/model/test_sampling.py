@@ -123,7 +123,7 @@ def distance(a, b):
         "convrot-lora-halo",
         "fp8-halo-lora",
         "plain-halo-lora",
-        "convrot-halo-bypass",
+        "fp8-halo-bypass",  # ComfyUI 0.33 itself skips a bypass LoRA on some int8 layers
         "h3_convrot-halo-lora",
     ],
 )
@@ -141,8 +141,7 @@ def test_a_sample_is_as_close_to_fp32_as_stock(server, mode, case):
     report = sent["summary"]
     assert ("blocks: fused" in report) == ("bypass" not in steps) or mode == "timed", report
     is_dequantized = mode == "offloaded" and "lora" in steps and form != "plain"
-    # From 0.33 ComfyUI runs a feed-forward's second layer itself, when that is wrapped.
-    assert bool(sent["fallbacks"]) == is_dequantized or "bypass" in steps, report
+    assert bool(sent["fallbacks"]) == is_dequantized, report
     # The two round differently, so their errors are two draws of the same noise.
     assert distance(ours, exact) <= 1.05 * distance(stock, exact) + 1e-5
     if others:
