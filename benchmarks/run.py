@@ -70,7 +70,7 @@ def main() -> None:
 
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")
-    sys.path.insert(0, str(ROOT / "tests" / "support"))
+    sys.path[:0] = str(ROOT / "tests" / "support"), str(ROOT / "benchmarks" / "suites")
     import halo_support
 
     halo_support.load_pack()

@@ -10,7 +10,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDERS = ("kernels_native", "engine", "patches", "nodes", "scripts", "benchmarks", "tests")
 
 
-def test_the_benchmark_page_shows_the_recorded_results():
+def test_the_benchmark_page_shows_the_recorded_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     page = runpy.run_path(str(ROOT / "benchmarks" / "page.py"))
     text = page["PAGE"].read_text(encoding="utf-8")
     assert page["filled"](text) == text, "run benchmarks/page.py"
