@@ -20,6 +20,7 @@ SUITES = (
     "conv_norm",
     "linears",
     "attention",
+    "tokens",
     "precision",
     "budgets",
     "scarce",
@@ -70,7 +71,8 @@ def main() -> None:
 
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")
-    sys.path[:0] = str(ROOT / "tests" / "support"), str(ROOT / "benchmarks" / "suites")
+    folders = "tests/support", "benchmarks/suites", "benchmarks/suites/model"
+    sys.path[:0] = (str(ROOT / folder) for folder in folders)
     import halo_support
 
     halo_support.load_pack()
