@@ -12,7 +12,7 @@ from ..conv import CONVOLUTION, ConvConfig, ConvProblem, FilterShape
 from ..frame_io import FRAME_IO
 from ..norm import NORM
 from ..op import K_co, Kernels, Op
-from ..runtime import driver, loader
+from ..runtime import background, driver, loader
 from ..settings import BACKENDS
 from . import selftest
 
@@ -90,6 +90,19 @@ class Backend:
             else:
                 return Selected(kernels, reason, failure)
         return Selected(op.reference, reason, failure)
+
+    def first_choice(self, op: Op[K_co]) -> K_co:
+        """What ``select`` gives unless some kernel fails. Nothing is compiled."""
+        allowed = BACKENDS[BACKENDS.index(self.ceiling) :]
+        for kernels in op.native:
+            if kernels.tier in allowed and self.probe and self.probe.has_instructions_of(kernels):
+                return kernels
+        return op.reference
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether ``select`` may have to wait for kernels that are compiled in the background."""
+        return self.probe is not None and background.is_compiling(self.probe.index)
 
     @property
     def card(self) -> driver.Card:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from .. import settings
-from ..runtime import index_of, loader
+from ..runtime import background, index_of, loader
 from .backend import Backend, Probe
+from .registry import OPS
 
 _backends: dict[tuple[object, ...], Backend] = {}
 
@@ -30,6 +31,14 @@ def _open(device: torch.device, dtype: torch.dtype) -> Backend:
         return Backend(ceiling, reason, Probe(index_of(device)))
     except loader.KernelUnavailable as error:
         return Backend("torch", str(error))
+
+
+def compile_ahead(device: torch.device) -> None:
+    """Starts compiling the kernels that this device would get, and returns."""
+    backend = select(device)
+    if backend.probe:
+        names = {name for op in OPS for name in backend.first_choice(op).variants}
+        background.compile_ahead(names, backend.probe.index)
 
 
 def slower_than_stock(is_native: bool) -> bool:

@@ -1,6 +1,6 @@
 """Compiles, loads and launches kernels. It knows no op."""
 
-from . import disk_cache, driver, loader
+from . import background, disk_cache, driver, loader
 from .copy_stream import Copies, DriverCopyStream
 from .driver import DriverError
 from .launch_log import Tape, tensor_map
@@ -15,6 +15,7 @@ __all__ = [
     "Tape",
     "address",
     "addresses",
+    "background",
     "card",
     "disk_cache",
     "driver",

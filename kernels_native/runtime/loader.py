@@ -75,7 +75,7 @@ class _Device:
         self.index = index
         self.forced_route = forced_route
         self.functions: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self.card, self._driver_version = _open_card(index)
         self.choices = {name: self._choose(variant) for name, variant in VARIANTS.items()}
 
@@ -112,7 +112,7 @@ class _Device:
 
     def load(self, names: Iterable[str]) -> None:
         """Loads all of ``names`` that can be loaded. ``choices`` then says why any other is not."""
-        with self._lock:
+        with self.lock:
             pending = [name for name in dict.fromkeys(names) if name not in self.functions]
             pending = [name for name in pending if self.choices[name].route]
             if not pending:
@@ -226,6 +226,12 @@ def prepare(names: Iterable[str], device_index: int) -> None:
     for name in names:
         if name not in device.functions:
             raise KernelUnavailable(device.choices[name].reason)
+
+
+def wait_for_loads(device_index: int) -> None:
+    """Returns once no other thread is loading kernels onto this card."""
+    with _device(device_index).lock:
+        pass
 
 
 def function(name: str, device_index: int) -> int:

@@ -82,6 +82,8 @@ class Nvrtc:
             raise NvrtcError(f"NVRTC did not load ({error})") from error
         self._library.nvrtcGetErrorString.restype = c_char_p
         self.path = files[-1]
+        #: Images that the cache refused, each kept for the next thread that asks for it.
+        self._unsaved: dict[str, bytes] = {}
 
         major, minor, count = c_int(), c_int(), c_int()
         self._call("nvrtcVersion", byref(major), byref(minor))
@@ -111,10 +113,11 @@ class Nvrtc:
         """A variant's code, and whether it had to be compiled because the cache lacked it."""
         key = self._key(variant, architecture)
         with disk_cache.lock(key):
-            if (cached := disk_cache.read(key)) is not None:
+            if (cached := self._unsaved.pop(key, None) or disk_cache.read(key)) is not None:
                 return cached, False
             image = self.compile(variant, architecture).image
-            disk_cache.write(key, image)
+            if not disk_cache.write(key, image):
+                self._unsaved[key] = image
         return image, True
 
     def is_cached(self, variant: Variant, architecture: str) -> bool:

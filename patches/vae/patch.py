@@ -76,12 +76,16 @@ class Patch:
         if len(obstacles) == len(_OPERATIONS):
             reasons = ", and ".join(dict.fromkeys(obstacles.values()))
             return f"Not patched: {reasons}. ComfyUI's own code runs."
-        if reason := self._slower_than_stock():
+        proviso = ""
+        if targets.is_compiling(self.stock.device, self.stock.vae_dtype):
+            proviso = ", once its kernels are compiled and tested"
+        elif reason := self._slower_than_stock():
             return f"{name}: ComfyUI's own code runs, because {reason}."
         for theirs, reason in obstacles.items():
             (ours,) = set(_OPERATIONS) - {theirs}
-            return f"{name}: {ours} runs on Halo. ComfyUI's own {theirs} runs, because {reason}."
-        return f"{name}: decode and encode run on Halo."
+            rest = f"ComfyUI's own {theirs} runs, because {reason}"
+            return f"{name}: {ours} runs on Halo{proviso}. {rest}."
+        return f"{name}: decode and encode run on Halo{proviso}."
 
     def _slower_than_stock(self) -> str | None:
         try:

@@ -53,6 +53,11 @@ def slower_than_stock(
     return backend.reason if dispatch.slower_than_stock(backend.is_native) else None
 
 
+def is_compiling(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether ``slower_than_stock`` would have to wait for the compiler."""
+    return select(device, dtype).is_compiling
+
+
 def choose(
     program: kinds.Program, device: torch.device, dtype: torch.dtype, precision: str, room: int
 ) -> Choice:

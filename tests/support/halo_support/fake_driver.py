@@ -14,7 +14,7 @@ import torch
 
 from comfy_halo.kernels_native import runtime
 from comfy_halo.kernels_native.dispatch import selection
-from comfy_halo.kernels_native.runtime import loader
+from comfy_halo.kernels_native.runtime import background, loader
 
 #: A kernel that compiles in an instant, for tests of everything around the kernels.
 TOY_HEADER = """#include "common.cuh"
@@ -84,6 +84,7 @@ def driver(
     fake = FakeDriver(Path(shutil.copy(fake_driver_library, tmp_path)))
     monkeypatch.setattr(runtime.driver, "_LIBRARY_NAME", str(fake.path))
     monkeypatch.setattr(loader, "_devices", {})
+    monkeypatch.setattr(background, "_workers", {})
     monkeypatch.setattr(selection, "_backends", {})
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     runtime.driver._library.cache_clear()

@@ -1,0 +1,35 @@
+"""Starts compiling when a prompt is queued, so that it hides behind loading and sampling.
+
+A patch node would be too late for that: ComfyUI may well run it just before the decode.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import comfy.model_management as management
+from aiohttp import web
+
+from ..kernels_native import dispatch, settings
+
+
+def install(server: Any) -> None:
+    """Call it after automatic mode's, whose nodes are then in the prompt."""
+
+    async def add_handler(app: web.Application) -> None:
+        server.add_on_prompt_handler(_on_prompt)
+
+    server.app.on_startup.append(add_handler)
+
+
+def _on_prompt(body: Any) -> Any:
+    match body:
+        case {"prompt": dict(graph)} if any(map(_is_ours, graph.values())):
+            with contextlib.suppress(settings.SettingError):  # the node reports it
+                dispatch.compile_ahead(management.get_torch_device())
+    return body
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, dict) and str(node.get("class_type")).startswith("Halo")
