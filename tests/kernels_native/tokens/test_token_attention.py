@@ -91,7 +91,7 @@ def test_back_ends_are_ranked_once_and_remembered(card, caplog, cudnn, flash, ra
     card |= {"cuDNN": cudnn, "flash": flash, "memory-efficient": 3}
     assert attention._ranking(q, k, v, None) == ranking
     assert ("cuDNN attention is not used" in caplog.text) == (cudnn == "wrong")
-    assert ranking[0] in attention.describe(q.device)
+    assert ranking[0] in attention.describe_sdpa(q.device)
     card.clear()
     attention._rankings.clear()
     assert attention._ranking(q, k, v, None) == ranking

@@ -136,5 +136,5 @@ def sampling_graph(editor):
         "3": editor.server.load(seeded_latent(2, 8, 12)),
         "4": node("KSampler", model=["2", 0], latent_image=["3", 1], **text, **sampling),
         "5": editor.server.save("4"),
-        "6": node("SeededConditioning"),
+        "6": node("SeededConditioning", width=4096),
     }

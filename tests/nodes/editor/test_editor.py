@@ -165,7 +165,7 @@ def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path
     editor.run()
     comparison = editor.panel.filter(has=editor.page.locator("table"))
     first = comparison.locator(".halo-content > :first-child")
-    expect(first).to_have_text(re.compile(r"as (fast|long).*; the picture is unchanged\.$"))
+    expect(first).to_have_text(re.compile(r"[Aa]s (fast|long).*; the picture is unchanged\.$"))
     editor.assert_nothing_is_cut_off()
     size = comparison.bounding_box()
 
