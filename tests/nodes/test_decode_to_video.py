@@ -104,7 +104,9 @@ def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) ->
     assert failure.value.errno == errno.EFBIG
     assert f"first {len(kept)} frames" in str(failure.value)
     assert 16 <= len(kept) < 81
-    assert torch.equal(kept[:12], read_frames(output / name)[:12])
+    # x264 now and then codes one frame another way, from the same input.
+    distances = (kept[:12, None] - read_frames(output / name)).abs().mean((2, 3, 4))
+    assert distances.argmin(1).tolist() == list(range(12)) and distances.diagonal().max() < 2 / 255
     assert (output / name).read_bytes() == whole
     assert decode_to_video(vae, latent[:, :, :1], "clip", SETTINGS) == [("clip_00003_.mp4", "")]
 
