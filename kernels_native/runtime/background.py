@@ -12,7 +12,7 @@ from ..catalog import VARIANTS
 from ..log import log
 from . import loader, nvrtc
 
-#: Each takes some 200 MiB of RAM, at a time when ComfyUI is loading weights.
+#: Each takes over 100 MiB of RAM, at a time when ComfyUI is loading weights.
 _MAX_THREADS = 4
 
 _lock = threading.Lock()

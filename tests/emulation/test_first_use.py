@@ -101,7 +101,7 @@ def report_second_use():
 
 def test_another_process_compiles_and_runs_nothing(first_use):
     script = "import conftest, test_first_use; test_first_use.report_second_use()"
-    folders = os.pathsep.join(map(str, (ROOT / "tests", Path(__file__).parent)))
+    folders = os.pathsep.join(map(str, (ROOT / "tests", Path(__file__).parent, *sys.path)))
     options = {"env": os.environ | {"PYTHONPATH": folders}, "cwd": ROOT / "tests", "timeout": 300}
     printed = subprocess.check_output([sys.executable, "-c", script], **options)
     assert json.loads(printed) == [first_use[1], [], []]

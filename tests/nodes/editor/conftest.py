@@ -23,6 +23,7 @@ from halo_support.server import PACK_FOLDER, Server, link, node
 LATER_VERSION = "1.58.1"
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
+    "Comfy.VersionCompatibility.DisableWarnings": True,  # they would cover buttons
     "Comfy.Minimap.Visible": False,
     "LiteGraph.Canvas.MaximumFps": 10,  # the CPU draws
 }

@@ -65,7 +65,7 @@ def test_a_variant_that_refuses_the_test_clip(monkeypatch):
     """MiniMax H3 has image VAEs with the video one's encoder, which take nothing but one frame."""
     vae = seeded_vae("minimax", dim=32, dtype=torch.float32, device="cpu")
 
-    def refuse(model, clip):
+    def refuse(model, clip, *later):
         raise ValueError("single pictures only")
 
     monkeypatch.setattr(type(vae.first_stage_model), "encode_temporal", refuse)
