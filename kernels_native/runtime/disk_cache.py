@@ -22,7 +22,7 @@ _PACKAGE = "kernels_native"
 _SOURCE_SUFFIXES = (".py", ".cuh")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _WAITS = (0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
-#: Findings that could not be written, so that they last at least as long as the process.
+#: Entries that could not be written, so that they last at least as long as the process.
 _unsaved: dict[tuple[Path, str], bytes] = {}
 _locks: dict[str, threading.Lock] = {}
 
@@ -71,6 +71,19 @@ def write(key: str, payload: bytes) -> bool:
     return True
 
 
+def keep(key: str, payload: bytes) -> None:
+    """As ``write``, and in memory where that fails."""
+    if write(key, payload):
+        _unsaved.pop((directory(), key), None)
+    else:
+        _unsaved[directory(), key] = payload
+
+
+def find(key: str) -> bytes | None:
+    """What was kept under ``key``."""
+    return _unsaved.get((directory(), key)) or read(key)
+
+
 def _replace(draft: Path, path: Path) -> None:
     """Windows refuses while either file is open, as in another server or a virus scanner."""
     for seconds in _WAITS:
@@ -102,14 +115,10 @@ def _finding_key(key: str) -> str:
 
 def remember(key: str, value: Any) -> None:
     """Keeps a JSON value until the package's source changes. ``key`` has all else it depends on."""
-    payload = json.dumps(value).encode()
-    if write(_finding_key(key), payload):
-        _unsaved.pop((directory(), key), None)
-    else:
-        _unsaved[directory(), key] = payload
+    keep(_finding_key(key), json.dumps(value).encode())
 
 
 def recall(key: str) -> Any:
     """The value remembered under ``key``, or None."""
-    payload = _unsaved.get((directory(), key)) or read(_finding_key(key))
+    payload = find(_finding_key(key))
     return None if payload is None else json.loads(payload)

@@ -82,8 +82,6 @@ class Nvrtc:
             raise NvrtcError(f"NVRTC did not load ({error})") from error
         self._library.nvrtcGetErrorString.restype = c_char_p
         self.path = files[-1]
-        #: Images that the cache refused, each kept for the next thread that asks for it.
-        self._unsaved: dict[str, bytes] = {}
 
         major, minor, count = c_int(), c_int(), c_int()
         self._call("nvrtcVersion", byref(major), byref(minor))
@@ -113,11 +111,10 @@ class Nvrtc:
         """A variant's code, and whether it had to be compiled because the cache lacked it."""
         key = self._key(variant, architecture)
         with disk_cache.lock(key):
-            if (cached := self._unsaved.pop(key, None) or disk_cache.read(key)) is not None:
+            if (cached := disk_cache.find(key)) is not None:
                 return cached, False
             image = self.compile(variant, architecture).image
-            if not disk_cache.write(key, image):
-                self._unsaved[key] = image
+            disk_cache.keep(key, image)
         return image, True
 
     def is_cached(self, variant: Variant, architecture: str) -> bool:
