@@ -37,7 +37,7 @@ class Variant:
     threads: int = 0
     #: The values that its launcher assumes for C++ expressions, in which ``Kernel`` is its type.
     constants: dict[str, int] = field(default_factory=dict, compare=False)
-    #: Whether a tape may hold its launches.
+    #: Whether a tape or a trace may hold its launches.
     recordable: bool = False
 
     def runs_on(self, capability: int) -> bool:
@@ -267,7 +267,7 @@ def _linear_variant(tile: LinearTile) -> Variant:
     shape = f"halo::{abi.OPERAND_TYPES[tile.operands]}, {sizes}, {str(tile.swiglu).lower()}"
     constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
     group = f"{'token' if tile in FUSED_TILES else 'linear'}_{tile.instruction}"
-    make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants)
+    make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants, recordable=True)
     if tile.instruction == "wgmma":
         header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
         return make(group, header, kernel, 90, True, threads=_WGMMA_THREADS)
@@ -293,6 +293,7 @@ def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
         f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>",
         capability,
         params=abi.QUANTIZE,
+        recordable=True,
         threads=512 if vectorised else 256,
         constants={"RowPiece::kColumns": abi.PIECE_COLUMNS, **_enumerators(abi.ACTIVATIONS)},
     )
@@ -320,6 +321,7 @@ def _token_norm_variant(output: str) -> Variant:
         f"halo::TokenNorm<halo::{enumerator}>",
         capability,
         params=token_abi.NORM,
+        recordable=True,
         threads=token_abi.NORM_MAX_CHANNELS // columns,
         constants={"Kernel::kColumns": columns},
     )
@@ -334,6 +336,7 @@ TOKEN_MAP = Variant(
     "halo::TokenMap",
     80,
     params=token_abi.MAP,
+    recordable=True,
     threads=256,
     constants={"Kernel::kTokens": token_abi.MAP_TOKENS, **_enumerators(token_abi.FUNCTIONS)},
 )
@@ -344,6 +347,7 @@ TOKEN_ROPE = Variant(
     "halo::TokenRope",
     80,
     params=token_abi.ROPE,
+    recordable=True,
     threads=128,
     constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
 )
