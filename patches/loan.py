@@ -35,6 +35,13 @@ def quantization_obstacle(module: Any) -> str | None:
     return None if is_int8(module.weight) else "the kernels do not take the weight's layout"
 
 
+def is_on(module: Any, device: torch.device) -> bool:
+    """Whether a layer's weight is likely to be lent where it lies. Dynamic VRAM may evict it."""
+    own = vars(module)
+    is_paged_in = "_prefetch" in own or own.get("_v_signature") is not None
+    return is_paged_in or module.weight.device == device
+
+
 class Loan:
     """Under dynamic VRAM or offloading, ``weight`` and ``bias`` are valid only until it ends.
 

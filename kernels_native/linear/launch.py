@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from ..catalog import (
     abi,
 )
 from ..log import warn_once
-from ..runtime import DTYPE_CODES, address, card, driver, launch
+from ..runtime import DTYPE_CODES, address, card, launch, tensor_map
 from ..util import ceil_div, round_up
 from .spec import Activation, Layer, Linear, Operand, Quantized, Residual
 
@@ -28,6 +26,7 @@ _BAND_ROWS = 2048
 _PREFETCH_BYTES = 2 << 20
 #: The mma kernel reaches a tile's rows by 32-bit offsets.
 _MAX_WEIGHT_STRIDE = 1 << 23
+_NO_MAPS = dict.fromkeys(("input_map", "weight_map", "up_map"), b"")
 
 
 def _announce_copy(what: str) -> None:
@@ -98,11 +97,6 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
     launch(variant.name, x.device, (rows, 1, 1), params, threads=threads)
 
 
-@lru_cache(maxsize=4096)
-def _matrix_map(start: int, rows: int, depth: int, stride: int, box_rows: int) -> bytes:
-    return driver.tensor_map(start, (depth, rows), (stride,), (128, box_rows), (1, 1), 1, 128)
-
-
 def multiply(
     tile: LinearTile, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor
 ) -> None:
@@ -126,6 +120,11 @@ def _scale(layer: Linear | None) -> Tensor | None:
     return layer.scale if isinstance(layer, Layer) else None
 
 
+def _map_arguments(matrix: Tensor, depth: int, box_rows: int) -> tuple[object, ...]:
+    sizes, strides = (depth, len(matrix)), (_row_bytes(matrix),)
+    return matrix.data_ptr(), sizes, strides, (128, box_rows), (1, 1), 1, 128
+
+
 def launch_product(
     tile: LinearTile,
     x: Operand,
@@ -146,17 +145,15 @@ def launch_product(
     column_tiles = ceil_div(columns, tile.columns // (1 + tile.swiglu))
     blocks = cluster * row_tiles * column_tiles
 
-    def tensor_map(of: Tensor, height: int, box_rows: int) -> bytes:
-        if not is_wgmma:
-            return b""
-        return _matrix_map(of.data_ptr(), height, depth, _row_bytes(of), box_rows)
-
+    maps = {}
     if is_wgmma:
         blocks = min(blocks, card(device.index).multiprocessors // cluster * cluster)
+        maps["input_map"] = _map_arguments(matrix, depth, LINEAR_TILE_ROWS)
+        maps["weight_map"] = _map_arguments(weight, depth, tile.columns // 2)
+        if up is not None:
+            maps["up_map"] = _map_arguments(up.weight, depth, tile.columns // 2)
     params = abi.LINEAR.pack(
-        input_map=tensor_map(matrix, rows, LINEAR_TILE_ROWS),
-        weight_map=tensor_map(weight, columns, tile.columns // 2),
-        up_map=b"" if up is None else tensor_map(up.weight, columns, tile.columns // 2),
+        **_NO_MAPS | {name: tensor_map(*arguments) for name, arguments in maps.items()},
         input=matrix.data_ptr(),
         weight=weight.data_ptr(),
         out=out.data_ptr(),
@@ -184,8 +181,15 @@ def launch_product(
         band=_BAND_ROWS // (cluster * LINEAR_TILE_ROWS),
         cluster=cluster,
     )
-    grid = (blocks, 1, 1)
-    launch(tile.name, device, grid, params, shared_bytes=tile.shared_bytes, cluster=cluster)
+    launch(
+        tile.name,
+        device,
+        (blocks, 1, 1),
+        params,
+        shared_bytes=tile.shared_bytes,
+        cluster=cluster,
+        maps=[(abi.LINEAR.offsets[name], arguments) for name, arguments in maps.items()],
+    )
 
 
 def dequantize(layer: Layer, out: Tensor) -> None:

@@ -6,6 +6,7 @@ from .driver import DriverError
 from .launch_log import Tape, tensor_map
 from .launcher import DTYPE_CODES, address, addresses, card, launch, layout
 from .loader import index_of, usable_card
+from .trace import Trace, TraceInputs, call_live, record_trace
 
 __all__ = [
     "DTYPE_CODES",
@@ -13,9 +14,12 @@ __all__ = [
     "DriverCopyStream",
     "DriverError",
     "Tape",
+    "Trace",
+    "TraceInputs",
     "address",
     "addresses",
     "background",
+    "call_live",
     "card",
     "disk_cache",
     "driver",
@@ -23,6 +27,7 @@ __all__ = [
     "launch",
     "layout",
     "loader",
+    "record_trace",
     "tensor_map",
     "usable_card",
 ]

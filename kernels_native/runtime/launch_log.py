@@ -10,15 +10,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy
 import torch
 
-from ..catalog import Struct
+from ..catalog import Struct, Variant
 from . import driver
 
-tensor_map = lru_cache(maxsize=1024)(driver.tensor_map)
+tensor_map = lru_cache(maxsize=8192)(driver.tensor_map)
 
 #: For each tensor map in a launch's parameters: its offset, and the arguments that made it.
 Maps = Sequence[tuple[int, tuple[Any, ...]]]
@@ -29,17 +29,21 @@ def _pointer_words(layout: Struct) -> numpy.ndarray:
     return numpy.array(layout.pointer_offsets, dtype=numpy.int64) // 8
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     function: int
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
-    params: slice
+    params: bytes
     cluster: int
 
 
+class _Recorder(Protocol):
+    def add(self, variant: Variant, launch: Launch, maps: Maps) -> None: ...
+
+
 class _Recording(threading.local):
-    tape: Tape | None = None
+    tape: _Recorder | None = None
 
 
 recording = _Recording()
@@ -51,8 +55,9 @@ class Tape:
         self._params = bytearray()
         self._words: list[numpy.ndarray] = []
         self._maps: dict[tuple[Any, ...], list[int]] = {}
-        self._current: list[_Launch] = []
-        self.takes: dict[int, list[_Launch]] = {}
+        #: Each launch, and where its parameters are.
+        self._current: list[tuple[Launch, slice]] = []
+        self.takes: dict[int, list[tuple[Launch, slice]]] = {}
 
     @contextmanager
     def record(self, take: int) -> Iterator[None]:
@@ -64,25 +69,15 @@ class Tape:
         finally:
             recording.tape = None
 
-    def add(
-        self,
-        function: int,
-        grid: tuple[int, int, int],
-        threads: int,
-        shared_bytes: int,
-        params: bytes,
-        cluster: int,
-        layout: Struct,
-        maps: Maps,
-    ) -> None:
+    def add(self, variant: Variant, launch: Launch, maps: Maps) -> None:
+        assert variant.recordable and variant.params, f"{variant.name} cannot be recorded"
         start = len(self._params)
-        self._params += params
-        self._words.append(_pointer_words(layout) + start // 8)
+        self._params += launch.params
+        self._words.append(_pointer_words(variant.params) + start // 8)
         for offset, arguments in maps:
             key = (arguments[0] - self._base, *arguments[1:])
             self._maps.setdefault(key, []).append(start + offset)
-        place = slice(start, start + len(params))
-        self._current.append(_Launch(function, grid, threads, shared_bytes, place, cluster))
+        self._current.append((launch._replace(params=b""), slice(start, len(self._params))))
 
     def move_to(self, base: int) -> None:
         if base != self._base and self._words:
@@ -98,7 +93,7 @@ class Tape:
         self._base = base
 
     def play(self, take: int, stream: torch.cuda.Stream) -> None:
-        for function, grid, threads, shared_bytes, place, cluster in self.takes[take]:
+        for (function, grid, threads, shared_bytes, _, cluster), place in self.takes[take]:
             params = bytes(self._params[place])
             driver.launch(
                 function, grid, threads, shared_bytes, stream.cuda_stream, params, cluster

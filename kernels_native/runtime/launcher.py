@@ -10,7 +10,7 @@ from torch import Tensor
 from ..catalog import VARIANTS, abi
 from ..util import Frames
 from . import driver, loader
-from .launch_log import Maps, recording
+from .launch_log import Launch, Maps, recording
 
 DTYPE_CODES = {getattr(torch, name): code for name, code in abi.codes(abi.DTYPES).items()}
 
@@ -62,5 +62,4 @@ def launch(
     stream, function = torch._C._cuda_getCurrentRawStream(index), loader.function(name, index)
     driver.launch(function, grid, threads, shared_bytes, stream, params, cluster)
     if (tape := recording.tape) is not None:
-        assert variant.recordable and variant.params, f"{name} cannot be recorded"
-        tape.add(function, grid, threads, shared_bytes, params, cluster, variant.params, maps)
+        tape.add(variant, Launch(function, grid, threads, shared_bytes, params, cluster), maps)

@@ -36,7 +36,8 @@ def _ratio(
 
 def _is_cpu_bound(work: Callable[[], object], device: torch.device) -> bool:
     """Whether the card is done about as soon as the work has been launched."""
-    work()
+    for _ in range(2):  # the second run may be recorded
+        work()
     torch.cuda.synchronize(device)
     start = time.perf_counter()
     work()

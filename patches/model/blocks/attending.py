@@ -6,13 +6,15 @@ output layer tile by tile, unless attention is not Halo's exact one, and must se
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import comfy.ops
 import comfy.quant_ops
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ....kernels_native.runtime import call_live
 from ....kernels_native.tokens import (
     Dense,
     HeadNorm,
@@ -22,7 +24,7 @@ from ....kernels_native.tokens import (
     take_matrix,
 )
 from ..attention import in_place_of
-from .spec import Keys, Projection, Queries, Seam
+from .spec import Keys, Projection, Queries, Seam, Stream
 from .steps import Steps, Tile, tiles
 
 #: A long stream is cut into at least this many tiles.
@@ -44,8 +46,51 @@ def attend(
 ) -> None:
     """Streams attend as one sequence. ``precise_keys`` have a softmax of their own, never in
     8 bits, whose result is added."""
-    _Attending(steps, queries, [keys, [precise_keys]] if precise_keys else [keys], seam).run()
-    steps.lender.release()
+    key_sets = [keys, [precise_keys]] if precise_keys else [keys]
+    own = in_place_of(seam.function, seam.options) if seam.mask is None else None
+    way = _Way(seam.heads, seam.width, bool(own), bool(own and own.takes_int8(_tokens(keys))))
+
+    def softmax(q: Tensor, k: Tensor, v: Tensor, is_precise: bool) -> Tensor:
+        if own:
+            return own.attend(q, k, v, None, is_precise, is_spare=precise_keys is None)
+        return seam.call(q, k, v, is_precise)
+
+    def work() -> None:
+        _Attending(steps, queries, key_sets, way, softmax).run()
+
+    layers: list[tuple[nn.Module, Stream]] = []
+    streams: dict[int, object] = {}
+
+    def resolved(side: Queries | Keys) -> object:
+        stream, made = side.stream, _projections(side)
+        layers.extend((each.layer, stream) for each in made)
+        if id(stream) not in streams:
+            streams[id(stream)] = steps.resolved(stream)
+        activation = side.beside[1] if isinstance(side, Queries) and side.beside else None
+        return streams[id(stream)], [(steps.norm(p.norm), *p[2:]) for p in made], activation
+
+    sides = [[*map(resolved, sides)] for sides in (queries, *key_sets)]
+    steps.perform(work, (way, sides), layers, softmax, _rotate)
+
+
+class _Way(NamedTuple):
+    heads: int
+    width: int
+    #: Whether attention is Halo's.
+    is_own: bool
+    is_int8: bool
+
+
+def _projections(side: Queries | Keys) -> list[Projection]:
+    if isinstance(side, Keys):
+        return [side.k, side.v]
+    gates = [] if side.head_gates is None else [Projection(side.head_gates)]
+    return [side.q, Projection(side.out), *gates, *(side.beside or ())[:1]]
+
+
+def _rotate(x: Tensor, matrices: Tensor, is_split: bool) -> None:
+    kitchen = comfy.quant_ops.ck
+    (kitchen.apply_rope_split_half1_ if is_split else kitchen.apply_rope1_)(x, matrices)
 
 
 def _tokens(sides: Sequence[Queries | Keys]) -> int:
@@ -54,11 +99,16 @@ def _tokens(sides: Sequence[Queries | Keys]) -> int:
 
 class _Attending:
     def __init__(
-        self, steps: Steps, queries: Sequence[Queries], key_sets: list[Sequence[Keys]], seam: Seam
+        self,
+        steps: Steps,
+        queries: Sequence[Queries],
+        key_sets: list[Sequence[Keys]],
+        way: _Way,
+        softmax: Callable[[Tensor, Tensor, Tensor, bool], Tensor],
     ) -> None:
-        self._steps, self._queries, self._key_sets, self._seam = steps, queries, key_sets, seam
-        self._own = own = in_place_of(seam.function, seam.options) if seam.mask is None else None
-        self._inner = inner = seam.heads * seam.width
+        self._steps, self._queries, self._key_sets = steps, queries, key_sets
+        self._way, self._softmax = way, softmax
+        self._inner = inner = way.heads * way.width
         tokens, keys = _tokens(queries), _tokens(key_sets[0])
         most = max(steps.tile, max(tokens, keys) // _TILES)
         x, gemms, group = queries[0].stream.x, [(inner, inner)] * 2, queries[0].stream.group
@@ -68,11 +118,10 @@ class _Attending:
         a_token = inner + channels + (x.shape[2] if x.shape[2] > inner else 0)
         fitting = (steps.spare_bytes // x.element_size() - held) // a_token
         most = max(most, min(fitting, _LARGEST * steps.tile))
-        attention = seam.heads * _HEAD_COLUMNS, 4 * keys
+        attention = way.heads * _HEAD_COLUMNS, 4 * keys
         self._size = steps.tile_size(tokens, most, attention, *gemms, group=group)
         self._key_size = steps.tile_size(keys, most, *gemms)
-        self._is_int8 = own is not None and own.takes_int8(keys)
-        self._is_whole = own is None or self._is_int8 or tokens <= self._size
+        self._is_whole = not way.is_own or way.is_int8 or tokens <= self._size
         if self._is_whole:
             self._size = steps.tile_size(tokens, most, *gemms, group=group)
         self._divide_workspace()
@@ -91,25 +140,25 @@ class _Attending:
         # Beside attention's result go a feed-forward's activations, and its first layer's outputs.
         beside = matrix_bytes(self._size, 3 * joined, dtype) if joined > inner else 0
         # Another node's attention may keep what it is given, which is then not the workspace's.
-        held = sum(sizes) if self._own else 0
+        held = sum(sizes) if self._way.is_own else 0
         # A tile's product takes the place of the queries, unless 8-bit attention's result does.
         product = matrix_bytes(self._size, queries[0].stream.x.shape[2], dtype)
-        is_reused = self._own is not None and not self._is_int8 and product <= sizes[0]
+        is_reused = self._way.is_own and not self._way.is_int8 and product <= sizes[0]
         parts = [held, operand, beside, 0 if is_reused else product]
         room, self._scratch, self._beside, rest = steps.room(sum(parts))[: sum(parts)].split(parts)
         self._for_product = room if is_reused else rest
 
         matrices = []
         for samples, tokens in shapes:
-            if self._own:
+            if self._way.is_own:
                 matrix, room = take_matrix(room, samples * tokens, inner, dtype)
             else:
-                matrix = room.new_empty((samples * tokens, inner), dtype=dtype)
+                matrix = self._scratch.new_empty((samples * tokens, inner), dtype=dtype)
             matrices.append(matrix.view(samples, tokens, inner))
         self._q, *kv = matrices
         self._kv = list(zip(kv[::2], kv[1::2], strict=True))
         has_gates = queries[0].head_gates is not None
-        self._gates = self._q.new_empty((*shapes[0], self._seam.heads)) if has_gates else None
+        self._gates = self._q.new_empty((*shapes[0], self._way.heads)) if has_gates else None
 
     def run(self) -> None:
         queries, streams = self._queries, [side.stream for side in self._queries]
@@ -160,7 +209,7 @@ class _Attending:
                 self._norm_and_turn(out, projection, tile)
 
     def _norm_and_turn(self, out: Tensor, of: Projection, tile: Tile) -> None:
-        ops, width = self._steps.ops, self._seam.width
+        ops, width = self._steps.ops, self._way.width
         norm, head_norm, rope = self._steps.norm(of.norm), None, None
         if norm is not None and norm.gain is not None and len(norm.gain) == width:
             head_norm = HeadNorm(norm.eps, norm.gain, norm.gain)
@@ -174,23 +223,19 @@ class _Attending:
             first, second = out.view(len(out), 2, -1, width).unbind(1)
             ops.norm_rope(first, second, head_norm, rope)
         if of.turn is not None and not is_shared:
-            kitchen = comfy.quant_ops.ck
-            is_split = of.turn.pairing == "split"
-            rotate = kitchen.apply_rope_split_half1_ if is_split else kitchen.apply_rope1_
             matrices = of.turn.of(tile.sample, tile.rows)
-            rotate(out.view(1, len(out), matrices.shape[1], -1), matrices[None])
+            by_head = out.view(1, len(out), matrices.shape[1], -1)
+            call_live(_rotate, by_head, matrices[None], of.turn.pairing == "split")
 
     def _results(self, q: Tensor, samples: slice) -> Tensor:
         def result(number: int) -> Tensor:
             k, v = self._kv[number]
-            q4, k4, v4 = (x.unflatten(2, (seam.heads, -1)) for x in (q, k[samples], v[samples]))
-            if self._own:
-                return self._own.attend(q4, k4, v4, None, number > 0, len(self._kv) == 1)
-            return seam.call(q4, k4, v4, is_precise=number > 0)
+            by_head = (x.unflatten(2, (self._way.heads, -1)) for x in (q, k[samples], v[samples]))
+            attended: Tensor = call_live(self._softmax, *by_head, number > 0)
+            return attended
 
-        seam = self._seam
         total = result(0)
-        spare = total if self._own else None  # another node's attention may keep its result
+        spare = total if self._way.is_own else None  # another node's attention may keep its result
         if len(self._kv) > 1:
             total = torch.add(total, result(1), out=spare)
         if self._gates is not None:

@@ -7,7 +7,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ....kernels_native.dispatch import slower_than_stock
 from ....kernels_native.linear import FP8
 from ....kernels_native.tokens import CONVERTED_GROUP, TokenOps, select_tokens
 from ...fingerprint import Watch
+from ...loan import is_on
 from ...overrides import StandIn, override
 from ..attention import BY_CHECKPOINT, SLOT, Attention, is_chosen_by_checkpoint
 from ..failures import NO_ROOM, failure, with_room
@@ -30,6 +31,7 @@ from ..weights import FULL_PRECISION, TRAINING, format_obstacle, is_training
 from .check import functions_beside, verdict
 from .lender import Lender
 from .readers import reader_of
+from .replay import Traces
 from .spec import Declined
 from .steps import Steps
 
@@ -54,6 +56,7 @@ class Shared:
     report: ModelReport
     #: The stream that the last block handed straight back to one of ComfyUI's loops.
     last_result: Callable[[], Tensor | None] | None = None
+    traces: Traces = field(default_factory=Traces)
 
 
 def _layer_obstacle(layer: Any) -> str | None:
@@ -88,6 +91,7 @@ class _Reading:
     """What holds for as long as the block's fingerprint does."""
 
     run: Callable[..., Any]
+    linears: list[nn.Module]
     #: For an fp8 layer, the first that has an equal input scale.
     peers: dict[nn.Module, nn.Module]
     convertible: set[nn.Module]
@@ -105,7 +109,7 @@ def _objection(reading: _Reading, shared: Shared, block: nn.Module) -> str | Non
     layers: list[Any] = [*filter(is_linear, modules.values())]
     scaled = [layer for layer in layers if getattr(layer, "input_scale", None) is not None]
     firsts: dict[float, nn.Module] = {}
-    reading.run, reading.functions = found, functions_beside(block)
+    reading.run, reading.linears, reading.functions = found, layers, functions_beside(block)
     reading.peers = {layer: firsts.setdefault(float(layer.input_scale), layer) for layer in scaled}
     converted = layers if shared.convert_to_int8 else []
     reading.convertible = {layer for layer in converted if _is_convertible(layer, shared)}
@@ -261,7 +265,8 @@ class FusedForward(StandIn):
         names = given.keys() & self._names[:2]
         form = type(self.module).__name__, self._weights, self._shared.convert_to_int8, like.dtype
         size = like.shape[:-2], round(2 * math.log2(tokens or 1)), like.shape[-1]
-        question = "block", *form, *size
+        is_resident = all(is_on(layer, like.device) for layer in self._reading.linears)
+        question = "block", *form, *size, is_resident
         return time_ratio(question, like.device, ours, theirs, if_cpu_bound=True) > _CLEAR_GAIN
 
     def _as_stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -281,7 +286,8 @@ class FusedForward(StandIn):
         lender = Lender(ops, like, reading.peers, reading.convertible)
         try:
             with torch.cuda.device(like.device if like.is_cuda else -1):
-                result = reading.run(Steps(ops, lender, is_spare), self.module, **given)
+                steps = Steps(ops, lender, is_spare, self._shared.traces)
+                result = reading.run(steps, self.module, **given)
         finally:
             lender.release()
         self._report(lender)

@@ -10,7 +10,7 @@ import comfy.ops
 from torch import Tensor, nn
 
 from ....kernels_native.tokens import Dense, Layer, Linear, TokenOps
-from ...loan import Loan
+from ...loan import Loan, is_on
 from ..weights import NOT_HANDED_OVER, borrow, call_obstacle, format_obstacle, operands
 
 #: Converting a weight costs about what its GEMM saves on this many tokens.
@@ -58,6 +58,25 @@ class Lender:
         gain, bias = self._kept[norm]
         return gain, bias
 
+    def _way(self, module: Any, tokens: int) -> tuple[str | None, bool]:
+        """Why a quantized layer cannot run in 8 bits as it is, and whether it is converted."""
+        reason, form = None, getattr(module, "quant_format", None)
+        if form is not None:
+            reason = format_obstacle(module) or call_obstacle(module, self._like)
+        is_int8 = form == "int8_tensorwise" and not reason
+        return reason, module in self._convertible and tokens >= CONVERTED_TOKENS and not is_int8
+
+    def resident(self, module: Any, tokens: int) -> Linear | None:
+        """As ``linear`` with ``again``, unless that would hold a copy that a bus or a cast made."""
+        if module in self._kept or not hasattr(module, "weight_function"):
+            return self.linear(module, tokens, again=True)
+        if module.weight_function or module.bias_function or not is_on(module, self._like.device):
+            return None
+        reason, converts = way = self._way(module, tokens)
+        is_quantized = getattr(module, "quant_format", None) is not None
+        is_cast = reason if is_quantized else module.weight.dtype != self._like.dtype
+        return None if is_cast and not converts else self._borrow(module, way, again=True)
+
     def linear(self, module: Any, tokens: int, again: bool) -> Linear:
         """``tokens`` is how many it will meet in all."""
         layer: Linear | None = self._kept.get(module)
@@ -65,14 +84,12 @@ class Lender:
             return layer
         if not hasattr(module, "weight_function"):
             return Dense(module.weight, module.bias)
+        return self._borrow(module, self._way(module, tokens), again)
+
+    def _borrow(self, module: Any, way: tuple[str | None, bool], again: bool) -> Linear:
         self._brief.close()
-        is_quantized = getattr(module, "quant_format", None) is not None
-        reason = None
-        if is_quantized:
-            reason = format_obstacle(module) or call_obstacle(module, self._like)
-        converts = module in self._convertible and tokens >= CONVERTED_TOKENS
-        if is_quantized and not reason and module.quant_format == "int8_tensorwise":
-            converts = False
+        (reason, converts), is_quantized = way, getattr(module, "quant_format", None) is not None
+        layer: Linear | None
         in_8_bits = is_quantized and not reason and not converts
         loan = borrow(module, self._like) if in_8_bits else self._cast(module)
         (self._lasting if again and not converts else self._brief).enter_context(loan)

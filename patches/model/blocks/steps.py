@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import comfy.ops
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ....kernels_native.linear import Quantized, tile_rows
+from ....kernels_native.runtime import call_live
 from ....kernels_native.tokens import (
     ActivationName,
     Layer,
@@ -25,6 +27,7 @@ from ....kernels_native.tokens import (
 )
 from ....kernels_native.util import ceil_div
 from .lender import Lender
+from .replay import Traces
 from .spec import Declined, Span, Stream
 
 #: A tile may always have this many tokens, at which GEMMs reach their full rate.
@@ -56,6 +59,10 @@ def tiles(streams: Sequence[Stream], size: int) -> Iterator[tuple[int, Tile]]:
         offset += tokens
 
 
+def _count(stream: Stream) -> int:
+    return stream.x.shape[:2].numel()
+
+
 def _rows_of(operand: Operand, rows: slice) -> Operand:
     if isinstance(operand, Quantized):
         return Quantized(operand.codes[rows], operand.scales[rows])
@@ -65,9 +72,47 @@ def _rows_of(operand: Operand, rows: slice) -> Operand:
 class Steps:
     """For one call of one block."""
 
-    def __init__(self, ops: TokenOps, lender: Lender, is_spare: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self,
+        ops: TokenOps,
+        lender: Lender,
+        is_spare: Callable[[Tensor], bool],
+        traces: Traces | None = None,
+    ) -> None:
         self.ops, self.lender, self.tile, self._is_spare = ops, lender, TILE, is_spare
+        self._traces = traces
         self._workspace: Tensor | None = None
+
+    def perform(
+        self,
+        work: Callable[[], None],
+        operands: tuple[object, ...],
+        layers: Iterable[tuple[nn.Module, Stream]],
+        *live: Callable[..., Any],
+    ) -> None:
+        """Does one step, which depends on nothing but the operands and the layers' weights.
+
+        With every weight at hand it is replayed. Otherwise the bus or the casts set the pace.
+        """
+        held = None if self._traces is None else self._weights(layers)
+        if self._traces is not None and held is not None:
+            state = self.ops, self.tile, self.spare_bytes
+            self._traces.run(work, (state, operands, held), (self._room, *live), self.ops.device)
+        else:
+            work()
+        self.lender.release()
+
+    def _weights(self, layers: Iterable[tuple[nn.Module, Stream]]) -> list[Linear] | None:
+        held = []
+        for module, stream in layers:
+            if (layer := self.lender.resident(module, _count(stream))) is None:
+                return None
+            held.append(layer)
+        return held
+
+    def resolved(self, stream: Stream) -> tuple[object, ...]:
+        """As an operand, with its norm's tensors in place of the module."""
+        return stream.x, self.norm(stream.norm), stream.spans
 
     def writable(self, x: Tensor) -> Tensor:
         """For a block that leaves its input alone: a copy, unless nothing else holds ``x``."""
@@ -85,6 +130,10 @@ class Steps:
 
     def room(self, size: int) -> Tensor:
         """The workspace, with at least this many bytes."""
+        workspace: Tensor = call_live(self._room, size)
+        return workspace
+
+    def _room(self, size: int) -> Tensor:
         if self._workspace is None or len(self._workspace) < size:
             self.free_workspace()
             self._workspace = torch.empty(size, dtype=torch.uint8, device=self.ops.device)
@@ -111,8 +160,7 @@ class Steps:
         return max(operand_bytes(tokens, shape, self.ops.dtype) for shape in shapes)
 
     def layer(self, module: nn.Module, tile: Tile, again: bool = False) -> Linear:
-        tokens = tile.stream.x.shape[:2].numel()
-        return self.lender.linear(module, tokens, again or tile.is_one_of_many)
+        return self.lender.linear(module, _count(tile.stream), again or tile.is_one_of_many)
 
     def norm(self, norm: Any) -> Norm | None:
         if isinstance(norm, tuple):
@@ -170,6 +218,10 @@ class Steps:
             self.ops.add(values[stop:], gate[row + whole], out[stop:])
 
     def feed_forward(self, stream: Stream, up: Any, activation: ActivationName, down: Any) -> None:
+        work = partial(self._feed_forward, stream, up, activation, down)
+        self.perform(work, (self.resolved(stream), activation), [(up, stream), (down, stream)])
+
+    def _feed_forward(self, stream: Stream, up: Any, activation: ActivationName, down: Any) -> None:
         ops, dtype = self.ops, self.ops.dtype
         tokens, channels = stream.x.shape[1:]
         wide, hidden = up.out_features, down.in_features
@@ -195,4 +247,3 @@ class Steps:
             else:
                 operand = ops.operand(gated, layer, for_operand)
             self.add(operand, layer, tile, for_product)
-        self.lender.release()

@@ -23,7 +23,6 @@ from comfy_halo.kernels_native.linear import launch as linear_launch
 from comfy_halo.kernels_native.linear import reference as linear_reference
 from comfy_halo.kernels_native.norm import launch as norm_launch
 from comfy_halo.kernels_native.norm import reference as norm_reference
-from comfy_halo.kernels_native.runtime import driver
 from comfy_halo.kernels_native.selftest_case import Case
 from comfy_halo.kernels_native.token_passes import launch as token_launch
 from comfy_halo.kernels_native.token_passes import reference as token_reference
@@ -48,10 +47,9 @@ def idle_kernels(monkeypatch):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
     for module in (conv_launch, linear_launch, heads, int8_launch):
         monkeypatch.setattr(module, "card", lambda index: SimpleNamespace(multiprocessors=8))
-    for module in (attention_launch, conv_launch, driver, heads):
+    for module in (attention_launch, conv_launch, linear_launch, heads):
         monkeypatch.setattr(module, "tensor_map", lambda *_: bytes(128))
-    yield names
-    linear_launch._matrix_map.cache_clear()
+    return names
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "halo_conv_pack"])

@@ -88,8 +88,7 @@ def test_readers_never_see_half_of_a_write(kernel_cache, caplog):
     def churn(payload):
         start.wait()
         return all(
-            disk_cache.write("key", payload) and disk_cache.read("key") in whole
-            for _ in range(20)
+            disk_cache.write("key", payload) and disk_cache.read("key") in whole for _ in range(20)
         )
 
     with ThreadPoolExecutor(len(payloads)) as pool:

@@ -96,9 +96,7 @@ def test_patching_twice_replaces_the_options(wan):
 def test_comfyui_is_told_the_plans_need(wan):
     patched = patch_vae(wan)
     patched.decode(LATENT)
-    assert (
-        patched.memory_used_decode(LATENT.shape, torch.float32) == records.latest()["peak_bytes"]
-    )
+    assert patched.memory_used_decode(LATENT.shape, torch.float32) == records.latest()["peak_bytes"]
 
 
 @pytest.mark.parametrize("budget", [0, 0.07])

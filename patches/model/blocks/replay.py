@@ -1,0 +1,58 @@
+"""Replays a block's steps, whose Python takes longer than a fast card takes to run an image.
+
+A model's blocks are alike, so the trace of one step serves every block for the whole sampling.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ....kernels_native.runtime import Trace, TraceInputs, record_trace
+
+#: A prompt's length is part of a step's form, so a server meets ever more of them.
+_MOST_FORMS = 128
+
+
+def _form(value: Any, inputs: TraceInputs, seen: dict[int, Hashable]) -> Hashable:
+    if isinstance(value, Tensor):
+        return inputs.layout(value)
+    if not isinstance(value, tuple | list):
+        hashable: Hashable = value
+        return hashable
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = "as", len(seen)
+    return type(value), *[None if each is None else _form(each, inputs, seen) for each in value]
+
+
+class Traces:
+    def __init__(self) -> None:
+        #: True for a form that has run once, and False for one that cannot be traced.
+        self._traces: dict[Hashable, Trace | bool] = {}
+
+    def run(
+        self,
+        work: Callable[[], None],
+        operands: object,
+        live: Sequence[Callable[..., Any]],
+        device: torch.device,
+    ) -> None:
+        """``operands`` is nested tuples of all the tensors and values that the work depends on."""
+        inputs = TraceInputs()
+        form = _form(operands, inputs, {})
+        known = self._traces.get(form)
+        if isinstance(known, Trace):
+            comfy.ops.run_every_op()
+            known.play(inputs, live, device)
+        elif known:
+            self._traces[form] = record_trace(work, inputs, live) or False
+        else:
+            work()  # the first run may test and time kernels
+            if len(self._traces) >= _MOST_FORMS:
+                self._traces.clear()
+            self._traces.setdefault(form, True)
