@@ -15,6 +15,7 @@ from . import attention as seam
 from .blocks import FusedForward, Shared, reader_of
 from .estimate import prepare_sampling
 from .failures import NO_ROOM, start_again, with_room
+from .final_layer import FinalForward, is_final_layer
 from .forwards import LayerForward, TiledForward
 from .recognition import is_linear, recognise
 from .report import REPLACED, BlockEntry, Entry, ModelReport, Path, stock
@@ -22,8 +23,8 @@ from .weights import FORMATS, format_obstacle
 
 KEY = "halo"
 _ROOT = "diffusion_model"
-_OURS = (LayerForward, TiledForward, FusedForward)
-_Forward = LayerForward | TiledForward | FusedForward
+_OURS = (LayerForward, TiledForward, FusedForward, FinalForward)
+_Forward = LayerForward | TiledForward | FusedForward | FinalForward
 _BLOCK_REPLACED = "another node replaces the block, or a part of it"
 
 
@@ -94,7 +95,12 @@ def patch_model(
     fused = _blocks(patched, modules, taken, layers, report, shared, tile_feed_forward)
     if convert_to_int8 and not fused:
         report.notices["convert_to_int8 does nothing here: it acts only in fused blocks."] = None
-    patched.object_patches.update(_keyed(layers, tiled, fused))
+    finals = {
+        name: FinalForward(name, module)
+        for name, module in modules.items()
+        if fused and name not in taken and is_final_layer(module)
+    }
+    patched.object_patches.update(_keyed(layers, tiled, fused, finals))
     _choose_attention(patched, attention, modules, report)
 
     for stage, wrapper in (
@@ -233,7 +239,7 @@ def _rebind(source: Any, clone: Any) -> None:
     if clone.model is not source.model:
         patches, model = clone.object_patches.values(), clone.model
         layers = {p.name: p.on(model) for p in patches if isinstance(p, LayerForward)}
-        larger = (p for p in patches if isinstance(p, TiledForward | FusedForward))
+        larger = (p for p in patches if isinstance(p, TiledForward | FusedForward | FinalForward))
         blocks = {p.name: p.on(model, layers) for p in larger}
         clone.object_patches.update(_keyed(layers, blocks))
 

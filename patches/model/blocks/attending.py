@@ -69,7 +69,8 @@ def attend(
         activation = side.beside[1] if isinstance(side, Queries) and side.beside else None
         return streams[id(stream)], [(steps.norm(p.norm), *p[2:]) for p in made], activation
 
-    sides = [[*map(resolved, sides)] for sides in (queries, *key_sets)]
+    every: list[Sequence[Queries | Keys]] = [queries, *key_sets]
+    sides = [[*map(resolved, each)] for each in every]
     steps.perform(work, (way, sides), layers, softmax, _rotate)
 
 

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import comfy.ldm.minimax.model
 import comfy.model_management
 import pytest
 import torch
@@ -108,6 +109,31 @@ def test_wans_stream_is_updated_in_place_unless_a_node_may_hold_it(wan, holder, 
     sample(patched, SIZE)
     assert copies == [holder is not None] * 2
     assert all(torch.equal(*pair) for pair in held)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_h3s_final_layer_takes_half_of_the_video_at_a_time(is_masked, tokens, is_hooked):
+    if is_masked and not hasattr(comfy.ldm.minimax.model, "_mod_row"):
+        pytest.skip("this ComfyUI has no masks for H3")
+    model = model_of("h3", None, torch.float32)
+    layer, device = model.model.diffusion_model.final_layer, model.load_device
+    forward = patch_model(model).object_patches["diffusion_model.final_layer.forward"]
+    row = torch.arange(tokens, device=device) % 2 if is_masked else 1
+    given = (
+        noise(5 + tokens, 256).to(device),
+        noise(2, 8).to(device),
+        (5, 5 + tokens, row),
+        (2, 5, 0),
+    )
+    wanted = layer(*given)
+    if is_hooked:
+        layer.norm.register_forward_hook(lambda *_: None)
+    with mock.patch("torch.nn.functional.rms_norm", wraps=torch.nn.functional.rms_norm) as norm:
+        torch.testing.assert_close(forward(*given), wanted)
+    longest = max(len(call.args[0]) for call in norm.call_args_list)
+    assert longest == max(3, tokens if is_hooked else (tokens + 1) // 2)
 
 
 def test_comfyui_is_told_of_less_memory_only_for_the_fused_clone(wan):
