@@ -28,8 +28,8 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("Wan 2.2 14B", "wan22_image", "fp8", 40, 832, 480, 49),
-    Case("MiniMax H3", "h3", "convrot", 50, 832, 480, 90),
+    Case("Wan 2.2 14B", "wan22_image", "fp8", 40, 832, 480, 81),
+    Case("MiniMax H3", "h3", "convrot", 50, 832, 480, 124),
 )
 
 
