@@ -33,13 +33,6 @@ from comfy_halo.kernels_native.runtime.nvrtc import Nvrtc, NvrtcError, locate  #
 
 #: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
 _SMALLEST_SHARED_BYTES = 99 * 1024
-#: Bytes that these may spill, and no others. The norms are held to 128 registers so that two blocks
-#: share an SM, and the feed-forward has all 255.
-_ALLOWED_SPILLS = {
-    "halo_token_norm_int8": 32,
-    "halo_token_norm_fp8": 32,
-    "halo_window_feed_forward": 72,
-}
 
 
 def _number(pattern: str, log: str) -> int:
@@ -59,8 +52,7 @@ def _check(nvrtc: Nvrtc, variant: Variant, architecture: str) -> tuple[str, list
     problems = []
     if not registers:
         problems.append(f"ptxas reported nothing: {log}")
-    spilled = _number(r"(\d+) bytes spill stores", log)
-    if spilled > _ALLOWED_SPILLS.get(variant.name, 0):
+    if spilled := _number(r"(\d+) bytes spill stores", log):
         problems.append(f"spills {spilled} bytes")
     if variant.group == "conv_mma":
         shared = _number(r"(\d+) bytes smem", log) + conv_tiles.MMA_SHARED_LIMIT

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..catalog import ATTENTION_KERNELS
+from ..catalog import ATTENTION_KERNELS, wide_attention
 from ..op import Kernels, Op
 from ..runtime import driver
 from . import launch, reference, selftest
@@ -18,22 +18,33 @@ class AttentionKernels(Kernels):
     #: Frames, contexts and outputs: each frame's queries, over its context. A pixel's channels are
     #: query, key and value.
     attend: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], None]
+    #: Those of each of ``variants``.
+    channels: tuple[int, ...] = ()
 
     def unsupported(self, problem: int) -> str | None:
-        widths = " and ".join(map(str, ATTENTION_KERNELS))
-        return None if problem in ATTENTION_KERNELS else f"the kernels take {widths} channels"
+        widths = ", ".join(map(str, self.channels))
+        return None if problem in self.channels else f"the kernels take {widths} channels"
 
     def broken(
         self, problem: int | None, card: driver.Card, failed: Mapping[str, str]
     ) -> str | None:
         if problem is None:
             return super().broken(problem, card, failed)
-        return failed.get(ATTENTION_KERNELS[problem])
+        return failed.get(self.variants[self.channels.index(problem)])
 
 
+_WGMMA = AttentionKernels(
+    "wgmma", tuple(ATTENTION_KERNELS.values()), launch.attend_wgmma, tuple(ATTENTION_KERNELS)
+)
+_MMA = AttentionKernels(
+    "mma",
+    tuple(tile.name for tile in wide_attention.TILES.values()),
+    launch.attend_mma,
+    tuple(wide_attention.TILES),
+)
 ATTENTION = Op(
     "attention",
-    (AttentionKernels("wgmma", tuple(ATTENTION_KERNELS.values()), launch.attend),),
+    (_WGMMA, _MMA),
     AttentionKernels("torch", (), reference.attend),
     selftest.CASES,
 )

@@ -7,10 +7,11 @@ from .params import F32, I32, I64, POINTER, Array, Struct
 
 FUNCTIONS = {"gelu_tanh": "kGeluOf", "swiglu": "kSwiGluOf", "add": "kGatedSum"}
 #: By what the norm writes: the header's name for that, and the channels that a thread holds.
-NORM_OUTPUTS = {"values": ("kValues", 32), "int8": ("kInt8Codes", 64), "fp8": ("kFp8Codes", 64)}
+NORM_OUTPUTS = {"values": ("kValues", 32), "int8": ("kInt8Codes", 32), "fp8": ("kFp8Codes", 32)}
 NORM_MAX_CHANNELS = 16384
 MAP_TOKENS = 4
 ROPE_HEADS, ROPE_MAX_AXES, ROPE_MAX_WIDTH = 4, 3, 256
+TURN_THREADS, TURN_HEADS = 512, 2
 
 TABLE = Struct("ChannelTable", base=POINTER, row_stride=I32, dtype=I32)
 NORM = Struct(
@@ -29,6 +30,9 @@ NORM = Struct(
     channels=I32,
     dtype=I32,
     token_threads=I32,
+    block_tokens=I32,
+    log2_token_pitch=I32,
+    tokens_ahead=I32,
     centred=I32,
     first_token=I32,
     group_tokens=I32,
@@ -74,6 +78,22 @@ ROPE = Struct(
     pairs=I32,
     split=I32,
     normalised=I32,
+    eps=F32,
+)
+TURN = Struct(
+    "TokenTurnParams",
+    x=POINTER,
+    matrices=POINTER,
+    token_stride=I64,
+    matrices_token_stride=I64,
+    gain=TABLE,
+    head_stride=I32,
+    matrices_head_stride=I32,
+    heads=I32,
+    width=I32,
+    dtype=I32,
+    matrices_dtype=I32,
+    split=I32,
     eps=F32,
 )
 

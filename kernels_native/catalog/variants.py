@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi, int8_attention, token_abi, window
+from . import abi, int8_attention, token_abi, wide_attention, window
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .params import Struct, checks
@@ -351,6 +351,17 @@ TOKEN_ROPE = Variant(
     threads=128,
     constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
 )
+TOKEN_TURN = Variant(
+    "halo_token_turn",
+    "token_passes",
+    "token_passes/turn.cuh",
+    "halo::TokenTurn",
+    80,
+    params=token_abi.TURN,
+    recordable=True,
+    threads=token_abi.TURN_THREADS,
+    constants={"Kernel::kHeads": token_abi.TURN_HEADS},
+)
 #: By dtype.
 HEAD_ATTENTION_KERNELS = {dtype: f"halo_attention_heads_{dtype}" for dtype in ("fp16", "bf16")}
 
@@ -380,6 +391,7 @@ VARIANTS: dict[str, Variant] = {
         *map(_conv_variant, CONV_TILES),
         CONV_PACK,
         *map(_attention_variant, ATTENTION_KERNELS),
+        *(Variant(**fields) for fields in wide_attention.KERNELS),
         *NORMS.values(),
         MODULATE,
         STATS_PARTIAL,
@@ -394,6 +406,7 @@ VARIANTS: dict[str, Variant] = {
         *TOKEN_NORMS.values(),
         TOKEN_MAP,
         TOKEN_ROPE,
+        TOKEN_TURN,
         *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
         *(Variant(**fields) for fields in (*window.KERNELS, *int8_attention.KERNELS)),
     )

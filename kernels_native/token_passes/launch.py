@@ -11,17 +11,19 @@ import itertools
 import torch
 from torch import Tensor
 
-from ..catalog import TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE, abi, token_abi
+from ..catalog import TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE, TOKEN_TURN, abi, token_abi
 from ..linear import GROUPS, Layer, Quantized
 from ..log import warn_once
 from ..runtime import DTYPE_CODES, address, launch
 from ..util import ceil_div, round_up
 from . import reference
-from .spec import ActivationName, HeadNorm, Norm, Rope
+from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope
 
 _FUNCTIONS = abi.codes(token_abi.FUNCTIONS)
 #: Of a block whose warps each hold one or more whole tokens.
 _NARROW_NORM_THREADS = 128
+#: How far ahead of its own token a norm asks L2 to fetch.
+_PREFETCH_BYTES = 4 << 20
 _UNALIGNED = "its channels are not aligned runs of 8 in one 16-bit dtype"
 
 
@@ -95,8 +97,8 @@ def _launch_norm(
     rotation_group: int = 0,
 ) -> None:
     tokens, channels = x.shape
-    # Four threads share each 256 channels, as the rotation needs.
-    needed = max(ceil_div(channels, token_abi.NORM_OUTPUTS[kind][1]), 4)
+    # Eight threads share each 256 channels, as the rotation needs.
+    needed = max(ceil_div(channels, token_abi.NORM_OUTPUTS[kind][1]), 8)
     if needed <= 32:
         token_threads, threads = 1 << (needed - 1).bit_length(), _NARROW_NORM_THREADS
     else:
@@ -117,6 +119,9 @@ def _launch_norm(
         channels=channels,
         dtype=DTYPE_CODES[x.dtype],
         token_threads=token_threads,
+        block_tokens=threads // token_threads,
+        log2_token_pitch=(token_threads - 1).bit_length(),
+        tokens_ahead=_PREFETCH_BYTES // (2 * channels),
         centred=norm.kind == "layer",
         first_token=norm.first_token,
         group_tokens=norm.group_tokens,
@@ -232,3 +237,44 @@ def norm_rope(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) ->
     )
     threads = tokens * ceil_div(heads, token_abi.ROPE_HEADS) << log2_head_threads
     launch(TOKEN_ROPE.name, q.device, (ceil_div(threads, TOKEN_ROPE.threads), 1, 1), params)
+
+
+def _turn_threads(x: Tensor) -> int:
+    return round_up(ceil_div(x.shape[1], token_abi.TURN_HEADS) * (x.shape[2] // 16), 32)
+
+
+def _turn_refusal(x: Tensor, matrices: Tensor) -> str | None:
+    if x.shape[2] % 16:
+        return "its heads' width is not a multiple of 16"
+    if _turn_threads(x) > TOKEN_TURN.threads:
+        return "a token has more values than a thread block holds"
+    is_packed = matrices.dtype in DTYPE_CODES and matrices.stride()[2:] == (4, 2, 1)
+    if not (is_packed and _is_aligned(matrices[:, :, 0, 0])):
+        return "a head's matrices are not one aligned run of 16- or 32-bit floats"
+    return None if _are_vectors(x) else _UNALIGNED
+
+
+def norm_turn(x: Tensor, turn: NormedTurn) -> None:
+    tokens, heads, width = x.shape
+    matrices = turn.matrices.expand(-1, heads, -1, -1, -1)
+    if reason := _turn_refusal(x, matrices):
+        _announce("RoPE", reason)
+        reference.norm_turn(x, turn)
+        return
+    gain = _readable(turn.gain)
+    params = token_abi.TURN.pack(
+        x=x.data_ptr(),
+        matrices=matrices.data_ptr(),
+        token_stride=2 * x.stride(0),
+        matrices_token_stride=matrices.element_size() * matrices.stride(0),
+        gain=_table(gain),
+        head_stride=2 * x.stride(1),
+        matrices_head_stride=matrices.element_size() * matrices.stride(1),
+        heads=heads,
+        width=width,
+        dtype=DTYPE_CODES[x.dtype],
+        matrices_dtype=DTYPE_CODES[matrices.dtype],
+        split=turn.pairing == "split",
+        eps=turn.eps,
+    )
+    launch(TOKEN_TURN.name, x.device, (tokens, 1, 1), params, threads=_turn_threads(x))

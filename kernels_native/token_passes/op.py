@@ -12,7 +12,7 @@ from ..catalog import variants_in
 from ..linear import Layer, Quantized
 from ..op import Kernels, Op
 from . import launch, reference, selftest
-from .spec import ActivationName, HeadNorm, Norm, Rope
+from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +26,16 @@ class TokenPasses(Kernels):
     add: Callable[[Tensor, Tensor | None, Tensor], None]
     #: In place, on q and k as ``[tokens, heads, width]``.
     norm_rope: Callable[[Tensor, Tensor, HeadNorm | None, Rope | None], None]
+    #: In place, on q or k as ``[tokens, heads, width]``.
+    norm_turn: Callable[[Tensor, NormedTurn], None]
     #: What a pass takes from torch's allocator while it runs.
     transient_bytes: int
 
 
 def _passes(tier: str, variants: tuple[str, ...], of: ModuleType) -> TokenPasses:
     functions = of.normalise, of.normalise_and_quantize, of.activate, of.add, of.norm_rope
-    return TokenPasses(tier, variants, *functions, 0 if variants else reference.TRANSIENT_BYTES)
+    transient_bytes = 0 if variants else reference.TRANSIENT_BYTES
+    return TokenPasses(tier, variants, *functions, of.norm_turn, transient_bytes)
 
 
 def _op(name: str, *groups: str) -> Op[TokenPasses]:

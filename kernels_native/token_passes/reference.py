@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..linear import INT8_LINEAR, Activation, Layer, Quantized
 from ..linear import activate as activated
-from .spec import ActivationName, HeadNorm, Norm, Rope
+from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope
 
 _QUANTIZE = INT8_LINEAR.reference.quantize  # for fp8 too
 _CHUNK_VALUES = 1 << 21
@@ -69,13 +69,16 @@ def add(values: Tensor, gate: Tensor | None, out: Tensor) -> None:
         out[rows] += values[rows].float() if gate is None else values[rows].float() * gate
 
 
+def _pairs(values: Tensor, pairing: str) -> tuple[Tensor, ...]:
+    return values.chunk(2, -1) if pairing == "split" else (values[..., ::2], values[..., 1::2])
+
+
 def _rotate(values: Tensor, rope: Rope, rows: slice) -> None:
     tokens, pairs = torch.arange(rows.start, rows.stop, device=values.device), rope.pairs
     positions = [(axis, tokens // axis.repeat % len(axis.cos)) for axis in rope.axes]
     cos = torch.cat([axis.cos[at].float() for axis, at in positions], 1)[:, None]
     sin = torch.cat([axis.sin[at].float() for axis, at in positions], 1)[:, None]
-    turned = values[..., : 2 * pairs]
-    a, b = turned.chunk(2, -1) if rope.pairing == "split" else (turned[..., ::2], turned[..., 1::2])
+    a, b = _pairs(values[..., : 2 * pairs], rope.pairing)
     a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
 
@@ -89,3 +92,14 @@ def norm_rope(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) ->
             if rope is not None:
                 _rotate(values, rope, rows)
             x[rows] = values
+
+
+def norm_turn(x: Tensor, turn: NormedTurn) -> None:
+    for rows in _chunks(x):
+        values = _rms_norm(x[rows].float().flatten(1), turn.eps)
+        if turn.gain is not None:
+            values *= turn.gain
+        values, m = values.unflatten(1, x.shape[1:]), turn.matrices[rows]
+        a, b = _pairs(values, turn.pairing)
+        a[:], b[:] = a * m[..., 0, 0] + b * m[..., 0, 1], a * m[..., 1, 0] + b * m[..., 1, 1]
+        x[rows] = values

@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..catalog import TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE
+from ..catalog import TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE, TOKEN_TURN
 from ..linear import FP8, Layer, quantized_output
 from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
 from . import launch, reference
-from .spec import ActivationName, HeadNorm, Norm, Rope, RopeAxis
+from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope, RopeAxis
 
 _Kind = Literal["rms", "layer"]
 _TOKENS, _GROUP_TOKENS = 35, 8
@@ -99,6 +99,17 @@ def _rope(
     )
 
 
+def _turn(
+    pairing: Literal["split", "adjacent"], dtype: torch.dtype, table: torch.dtype, trial: Trial
+) -> None:
+    heads, width = (11, 96) if pairing == "split" else (6, 32)
+    x = trial.output(_TOKENS, heads, width, dtype=dtype)
+    x.copy_(trial.random(*x.shape, dtype=dtype, deviation=2))
+    matrices = trial.random(_TOKENS, heads if table != FP32 else 1, width // 2, 2, 2, dtype=table)
+    turn = NormedTurn(0.5, trial.random(heads * width, dtype=table), matrices, pairing)
+    (launch if trial.native else reference).norm_turn(x, turn)
+
+
 CASES = [
     *(case for output in TOKEN_NORMS for case in _norm_cases(output)),
     Case((TOKEN_MAP.name,), "GELU in bf16", partial(_activate, "gelu_tanh", BF16)),
@@ -107,4 +118,6 @@ CASES = [
     Case((TOKEN_MAP.name,), "a residual in bf16", partial(_add, None, BF16)),
     Case((TOKEN_ROPE.name,), "split pairs in fp16", partial(_rope, "split", 64, FP16)),
     Case((TOKEN_ROPE.name,), "adjacent pairs in bf16", partial(_rope, "adjacent", 80, BF16)),
+    Case((TOKEN_TURN.name,), "split pairs in bf16", partial(_turn, "split", BF16, BF16)),
+    Case((TOKEN_TURN.name,), "adjacent pairs in fp16", partial(_turn, "adjacent", FP16, FP32)),
 ]

@@ -1,7 +1,7 @@
 """The steps of a transformer block, for any model. ``select_tokens`` gives them for a device."""
 
 from ..linear import Dense, Layer, Linear, Operand
-from ..token_passes import ActivationName, HeadNorm, Norm, Rope, RopeAxis
+from ..token_passes import ActivationName, HeadNorm, Norm, NormedTurn, Rope, RopeAxis
 from .attention import attention_bytes, describe_sdpa, fastest_sdpa
 from .ops import CONVERTED_GROUP, TokenOps, select_tokens
 from .scratch import (
@@ -24,6 +24,7 @@ __all__ = [
     "Linear",
     "LinearShape",
     "Norm",
+    "NormedTurn",
     "Operand",
     "Rope",
     "RopeAxis",

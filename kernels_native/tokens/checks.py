@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..linear import Layer, Linear
-from ..token_passes import HeadNorm, Norm, Rope
+from ..token_passes import HeadNorm, Norm, NormedTurn, Rope
 
 
 def check_size(name: str, tensor: Tensor | None, like: Tensor, *size: int) -> None:
@@ -59,3 +59,12 @@ def check_heads(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) 
             check_size("RoPE's sin", sin, q, positions, pairs)
             if repeat < 1:
                 raise ValueError(f"a RoPE axis repeats {repeat} times, and must at least once")
+
+
+def check_turn(x: Tensor, turn: NormedTurn) -> None:
+    tokens, heads, width = x.shape
+    if width % 2:
+        raise ValueError(f"RoPE turns pairs, and a head has {width} values")
+    check_size("a norm's gain", turn.gain, x, heads * width)
+    tables = 1 if turn.matrices.shape[1:2] == (1,) else heads
+    check_size("RoPE's table", turn.matrices, x, tokens, tables, width // 2, 2, 2)

@@ -37,11 +37,12 @@ from ..token_passes import (
     ActivationName,
     HeadNorm,
     Norm,
+    NormedTurn,
     Rope,
     TokenPasses,
 )
 from . import attention
-from .checks import check_heads, check_layer, check_norm, check_size
+from .checks import check_heads, check_layer, check_norm, check_size, check_turn
 from .scratch import (
     feed_forward_bytes,
     linear_bytes,
@@ -137,6 +138,12 @@ class TokenOps:
         check_heads(q, k, norm, rope)
         if len(q):
             self._passes.norm_rope(q, k, norm, rope)
+
+    def norm_turn(self, x: Tensor, turn: NormedTurn) -> None:
+        """In place, on q or k as a ``[tokens, heads, width]`` view."""
+        check_turn(x, turn)
+        if len(x):
+            self._passes.norm_turn(x, turn)
 
     def attention(
         self,

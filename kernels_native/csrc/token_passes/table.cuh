@@ -10,22 +10,21 @@ struct ChannelTable {
   i32 dtype;
 
   // Calls use(value, parameter) for each of kVectors runs of eight values. Run i starts at channel
-  // first(i), and its parameters are zero from `channels` on.
-  template <int kVectors, class First, class Use>
-  HALO_DEVICE void apply(u32 row, int channels, First first, float* values, Use use) const {
-    if (!base) return;
+  // first + offset(i), and its parameters are zero from an offset of `left` on.
+  template <int kVectors, class Offset, class Use>
+  HALO_DEVICE void read(u32 row, u32 first, int left, Offset offset, float* values, Use use) const {
     const u64 start = base + u64(row) * row_stride;
     if (dtype == kFloat) {
       HALO_UNROLL for (int i = 0; i < 2 * kVectors; ++i) {
-        const int channel = first(i / 2) + i % 2 * 4;
-        const Vector bits = load_vector(start + 4 * channel, channel < channels);
+        const u64 from = start + 4 * first + 4 * offset(i / 2) + i % 2 * 16;
+        const Vector bits = load_vector(from, offset(i / 2) < left);
         HALO_UNROLL for (int j = 0; j < 4; ++j)
           use(values[4 * i + j], __uint_as_float(bits.pair[j]));
       }
     } else {
       Vector packed[kVectors];
       HALO_UNROLL for (int i = 0; i < kVectors; ++i)
-        packed[i] = load_vector(start + 2 * first(i), first(i) < channels);
+        packed[i] = load_vector(start + 2 * first + 2 * offset(i), offset(i) < left);
       HALO_UNROLL for (int i = 0; i < kVectors; ++i) {
         float parameters[8];
         unpack(packed[i], dtype, parameters);
@@ -34,11 +33,18 @@ struct ChannelTable {
     }
   }
 
+  // As `read`, if there is such a parameter.
+  template <int kVectors, class Offset, class Use>
+  HALO_DEVICE void apply(u32 row, u32 first, int left, Offset offset, float* values,
+                         Use use) const {
+    if (base) read<kVectors>(row, first, left, offset, values, use);
+  }
+
   // Eight factors from `channel` on; ones where there is no such parameter.
   HALO_DEVICE void load_factors(int channel, int channels, float (&factors)[8]) const {
     HALO_UNROLL for (int i = 0; i < 8; ++i) factors[i] = 1;
     apply<1>(
-        0, channels, [&](int) { return channel; }, factors,
+        0, channel, channels - channel, [](int) { return 0; }, factors,
         [](float& factor, float parameter) { factor = parameter; });
   }
 };

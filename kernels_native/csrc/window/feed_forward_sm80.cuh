@@ -56,26 +56,24 @@ struct NarrowFeedForwardMma {
     const bool valid = unit < p.hidden;
     const int thread = fresh_thread_index();
     const int row = thread / 32, chunk = thread % 32;
-    const u64 gate = p.gate + u32((unit + row) * p.gate_stride + 16 * chunk);
-    const u64 up = p.up + u32((unit + row) * p.up_stride + 16 * chunk);
+    const u32 gate = (unit + row) * p.gate_stride + 16 * chunk;
+    const u32 up = (unit + row) * p.up_stride + 16 * chunk;
     HALO_UNROLL for (int i = 0; i < kUnits; i += kWarps) {
       const u32 to = stage + place(row + i % 8, chunk) + i / 8 * 8 * kRowBytes;
-      copy_async(to, gate + u32(i * p.gate_stride), valid);
-      copy_async(to + kMatrixBytes, up + u32(i * p.up_stride), valid);
+      copy_async(to, p.gate + (gate + i * p.gate_stride), valid);
+      copy_async(to + kMatrixBytes, p.up + (up + i * p.up_stride), valid);
     }
     const int down_row = thread / kDownChunks, down_chunk = thread % kDownChunks;
     static_assert(kThreads / kDownChunks % 32 == 0);
-    const u64 down =
-        p.down + u32(down_channel(down_row) * p.down_stride + 2 * unit + 16 * down_chunk);
+    const u32 down = down_channel(down_row) * p.down_stride + 2 * unit + 16 * down_chunk;
     HALO_UNROLL for (int i = 0; i < kWidth; i += kThreads / kDownChunks)
       copy_async(stage + down_place(down_row, down_chunk) + i * 2 * kUnits,
-                 down + u32(i * p.down_stride), valid);
+                 p.down + (down + i * p.down_stride), valid);
   }
 
   // One of the two tokens that this thread has a part of, or zero if there is no such token.
-  HALO_DEVICE static u64 token_address(const Params& p, int own) {
-    const int thread = fresh_thread_index();
-    const i64 token = i64(blockIdx.x) * kTokens + thread / 32 * 16 + thread % 32 / 4 + 8 * own;
+  HALO_DEVICE static u64 token_address(const Params& p, int thread, int own) {
+    const int token = blockIdx.x * kTokens + thread / 32 * 16 + thread % 32 / 4 + 8 * own;
     return token < p.tokens ? p.x + token * p.x_stride : 0;
   }
 
@@ -84,7 +82,7 @@ struct NarrowFeedForwardMma {
   HALO_DEVICE static void normalise(const Params& p, float2* affine, Tokens& tokens) {
     const int quad_lane = threadIdx.x % 4;
     HALO_UNROLL for (int own = 0; own < 2; ++own) {
-      const u32* x = reinterpret_cast<const u32*>(token_address(p, own));
+      const u32* x = reinterpret_cast<const u32*>(token_address(p, threadIdx.x, own));
       HALO_UNROLL for (int i = 0; i < kWidth / 8; ++i)
         tokens[i / 2][i % 2 * 2 + own] = x ? x[4 * i + quad_lane] : 0;
     }
@@ -155,10 +153,14 @@ struct NarrowFeedForwardMma {
 
   template <bool kIsBFloat>
   HALO_DEVICE static void add_to_stream(const Params& p, const Sums& sums) {
+    // By way of a neighbour, or ptxas would hold the addresses from `normalise` on, and spill them.
+    const u32 thread = __shfl_xor_sync(kFullWarp, threadIdx.x, 1) ^ 1;
     HALO_UNROLL for (int own = 0; own < 2; ++own) {
-      const u64 token = token_address(p, own), x = token + threadIdx.x % 4 * 16;
+      const u64 token = token_address(p, thread, own);
+      if (!token) continue;
+      Vector* x = reinterpret_cast<Vector*>(token) + thread % 4;
       Vector vectors[kWidth / 32];
-      HALO_UNROLL for (int i = 0; i < kWidth / 32; ++i) vectors[i] = load_vector(x + 64 * i, token);
+      HALO_UNROLL for (int i = 0; i < kWidth / 32; ++i) vectors[i] = x[4 * i];
       HALO_UNROLL for (int i = 0; i < kWidth / 32; ++i) {
         HALO_UNROLL for (int j = 0; j < 4; ++j) {
           const float* pair = &sums[4 * i + j][2 * own];
@@ -166,7 +168,7 @@ struct NarrowFeedForwardMma {
           unpack_pair<kIsBFloat>(vectors[i].pair[j], low, high);
           vectors[i].pair[j] = pack_pair<kIsBFloat>(low + pair[0], high + pair[1]);
         }
-        store_vector(x + 64 * i, vectors[i], token);
+        x[4 * i] = vectors[i];
       }
     }
   }
@@ -185,7 +187,8 @@ struct NarrowFeedForwardMma {
     const u32 rows = ring + place(row, chunk), down_rows = ring + down_place(row, chunk);
     Sums sums = {};
     u32 stage = 0, free_stage = kRingBytes - kStageBytes;
-    HALO_NO_UNROLL for (int unit = 0; unit < p.hidden; unit += kUnits) {
+    int unit = 0;
+    HALO_NO_UNROLL do {
       wait_for_copy_groups<kStages - 2>();
       __syncthreads();
       u32 hidden[kUnits / 16][4];
@@ -201,7 +204,8 @@ struct NarrowFeedForwardMma {
         contract<kIsBFloat>(hidden[i], (down_rows + stage) ^ 32 * i, sums);
       free_stage = stage;
       stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
-    }
+      unit += kUnits;
+    } while (unit < p.hidden);
     wait_for_copies();
     add_to_stream<kIsBFloat>(p, sums);
   }

@@ -7,10 +7,7 @@ from comfy_halo.kernels_native.attention import ATTENTION
 from comfy_halo.kernels_native.dispatch import Backend, select
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
-WIDTHS = (384, 512)
-
-# The only attention kernel is Hopper's.
-pytestmark = pytest.mark.no_emulation
+WIDTHS = (384, 512, 640, 1024)
 
 
 def attend(backend, frames, contexts):

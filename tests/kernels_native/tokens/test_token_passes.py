@@ -11,6 +11,7 @@ from comfy_halo.kernels_native.tokens import (
     Layer,
     LinearShape,
     Norm,
+    NormedTurn,
     Rope,
     RopeAxis,
     operand_bytes,
@@ -56,7 +57,8 @@ def test_a_norm_in_place_with_one_modulation_off_alignment(ops, device, dtype):
 
 @pytest.mark.parametrize("weights", [torch.int8, FP8], ids=["int8", "fp8"])
 @pytest.mark.parametrize(
-    ("kind", "channels", "group"), [("rms", 2048, 256), ("layer", 2368, 64), ("layer", 72, 0)]
+    ("kind", "channels", "group"),
+    [("rms", 2048, 256), ("layer", 5120, 256), ("layer", 2368, 64), ("layer", 72, 0)],
 )
 def test_a_norm_quantizes_in_the_same_pass(ops, device, dtype, weights, kind, channels, group):
     x, norm, exact = modulated_norm(kind, 7, channels, dtype, device)
@@ -130,6 +132,53 @@ def test_adjacent_rope_on_blocks_of_a_grid(ops, device, dtype, step):
     assert torch.equal(qkv[:, 2].double(), before[:, 2])
 
 
+def normed_turn(x, tables, table_dtype, pairing, gain):
+    """Every other token's rotations, and their exact result on ``x``."""
+    tokens, _, width = x.shape
+    angles = torch.rand(2 * tokens, tables, width // 2, device=x.device) * 6
+    elements = [angles.cos(), -angles.sin(), angles.sin(), angles.cos()]
+    matrices = torch.stack(elements, 3).to(table_dtype).unflatten(3, (2, 2))[::2]
+    exact = functional.rms_norm(x.double().flatten(1), (x[0].numel(),), eps=0.1)
+    exact = (exact if gain is None else exact * gain).view(tokens * tables, -1, width)
+    cos, sin = matrices[..., 0].double().flatten(0, 1).unbind(2)
+    exact = turned(exact, torch.complex(cos, sin), pairing).view(x.shape)
+    return NormedTurn(0.1, gain, matrices, pairing), exact
+
+
+@pytest.mark.parametrize("pairing", ["split", "adjacent"])
+@pytest.mark.parametrize(
+    ("heads", "width", "tables", "in_fp32"),
+    [(40, 128, 1, True), (32, 64, 32, False), (5, 48, 5, True), (1, 16, 1, False)],
+)
+def test_rope_after_a_norm_over_all_heads(
+    ops, poisoned, device, dtype, pairing, heads, width, tables, in_fp32
+):
+    whole, matrix = poisoned(5, heads * width)
+    x = matrix.unflatten(1, (heads, width))
+    x.copy_(torch.randn(x.shape, device=device) * torch.arange(1, heads + 1).to(device)[:, None])
+    gain = torch.randn(heads * width, device=device).to(FP32 if tables == 5 else dtype)
+    table_dtype = FP32 if in_fp32 else dtype
+    turn, exact = normed_turn(x, tables, table_dtype, pairing, gain if heads > 1 else None)
+    ops.norm_turn(x, turn)
+    assert_only_view_written(whole, matrix)
+    assert_rounded(x, exact)
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "reason"),
+    [(3, 24, "multiple of 16"), (130, 128, "thread block"), (2, 32, "one aligned run")],
+)
+def test_heads_that_no_kernel_turns_run_on_torch(ops, device, dtype, caplog, heads, width, reason):
+    x = torch.randn(3, heads, width, device=device).to(dtype)
+    turn, exact = normed_turn(x, 1, FP32, "split", None)
+    if heads == 2:
+        turn = turn._replace(matrices=turn.matrices.mT.contiguous().mT)
+    ops.norm_turn(x, turn)
+    assert_rounded(x, exact)
+    assert (reason in caplog.text) == ops.is_native
+    caplog.clear()
+
+
 def test_a_layout_that_no_kernel_reads_runs_on_torch_and_says_so(ops, device, dtype, caplog):
     x = torch.randn(5, 20, device=device).to(dtype)
     exact = functional.layer_norm(x.double(), (20,), eps=0.1)
@@ -147,3 +196,5 @@ def test_sizes_that_disagree_are_refused():
         ops.norm(x, Norm("rms", 0.1, shift=torch.zeros(2, 16), group_tokens=4), x)
     with pytest.raises(ValueError, match="16 pairs, and a head has 16 values"):
         ops.norm_rope(x[:, None], x[:, None], None, Rope("split", (RopeAxis(x, x),)))
+    with pytest.raises(ValueError, match=r"is \[8, 1, 8, 2, 2\], and must be \[9, 1, 8, 2, 2\]"):
+        ops.norm_turn(x[:, None], NormedTurn(0.1, None, torch.zeros(8, 1, 8, 2, 2), "split"))
