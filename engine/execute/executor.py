@@ -12,6 +12,8 @@ from ...kernels_native.attention import ATTENTION
 from ...kernels_native.conv import ConvJob, Filter
 from ...kernels_native.frame_io import FRAME_IO, EmitJob, IngestJob, ValueMap
 from ...kernels_native.norm import NORM, NormJob
+from ...kernels_native.norm_conv import NormConvJob
+from ...kernels_native.util import first_frame
 from ..ir import steps
 from ..plan import Plan
 from . import torch_steps
@@ -156,37 +158,46 @@ class _Executor:
             torch_steps.pool(step.pool, self.arena.frames(cell), residual, self.arena.tensor(out))
 
     def normalise(self, step: steps.Normalise) -> None:
+        self.norms.normalise(self._norm_job(step))
+
+    def _norm_job(self, step: steps.Normalise) -> NormJob:
         gain, shift = self.vectors.affine(step.norm.layer)
-        job = NormJob(
+        outputs = self.arena.frames(step.outputs)
+        if step.along_columns:
+            outputs = [*first_frame(outputs).chunk(step.winograd_m + 2)]
+        return NormJob(
             step.norm.shape,
             self.arena.frames(step.inputs),
-            self.arena.frames(step.outputs),
+            outputs,
             gain,
             shift,
             self.arena.frames(step.stats),
             step.winograd_m,
             step.padding,
             step.border,
+            step.along_columns,
         )
-        self.norms.normalise(job)
 
     def convolve(self, step: steps.Convolve) -> None:
         frames = self.arena.frames
-        step.jobs[0].config.convolve(
-            [
-                ConvJob(
-                    Filter(job.config, self.arena.tensor(job.filter)),
-                    frames(job.inputs),
-                    frames(job.outputs),
-                    job.padding,
-                    frames(job.residuals),
-                    frames(job.skips),
-                    frames(job.partials),
-                    job.edge,
-                )
-                for job in step.jobs
-            ]
-        )
+        jobs = [
+            ConvJob(
+                Filter(job.config, self.arena.tensor(job.filter)),
+                frames(job.inputs),
+                frames(job.outputs),
+                job.padding,
+                frames(job.residuals),
+                frames(job.skips),
+                frames(job.partials),
+                job.edge,
+            )
+            for job in step.jobs
+        ]
+        if step.ahead:
+            norm, kernels, progress = step.ahead
+            kernels.run(NormConvJob(self._norm_job(norm), jobs[0], self.arena.tensor(progress)))
+        else:
+            step.jobs[0].config.convolve(jobs)
 
     def attend(self, step: steps.Attend) -> None:
         self.backend.select(ATTENTION, step.outputs[0].shape[2]).kernels.attend(

@@ -75,6 +75,8 @@ def derive(
         elif skip:
             channel_map = skip.maps[recipe.skip_part][phase]
             values = values._replace(skip=_selection(channel_map, shape, weight))
+        if recipe.along_columns:
+            values = values._replace(weight=values.weight.transpose(2, 4))
         yield _padded(values, shape)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from ...kernels_native.attention import ATTENTION
 from ...kernels_native.conv import ConvConfig, FilterShape
 from ...kernels_native.norm import NORM, Border
+from ...kernels_native.norm_conv import NormConvKernels
 from .buffers import Buffer, View, Views, first_view
 from .stages import Conv, Norm, Pool
 from .target import Target
@@ -160,6 +161,9 @@ class Normalise(NamedTuple):
     together: bool
     padding: tuple[int, int] = (0, 0)
     border: Border = "zero"
+    #: The transform is along the columns of one input. The one output holds its passes, each under
+    #: the last.
+    along_columns: bool = False
 
     def reads(self) -> list[Buffer]:
         return _buffers(self.inputs, self.stats)
@@ -231,14 +235,29 @@ class Job(NamedTuple):
     edge: tuple[int, int] = (-1, -1)
 
 
+class Ahead(NamedTuple):
+    """The norm that makes a lone job's inputs while the job runs."""
+
+    norm: Normalise
+    kernels: NormConvKernels
+    progress: View
+
+
 class Convolve(NamedTuple):
     jobs: Sequence[Job]
+    ahead: Ahead | None = None
 
     def reads(self) -> list[Buffer]:
+        if self.ahead:
+            (job,) = self.jobs
+            return self.ahead.norm.reads() + _buffers([job.filter], job.residuals, job.skips)
         return [b for j in self.jobs for b in _buffers([j.filter], j.inputs, j.residuals, j.skips)]
 
     def writes(self) -> list[Buffer]:
-        return [b for job in self.jobs for b in _buffers(job.outputs, job.partials)]
+        made = [b for job in self.jobs for b in _buffers(job.outputs, job.partials)]
+        return (
+            [*self.ahead.norm.writes(), self.ahead.progress.buffer, *made] if self.ahead else made
+        )
 
     def workspace(self, target: Target) -> int:
         job = self.jobs[0]

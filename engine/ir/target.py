@@ -8,6 +8,7 @@ import torch
 
 from ...kernels_native.conv import CONVOLUTION, ConvConfig, FilterShape, TorchConv
 from ...kernels_native.dispatch import Backend
+from ...kernels_native.norm_conv import NormConvProblem
 from ...kernels_native.util import round_up
 from .program import Program, depth
 from .stages import Conv, Input, Modulate
@@ -65,6 +66,13 @@ class Target:
         # residual stream's.
         dtype = self.dtype if conv.prologue.norm else shape.dtype
         return TorchConv(replace(shape, dtype=dtype, winograd_m=1, fp16_accumulate=False))
+
+    def norm_conv_problem(self, program: Program, conv: Conv) -> NormConvProblem | None:
+        """For a layer whose norm is no more than an input transform that it could make itself."""
+        config, norm = self.convolution(program, conv), conv.prologue.norm
+        if not (norm and config.shape.winograd_m > 1 and conv.window.border == "zero"):
+            return None
+        return NormConvProblem(norm.shape, self.stage_dtype(program, conv.source), config)
 
 
 def stored_channels(program: Program, index: int) -> int:

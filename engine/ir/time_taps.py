@@ -25,6 +25,8 @@ class Recipe(NamedTuple):
     #: Which part of the layer's output channels, and which row of its skip's channel maps.
     part: int = 0
     skip_part: int = 0
+    #: For a filter of one frame: its column taps take the place of time taps, for Winograd.
+    along_columns: bool = False
 
 
 def whole_recipe(conv: Conv) -> Recipe:

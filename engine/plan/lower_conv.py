@@ -2,6 +2,9 @@
 
 Winograd's F(m, 3) runs along time: a job makes m output frames from m + 2 input frames, which the
 norm step has transformed. With m = 1 a job is a direct convolution of one frame.
+
+A lone frame has no time to run along, so there it runs along the rows' columns: the job's m
+"frames" are every m-th column of the one.
 """
 
 from __future__ import annotations
@@ -12,8 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels_native.conv import TorchConv
+from ...kernels_native.conv import ConvConfig, TorchConv
+from ...kernels_native.dispatch import Backend
 from ...kernels_native.norm import NormShape
+from ...kernels_native.norm_conv import MAX_FRAME_BYTES, NORM_CONV, progress_words
 from ..ir import (
     Buffer,
     Conv,
@@ -39,6 +44,7 @@ from .pieces import Pieces, Tile
 #: The filters packed so far, by stage, recipe and Winograd's m.
 Filters = dict[tuple[int, Recipe, int], steps.Pack]
 _ONLY_PAD = Norm(NormShape("none"))
+_COLUMNS = 4
 
 
 class _Rows(NamedTuple):
@@ -74,6 +80,20 @@ class ConvLowering:
             for index in program.live
             if isinstance(conv := program.stages[index], Conv)
         }
+        #: The layers whose lone frames take Winograd along columns, and how.
+        self._along_columns = {
+            index: config
+            for index, (conv, steady) in self._layers.items()
+            if sizes[index].width % _COLUMNS == 0 and target.winograd == _COLUMNS
+            if (config := _along_columns(conv, steady, target.backend))
+        }
+        #: The layers that run their norms themselves, and on what.
+        self._own_norms = {
+            index: kernels
+            for index, (conv, _) in self._layers.items()
+            if (problem := target.norm_conv_problem(program, conv))
+            if (kernels := target.backend.select(NORM_CONV, problem).kernels).is_native
+        }
 
     def lower(self, tile: Tile, outputs: list[View]) -> list[Step]:
         index, frames, band, rows = tile
@@ -92,6 +112,11 @@ class ConvLowering:
             times = [origin(frame, skip.time_factor)[0] for frame in frames]
             skips = self._pieces.views(skip.source, times, band, coarser(rows, conv.scale))
 
+        if len(frames) == 1 and index in self._along_columns:
+            recipe, tapped = recipe_for(conv, frames[0], self._sizes[conv.source].frames)
+            if len(tapped) == 1:
+                return self._lone(tile, recipe, tapped, under, (outputs, residuals, skips))
+
         winograd_m = steady.shape.winograd_m if len(frames) > 1 else 1
         work, operands = (self._winograd if winograd_m > 1 else self._direct)(tile, under)
         jobs = []
@@ -109,8 +134,53 @@ class ConvLowering:
                     config, packed, inputs, made, padding, residuals[own], skips[own], partials
                 )
                 jobs.append(self._in_phase(job, index, rows, phase) if conv.scale > 1 else job)
+        if winograd_m > 1 and len(jobs) == 1 and (kernels := self._own_norms.get(index)):
+            norm = work[0]
+            assert isinstance(norm, steps.Normalise)
+            if (size := first_view(norm.outputs).buffer.bytes) <= MAX_FRAME_BYTES:
+                progress = View(Buffer((progress_words(size), 1), torch.int32))
+                return [*work[1:], steps.Convolve(jobs, steps.Ahead(norm, kernels, progress))]
         work.append(steps.Convolve(jobs))
         return work
+
+    def _lone(
+        self,
+        tile: Tile,
+        recipe: Recipe,
+        tapped: list[int],
+        under: _Rows,
+        made_and_added: tuple[Views, Views, Views],
+    ) -> list[Step]:
+        """One frame that reads one frame, by Winograd along columns."""
+        index, (frame,), band, _ = tile
+        conv, config = self._layers[index][0], self._along_columns[index]
+        views = self._pieces.taps(conv.source, tapped, band, under.real)
+        norm = self._normalise(index, tapped, views, _COLUMNS, 0, under)
+        (height, width, channels), top = first_view(views).shape, under.above
+        if conv.window.border != "zero":
+            height, top = height + under.above + under.below, 0
+        rows = range(0, config.shape.input_tile * height, height)
+        passes = Buffer((rows.stop, width // _COLUMNS, channels), config.shape.dtype)
+        work: list[Step] = [
+            norm._replace(
+                outputs=[View(passes)],
+                together=False,
+                padding=(under.above - top, 1),
+                along_columns=True,
+            )
+        ]
+        key = index, recipe._replace(along_columns=True), _COLUMNS
+        if (pack := self._filters.get(key)) is None:
+            packed = View(Buffer((config.packed_bytes,), torch.uint8))
+            work.append(pack := steps.Pack(conv, key[1], config, [packed]))
+            self._filters[key] = pack
+        fused = self._statistics.fused
+        sums = [fused(index, frame, band, config, n, _COLUMNS) for n in range(_COLUMNS)]
+        inputs = [View(passes, ((start, start + height, 1),)) for start in rows]
+        made, residuals, skips = map(_columns, made_and_added)
+        partials = sums if sums[0] else ()
+        job = Job(config, pack.outputs[0], inputs, made, (top, 0), residuals, skips, partials)
+        return [*work, steps.Convolve([job])]
 
     def _direct(self, tile: Tile, under: _Rows) -> _Operands:
         """Frames that several jobs read are normalised once."""
@@ -198,3 +268,23 @@ class ConvLowering:
         # The low-resolution row and column whose bias differs, because taps fall in the padding.
         row = y * (size.height // 2 - 1) - rows.start // 2
         return job._replace(edge=(max(row, -1), x * (size.width // 2 - 1)))
+
+
+def _along_columns(conv: Conv, steady: ConvConfig, backend: Backend) -> ConvConfig | None:
+    """How a layer runs Winograd along columns, if it can: its column taps stand in for time's."""
+    norm, shape, (_, stride, padding, _) = conv.prologue.norm, steady.shape, conv.window
+    if not (norm and norm.shape.silu and norm.shape.in_quads(shape.in_channels)):
+        return None
+    if (shape.kernel[1:], stride[1], padding[1], conv.scale) != ((3, 3), 1, (1, 1), 1):
+        return None
+    config = backend.convolution(replace(shape, kernel=(3, 3, 1), winograd_m=_COLUMNS))
+    return config if config.is_native == steady.is_native else None
+
+
+def _columns(frame: Views) -> Views:
+    """One frame, if there is one, as its columns of each phase."""
+    if not frame:
+        return ()
+    buffer, slices = first_view(frame)
+    rows, width = slices[0] if slices else (0, buffer.shape[0], 1), buffer.shape[1]
+    return [View(buffer, (rows, (phase, width, _COLUMNS))) for phase in range(_COLUMNS)]

@@ -29,18 +29,19 @@ class Statistics:
         self._fused: set[tuple[int, int]] = set()
 
     def fused(
-        self, index: int, frame: int, band: int, config: ConvConfig, phase: int
+        self, index: int, frame: int, band: int, config: ConvConfig, phase: int, columns: int = 1
     ) -> View | None:
-        """Where a convolution's epilogue leaves its sums, if it can and a norm wants them."""
+        """Where a convolution's epilogue leaves its sums, if it can and a norm wants them. With
+        ``columns``, a phase is one column of every so many."""
         norm, conv = self.norms.get(index), self._program.stages[index]
         if not (norm and config.is_native and norm.shape.in_quads(config.shape.out_channels)):
             return None
         self._fused.add((index, frame))
         scale = conv.scale if isinstance(conv, Conv) else 1
-        width = self._sizes[index].width // scale
+        width, phases = self._sizes[index].width // scale // columns, scale**2 * columns
         slots = [config.stats_slots(rows // scale, width) for rows in self._heights(index)]
-        shares = [count for count in slots for _ in range(scale**2)]
-        return self._share(index, frame, shares, band * scale**2 + phase)
+        shares = [count for count in slots for _ in range(phases)]
+        return self._share(index, frame, shares, band * phases + phase)
 
     def measure(self, tile: Tile, outputs: list[View]) -> list[Step]:
         """The steps that follow a tile, if a group norm reads its stage."""

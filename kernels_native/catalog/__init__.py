@@ -1,6 +1,6 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, int8_attention, sources, token_abi
+from . import abi, int8_attention, norm_conv, sources, token_abi
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -80,6 +80,7 @@ __all__ = [
     "Variant",
     "abi",
     "int8_attention",
+    "norm_conv",
     "sources",
     "token_abi",
     "variants_in",

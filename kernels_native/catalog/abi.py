@@ -44,7 +44,7 @@ FRAME_LAYOUT = Struct("FrameLayout", row_stride=I64, pixel_stride=I32, dtype=I32
 # csrc/conv/
 CONV_CHUNK, CONV_TILE_COLUMNS, CONV_TILE_WARPS = 32, 16, 8
 CONV_BOX_COLUMNS = CONV_TILE_COLUMNS + 2
-CONV_MAX_JOBS, CONV_MAX_SEGMENTS = 16, 62
+CONV_MAX_JOBS, CONV_MAX_SEGMENTS = 16, 52
 CONV_AFFINE_ROWS = 5
 CONV_WGMMA_MAX_STAGES, CONV_WGMMA_BYTES_BEFORE_STAGES = 16, 2048
 
@@ -172,6 +172,7 @@ NORM = Struct(
     out_width=I32,
     top=I32,
     left=I32,
+    item_step=I32,
     border=I32,
     kind=I32,
     slope=F32,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi, int8_attention, token_abi, wide_attention, window
+from . import abi, int8_attention, norm_conv, token_abi, wide_attention, window
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .params import Struct, checks
@@ -80,12 +80,18 @@ class ConvTile:
     #: It is the number after "f" in the names of convolutions and norms alike.
     winograd_m: int
     fp16_accumulate: bool = False
+    #: On wgmma: one frame's sums wait in shared memory, to save registers.
+    parks: bool = False
 
     @cached_property
     def name(self) -> str:
         suffix = "_half" if self.fp16_accumulate else ""
         sizes = f"n{self.channels}_r{self.rows}_f{self.winograd_m}"
         return f"halo_conv_{self.instruction}_{sizes}{suffix}"
+
+    @property
+    def parked_bytes(self) -> int:
+        return 4 * self.rows * CONV_TILE_COLUMNS * self.channels * self.parks
 
     def __str__(self) -> str:
         sums = ", fp16 sums" if self.fp16_accumulate else ""
@@ -100,6 +106,7 @@ CONV_TILES = (
     ConvTile("wgmma", 128, 8, 2),
     ConvTile("wgmma", 96, 8, 4),
     ConvTile("wgmma", 64, 8, 4),
+    ConvTile("wgmma", 128, 8, 4, parks=True),
     ConvTile("mma", 32, 24, 1),
     ConvTile("mma", 64, 24, 1),
     ConvTile("mma", 32, 24, 2),
@@ -122,7 +129,8 @@ def _conv_variant(tile: ConvTile) -> Variant:
     if tile.instruction == "wgmma":
         constants["Kernel::kMaxStages"] = abi.CONV_WGMMA_MAX_STAGES
         constants["Kernel::kBytesBeforeStages"] = abi.CONV_WGMMA_BYTES_BEFORE_STAGES
-        kernel = f"halo::ConvWgmma<{shape}>"
+        constants["Kernel::kParkedBytes"] = tile.parked_bytes
+        kernel = f"halo::ConvWgmma<{shape}, {str(tile.parks).lower()}>"
         return make("conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True, threads=_WGMMA_THREADS)
     kernel = f"halo::ConvMma<{shape}, {str(tile.fp16_accumulate).lower()}>"
     return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=256)
@@ -390,6 +398,7 @@ VARIANTS: dict[str, Variant] = {
     for variant in (
         *map(_conv_variant, CONV_TILES),
         CONV_PACK,
+        *(Variant(**fields) for fields in norm_conv.KERNELS),
         *map(_attention_variant, ATTENTION_KERNELS),
         *(Variant(**fields) for fields in wide_attention.KERNELS),
         *NORMS.values(),

@@ -1,8 +1,10 @@
 """Convolution as an implicit GEMM, direct or with Winograd's transform along time."""
 
 from . import winograd
-from .configs import TorchConv
+from .configs import TiledConv, TorchConv
+from .launch import prepare
 from .op import CONVOLUTION
+from .packing import Layout
 from .spec import ConvConfig, ConvJob, ConvProblem, Filter, FilterShape, FilterValues
 
 __all__ = [
@@ -13,6 +15,9 @@ __all__ = [
     "Filter",
     "FilterShape",
     "FilterValues",
+    "Layout",
+    "TiledConv",
     "TorchConv",
+    "prepare",
     "winograd",
 ]

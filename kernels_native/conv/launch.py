@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..catalog import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILE_COLUMNS, abi
@@ -15,6 +16,8 @@ from .spec import ConvJob
 from .winograd import FAR, NEAR
 
 _MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
+#: By Winograd's m: the order in which a job's frames leave (csrc/conv/winograd.cuh).
+_FRAME_ORDER = {2: (0, 1), 4: (2, 1, 0, 3)}
 
 _CLUSTER = 2
 _STAGGER_CYCLES = 1500
@@ -33,6 +36,20 @@ class _Source(NamedTuple):
 _NO_SOURCE = _Source(0, 0, b"", ())
 
 
+class Prepared(NamedTuple):
+    device: torch.device
+    blocks: int
+    params: bytes
+    shared_bytes: int
+    cluster: int
+    maps: list[tuple[int, tuple[Any, ...]]]
+
+    def launch(self, kernel: str) -> None:
+        device, blocks, params, shared_bytes, cluster, maps = self
+        grid = (blocks, 1, 1)
+        launch(kernel, device, grid, params, shared_bytes=shared_bytes, cluster=cluster, maps=maps)
+
+
 def convolve(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
     """``layouts`` has that of each job's filter. They share one tile."""
     skips = len(jobs[0].skips)
@@ -40,10 +57,12 @@ def convolve(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
     launches = ceil_div(len(jobs), min(abi.CONV_MAX_JOBS, abi.CONV_MAX_SEGMENTS // most))
     size = ceil_div(len(jobs), launches)
     for start in range(0, len(jobs), size):
-        _launch_jobs(jobs[start : start + size], layouts[start : start + size])
+        prepared = prepare(jobs[start : start + size], layouts[start : start + size])
+        prepared.launch(layouts[0].tile.name)
 
 
-def _launch_jobs(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
+def prepare(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> Prepared:
+    """For jobs that one launch can take."""
     where = layouts[0]
     model, tile, pipeline = jobs[0], where.tile, where.pipeline
     out = first_frame(model.outputs)
@@ -96,15 +115,7 @@ def _launch_jobs(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> None:
         for index, source in enumerate(sources)
         if source.map_arguments
     ]
-    launch(
-        tile.name,
-        out.device,
-        (blocks, 1, 1),
-        params,
-        shared_bytes=pipeline.shared_bytes,
-        cluster=cluster,
-        maps=maps,
-    )
+    return Prepared(out.device, blocks, params, pipeline.shared_bytes, cluster, maps)
 
 
 def _source(frames: list[Tensor], stride: tuple[int, int], box_rows: int, has_map: bool) -> _Source:
@@ -211,7 +222,7 @@ def _pack_job(
         for index in range(1, shape.winograd_m + 1):
             add_input(index)
             begins.append(len(segments))
-        for frame in range(shape.winograd_m):
+        for frame in _FRAME_ORDER[shape.winograd_m]:
             if frame in (0, shape.winograd_m - 1) and job.outputs[frame] is not None:
                 add_input(0 if frame == 0 else shape.winograd_m + 1)
             add_skip(frame)

@@ -51,7 +51,8 @@ def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
         return Pipeline(2, pixels, 2, weights, 2 * (pixels + weights))
 
     pixels = round_up(pixels, 1024)
-    reserved, most = abi.CONV_WGMMA_BYTES_BEFORE_STAGES, abi.CONV_WGMMA_MAX_STAGES
+    reserved = abi.CONV_WGMMA_BYTES_BEFORE_STAGES + tile.parked_bytes
+    most = abi.CONV_WGMMA_MAX_STAGES
     room = _WGMMA_SHARED_LIMIT - reserved
     pixel_stages = min(max(3, round(room / (pixels + plane.columns * column) + 0.2)), most)
     weight_stages = min((room - pixel_stages * pixels) // column, most)

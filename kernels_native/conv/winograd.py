@@ -35,3 +35,10 @@ def transforms(m: int) -> Transforms:
     gain = mix.abs().sum(1, keepdim=True)
     matrices = (mix / gain, powers(3) * gain, powers(m).T)
     return Transforms(*(tuple(map(tuple, matrix.tolist())) for matrix in matrices))
+
+
+@cache
+def input_transform(m: int, present: tuple[bool, ...]) -> Matrix:
+    """With zeros in the columns of the frames that are not present."""
+    rows = transforms(m).input
+    return tuple(tuple(x * real for x, real in zip(row, present, strict=True)) for row in rows)

@@ -78,13 +78,17 @@ HALO_DEVICE void set_up_barriers(u32 stages, Init init) {
   cluster_sync();
 }
 
+// The shuffle tells the compiler that the value is the same across a warp.
+HALO_DEVICE int warpgroup_index() {
+  return __shfl_sync(kFullWarp, threadIdx.x / kWarpgroupThreads, 0);
+}
+
 // Runs produce() in one thread, and consume(warpgroup) in the consumers, which get the registers
 // that the producer's warpgroup gives up.
 template <int kProducerRegisters, int kWarpgroups = kConsumers, class Produce, class Consume>
 HALO_DEVICE void split_roles(Produce produce, Consume consume) {
   constexpr int kAtLaunch = 65536 / ((kWarpgroups + 1) * kWarpgroupThreads) / 8 * 8;
-  // The shuffle tells the compiler that the value is the same across a warp.
-  const int warpgroup = __shfl_sync(kFullWarp, threadIdx.x / kWarpgroupThreads, 0);
+  const int warpgroup = warpgroup_index();
   if (warpgroup == kWarpgroups) {
     release_registers<kProducerRegisters>();
     if (threadIdx.x == kWarpgroups * kWarpgroupThreads) produce();

@@ -5,6 +5,7 @@ from ..conv import CONVOLUTION
 from ..frame_io import FRAME_IO
 from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
 from ..norm import NORM
+from ..norm_conv import NORM_CONV
 from ..token_passes import FP8_TOKEN_PASSES, TOKEN_PASSES
 from ..window import WINDOW
 
@@ -12,6 +13,7 @@ OPS = (
     CONVOLUTION,
     ATTENTION,
     NORM,
+    NORM_CONV,
     FRAME_IO,
     INT8_LINEAR,
     FP8_LINEAR,

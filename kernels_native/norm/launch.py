@@ -27,8 +27,8 @@ _LOG2_E = math.log2(math.e)
 @cache
 def _transform(winograd_m: int, present: tuple[bool, ...]) -> tuple[float, ...]:
     entries: list[float] = []
-    for row in winograd.transforms(winograd_m).input:
-        entries += (entry * real for entry, real in zip(row, present, strict=True))
+    for row in winograd.input_transform(winograd_m, present):
+        entries += row
         entries += [0.0] * (abi.NORM_MAX_INPUT_TILE - len(row))
     return tuple(entries)
 
@@ -52,8 +52,11 @@ def normalise(job: NormJob) -> None:
         input_tile, batch, pixels = 1, NORM_MAX_FRAMES, pixels * abi.NORM_PIXELS_PER_THREAD
     # A frame of zeros has no statistics, and may read any.
     stats = [first_frame(job.stats) if entry is None else entry for entry in job.stats]
-    for start in range(0, len(job.inputs), batch):
-        inputs = job.inputs[start : start + batch]
+    frames = job.inputs
+    if job.along_columns:
+        frames, stats = [source] * batch, stats * batch
+    for start in range(0, len(frames), batch):
+        inputs = frames[start : start + batch]
         present = tuple([frame is not None for frame in inputs])
         params = abi.NORM.pack(
             in_layout=layout(source),
@@ -66,6 +69,7 @@ def normalise(job: NormJob) -> None:
             out_width=out.shape[1],
             top=job.padding[0],
             left=job.padding[1],
+            item_step=job.along_columns,
             border=_BORDERS[job.border],
             kind=_KINDS[shape.kind],
             slope=-_LOG2_E if shape.silu else 0.0,

@@ -38,10 +38,15 @@ def finish(
 
 
 def normalise(job: NormJob) -> None:
-    run = job.winograd_m + 2 if job.winograd_m > 1 else 1
-    size = first_frame(job.outputs).shape
+    m, (height, width, channels) = job.winograd_m, first_frame(job.outputs).shape
+    run = m + 2 if m > 1 else 1
     for start in range(0, len(job.inputs), run):
-        frames = [_normalised(job, index, size) for index in range(start, start + run)]
+        if job.along_columns:
+            padded = _normalised(job, 0, (height, m * width + 2, channels))
+            frames = list(padded.unfold(1, run, m).unbind(3))
+        else:
+            size = height, width, channels
+            frames = [_normalised(job, index, size) for index in range(start, start + run)]
         if run > 1:
             mix = torch.tensor(winograd.transforms(job.winograd_m).input, device=frames[0].device)
             frames = list(torch.einsum("sf,fhwc->shwc", mix, torch.stack(frames)))
@@ -59,7 +64,7 @@ def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
         torch.addcmul(shift, cells, scale, out=cells)
 
 
-def _normalised(job: NormJob, index: int, size: torch.Size) -> Tensor:
+def _normalised(job: NormJob, index: int, size: tuple[int, int, int]) -> Tensor:
     source, shape = job.inputs[index], job.shape
     if source is None:
         return torch.zeros(size, dtype=torch.float32, device=first_frame(job.outputs).device)

@@ -30,6 +30,7 @@ class _Form(NamedTuple):
     shift: bool = True
     #: Whether the first input is a frame of zeros, and the last output unwanted.
     gaps: bool = False
+    along_columns: bool = False
 
 
 _EITHER_FORM = (
@@ -45,16 +46,23 @@ _DIRECT = (
     _Form("RMS norm with a floor", NormShape("rms", eps=0.3, floor=1.2), 24, FP16, BF16),
     _Form("padding alone", NormShape("none"), 40, BF16, BF16, "replicate", False, False),
 )
+_ALONG_COLUMNS = (
+    _Form("GroupNorm along columns", _GROUP, 128, BF16, border="zero", along_columns=True),
+    _Form("RMS norm along columns, reflected", _RMS, 96, border="reflect", along_columns=True),
+)
 
 
 def _normalise(winograd_m: int, form: _Form, trial: Trial) -> None:
     count, channels = winograd_m + 2, form.channels
+    frames, width = (1, winograd_m * _SIZE[1]) if form.along_columns else (count, _SIZE[1])
     inputs: list[Tensor | None]
-    inputs = [*trial.random(count, *_SIZE, channels, dtype=form.source, mean=0.3)]
-    size = (_SIZE[0] + 2, _SIZE[1] + 3) if form.border else _SIZE
+    inputs = [*trial.random(frames, _SIZE[0], width, channels, dtype=form.source, mean=0.3)]
+    size, padding = ((_SIZE[0] + 2, _SIZE[1] + 3), (1, 2)) if form.border else (_SIZE, (0, 0))
+    if form.along_columns:
+        size, padding = (size[0], _SIZE[1]), (1, 1)
     outputs: list[Tensor | None] = [*trial.output(count, *size, channels, dtype=form.out)]
     stats: list[Tensor | None]
-    stats = [*trial.random(count, form.shape.groups, 2, dtype=FP32, deviation=0.3, mean=1)]
+    stats = [*trial.random(frames, form.shape.groups, 2, dtype=FP32, deviation=0.3, mean=1)]
     if form.gaps:
         inputs[0] = stats[0] = outputs[-1] = None
     job = NormJob(
@@ -65,8 +73,9 @@ def _normalise(winograd_m: int, form: _Form, trial: Trial) -> None:
         trial.random(channels, dtype=FP32) if form.shift else None,
         stats if form.shape.kind == "group" else (),
         winograd_m,
-        (1, 2) if form.border else (0, 0),
+        padding,
         form.border or "zero",
+        form.along_columns,
     )
     (launch if trial.native else reference).normalise(job)
 
@@ -103,7 +112,7 @@ CASES = [
         for name, winograd_m, forms in (
             ("halo_norm_f1", 1, _EITHER_FORM + _DIRECT),
             ("halo_norm_f2", 2, _EITHER_FORM),
-            ("halo_norm_f4", 4, _EITHER_FORM),
+            ("halo_norm_f4", 4, _EITHER_FORM + _ALONG_COLUMNS),
         )
         for form in forms
     ),

@@ -44,3 +44,6 @@ class NormJob(NamedTuple):
     #: Rows and columns before the input; the output's size decides those after it.
     padding: tuple[int, int] = (0, 0)
     border: Border = "zero"
+    #: The transform is along the columns of one input, whose width is a multiple of m. Column i of
+    #: the ``m + 2`` outputs is made from as many padded columns, from ``m * i`` on.
+    along_columns: bool = False

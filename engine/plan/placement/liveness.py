@@ -60,7 +60,8 @@ def _pointwise_pairs(step: Step) -> list[tuple[View | None, View | None]]:
     """Pairs (output, input) where each value is read before the one at its place is written. A kind
     of step that is not named here never works in place, which is always safe."""
     if isinstance(step, Convolve):
-        return [pair for job in step.jobs for pair in zip(job.outputs, job.residuals, strict=False)]
+        own = [pair for job in step.jobs for pair in zip(job.outputs, job.residuals, strict=False)]
+        return own + _pointwise_pairs(step.ahead.norm) if step.ahead else own
     if isinstance(step, Normalise) and not step.together:
         return list(zip(step.outputs, step.inputs, strict=True))
     return []

@@ -65,7 +65,7 @@ struct ConvParams {
   i32 pixel_stages, pixel_stage_bytes, weight_stages, weight_stage_bytes;
   i32 cluster, stagger_cycles;
   ConvJob jobs[16];
-  ConvSegment segments[62];
+  ConvSegment segments[52];
 };
 
 // Channel tiles vary fastest, then jobs: blocks that run together share their pixels in L2.

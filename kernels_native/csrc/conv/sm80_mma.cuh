@@ -146,8 +146,8 @@ struct ConvMma {
         }
       }
     };
-    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
-      Epilogue::store(p, job, frame, false, epilogue, sum);
+    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int turn, Sum& sum) {
+      Epilogue::store(p, job, frame_at(kWinogradM, turn), false, epilogue, sum);
     });
   }
 };

@@ -11,19 +11,25 @@
 
 namespace halo {
 
-template <int kChannels, int kRows, int kWinogradM>
+// kParks: F(4,3) keeps one of its four sets of sums in shared memory, as it must if they outgrow
+// the registers.
+template <int kChannels, int kRows, int kWinogradM, bool kParks>
 struct ConvWgmma {
   using Params = ConvParams;
   static constexpr int kThreads = kPipelineThreads, kMinBlocks = 1;
   static constexpr int kFragments = kRows / 8;
   static constexpr int kTapBytes = kChannels * kChunkBytes;
   static constexpr int kMaxStages = 16;
-  // With more of a thread's 240 registers taken, an epilogue in one piece would spill.
-  static constexpr int kMaxLiveAccumulators = 160;
+  // With more of a thread's registers taken, an epilogue in one piece would spill.
+  static constexpr int kMaxLiveAccumulators = kParks && kChannels < 128 ? 112 : 160;
   using Epilogue = ConvEpilogue<kChannels, kFragments, 8, 1, 0, kWinogradM == 1>;
   using Sum = float[Epilogue::kSize];
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kParkedBytes = kParks ? kConsumerThreads * sizeof(Sum) : 0;
+  static_assert(!kParks || kWinogradM == 4);
 
-  // Shared memory: the barriers of both rings, then the stages of both. The launcher sizes those.
+  // Shared memory: the barriers of both rings, the parked sums, then the stages of both rings. The
+  // launcher sizes those.
   static constexpr int kRingBarrierBytes = kMaxStages * Ring::kBarrierBytes;
   static constexpr int kBytesBeforeStages = 2048;
   static_assert(2 * kRingBarrierBytes + kStageAlignment <= kBytesBeforeStages);
@@ -33,7 +39,7 @@ struct ConvWgmma {
 
     HALO_DEVICE explicit Pipeline(u32 base) : pixels{base}, weights{base + kRingBarrierBytes} {}
     HALO_DEVICE u32 stages() const {
-      return align_for_stages(pixels.barriers + 2 * kRingBarrierBytes);
+      return align_for_stages(pixels.barriers + 2 * kRingBarrierBytes + kParkedBytes);
     }
     HALO_DEVICE u32 pixel_stage(const Params& p) const {
       return stages() + pixels.index * p.pixel_stage_bytes;
@@ -141,40 +147,62 @@ struct ConvWgmma {
         });
       }
     };
-    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int frame, Sum& sum) {
-      const bool few_registers = (kWinogradM - frame) * Epilogue::kSize > kMaxLiveAccumulators;
+    auto store = [&](int turn, Sum& sum) {
+      const int frame = frame_at(kWinogradM, turn);
+      const int live_sets = kWinogradM - turn - (kParks && turn == 0);
+      const bool few_registers = live_sets * Epilogue::kSize > kMaxLiveAccumulators;
       // An odd count of tiles leaves the last cluster one that only shares the loading.
       if (tile.pixel_tile < p.pixel_tiles)
         Epilogue::store(p, job, frame, few_registers, epilogue, sum);
-    });
+    };
+    if constexpr (kParks) {
+      auto parked = [] {
+        extern __shared__ __align__(128) u8 shared[];
+        return reinterpret_cast<float4*>(shared + 2 * kRingBarrierBytes) + fresh_thread_index();
+      };
+      run_wide_job<Epilogue::kSize, kConsumerThreads>(p, parked, accumulate, store);
+    } else {
+      run_job<kWinogradM, Epilogue::kSize>(p, accumulate, store);
+    }
   }
 
-  HALO_DEVICE static void run(const Params& p) {
+  HALO_DEVICE static Pipeline set_up(const Params& p) {
     extern __shared__ __align__(128) u8 shared[];
     Pipeline pipe(shared_address(shared));
     set_up_barriers(kMaxStages, [&](u32 stage) {
       pipe.pixels.init(stage, 1);
       pipe.weights.init(stage, p.cluster);
     });
+    return pipe;
+  }
 
-    auto produce = [&] {
-      for_each_tile(p, [&](const ConvTile& tile) {
-        const ConvJob& job = p.jobs[tile.job];
-        constexpr int kPhases = phase_count(kWinogradM);
-        HALO_NO_UNROLL for (int s = job.phase_begin[0]; s < job.phase_begin[kPhases]; ++s)
-          load(p, pipe, tile, p.segments[s]);
-      });
-      pipe.weights.drain(p.weight_stages);
-    };
-    split_roles<24>(produce, [&](int warpgroup) {
-      // The second warpgroup starts late and stays late, so that each one's epilogue falls where
-      // the other has the tensor cores.
-      if (warpgroup == 1) {
-        pipe.weights.wait_until_full();
-        for (const i64 start = clock64(); clock64() - start < p.stagger_cycles;) {}
-      }
-      for_each_tile(p, [&](const ConvTile& tile) { compute(p, pipe, tile, warpgroup); });
+  // `await(tile)` returns once the tile's pixels may be read.
+  template <class Await>
+  HALO_DEVICE static void produce(const Params& p, Pipeline& pipe, Await await) {
+    for_each_tile(p, [&](const ConvTile& tile) {
+      await(tile);
+      const ConvJob& job = p.jobs[tile.job];
+      constexpr int kPhases = phase_count(kWinogradM);
+      HALO_NO_UNROLL for (int s = job.phase_begin[0]; s < job.phase_begin[kPhases]; ++s)
+        load(p, pipe, tile, p.segments[s]);
     });
+    pipe.weights.drain(p.weight_stages);
+  }
+
+  // The second warpgroup starts late and stays late, so that each one's epilogue falls where the
+  // other has the tensor cores.
+  HALO_DEVICE static void consume(const Params& p, Pipeline& pipe, int warpgroup) {
+    if (warpgroup == 1) {
+      pipe.weights.wait_until_full();
+      for (const i64 start = clock64(); clock64() - start < p.stagger_cycles;) {}
+    }
+    for_each_tile(p, [&](const ConvTile& tile) { compute(p, pipe, tile, warpgroup); });
+  }
+
+  HALO_DEVICE static void run(const Params& p) {
+    Pipeline pipe = set_up(p);
+    split_roles<24>([&] { produce(p, pipe, [](const ConvTile&) {}); },
+                    [&](int warpgroup) { consume(p, pipe, warpgroup); });
   }
 };
 

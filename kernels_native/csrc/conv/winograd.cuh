@@ -7,6 +7,10 @@ namespace halo {
 
 HALO_DEVICE constexpr int phase_count(int m) { return m == 1 ? 1 : 2 * m; }
 
+// The frames leave in this order: the inner ones first, so that an outer pass lies between each of
+// the other epilogues and the one before.
+HALO_DEVICE constexpr int frame_at(int m, int turn) { return m == 4 && turn < 3 ? 2 - turn : turn; }
+
 // What a phase may hold, so that only those main loops are compiled for it.
 enum SegmentKinds { kAnyTaps, kWinogradPass, kSkip, kWinogradPassOrSkip };
 
@@ -41,7 +45,7 @@ HALO_DEVICE void with_taps(const ConvSegment& segment, Add add) {
   }
 }
 
-// Runs a job's phases through accumulate(kinds, phase, sum) and store(frame, sum).
+// Runs a job's phases through accumulate(kinds, phase, sum) and store(turn, sum).
 //
 // F(m,3) has m + 2 passes, at the points 0, +-a, (+-b,) and infinity. Output frame j is the sum of
 // point^j * pass, where the pass at 0 reaches only the first frame and that at infinity only the
@@ -73,14 +77,61 @@ HALO_DEVICE void run_job(const ConvParams& p, Accumulate accumulate, Store store
       }
     }
     HALO_UNROLL for (int f = 0; f < kWinogradM; ++f) pin_registers(sums[f]);
-    HALO_UNROLL for (int f = 0; f < kWinogradM; ++f) {
+    HALO_UNROLL for (int turn = 0; turn < kWinogradM; ++turn) {
+      const int f = frame_at(kWinogradM, turn);
       if (f == 0 || f == kWinogradM - 1)
-        accumulate(KindsTag<kWinogradPassOrSkip>{}, kWinogradM + f, sums[f]);
+        accumulate(KindsTag<kWinogradPassOrSkip>{}, kWinogradM + turn, sums[f]);
       else
-        accumulate(KindsTag<kSkip>{}, kWinogradM + f, sums[f]);
-      store(f, sums[f]);
+        accumulate(KindsTag<kSkip>{}, kWinogradM + turn, sums[f]);
+      store(turn, sums[f]);
     }
   }
+}
+
+// F(4,3) in three sets of accumulators, for a tile too wide for four. The odd frames need d_a only
+// once frame 2 has left, so until then it waits in shared memory: at `parked`, a thread's own
+// place, and every kPitch-th one after it.
+template <int kSize, int kPitch, class Parked, class Accumulate, class Store>
+HALO_DEVICE void run_wide_job(const ConvParams& p, Parked parked, Accumulate accumulate,
+                              Store store) {
+  float first[kSize], even[kSize], odd[kSize];
+  auto pass = [&](int phase, float (&sum)[kSize]) {
+    HALO_UNROLL for (int i = 0; i < kSize; ++i) sum[i] = 0;
+    accumulate(KindsTag<kWinogradPass>{}, phase, sum);
+  };
+  pass(0, first);
+  pass(1, even);
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) butterfly_in_place(first[i], even[i]);
+  float4* place = parked();
+  HALO_UNROLL for (int i = 0; i < kSize; i += 4)
+    place[i / 4 * kPitch] = make_float4(even[i], even[i + 1], even[i + 2], even[i + 3]);
+  pin_registers(first);
+  pass(2, even);
+  pass(3, odd);
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) {
+    butterfly_in_place(even[i], odd[i]);
+    combine_in_place(first[i], even[i], p.mix[0], p.mix[1]);
+  }
+  pin_registers(first), pin_registers(even), pin_registers(odd);
+  accumulate(KindsTag<kSkip>{}, 4, even);
+  store(0, even);
+
+  place = parked();
+  HALO_UNROLL for (int i = 0; i < kSize; i += 4) {
+    const float4 d = place[i / 4 * kPitch];
+    even[i] = d.x, even[i + 1] = d.y, even[i + 2] = d.z, even[i + 3] = d.w;
+  }
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) {
+    even[i] *= p.mix[2], odd[i] *= p.mix[3];
+    combine_in_place(even[i], odd[i], p.mix[0], p.mix[1]);
+  }
+  pin_registers(even), pin_registers(odd);
+  accumulate(KindsTag<kSkip>{}, 5, even);
+  store(1, even);
+  accumulate(KindsTag<kWinogradPassOrSkip>{}, 6, first);
+  store(2, first);
+  accumulate(KindsTag<kWinogradPassOrSkip>{}, 7, odd);
+  store(3, odd);
 }
 
 }  // namespace halo

@@ -3,7 +3,7 @@
 // A thread owns eight channels and keeps four or six vectors in flight. Without Winograd (m = 1)
 // they are different pixels of one frame, which may be padded. For F(m,3) they are one pixel of the
 // m + 2 frames of an input tile, which are normalised, put through SiLU, and turned by `transform`
-// into as many fp16 frames.
+// into as many fp16 frames. Along columns, the input tile is m + 2 neighbours in a row instead.
 // A thread reads all it needs before it writes, so unpadded outputs may lie on top of inputs.
 #pragma once
 #include "ptx/math.cuh"
@@ -17,7 +17,9 @@ struct NormParams {
   FrameLayout in_layout, out_layout;
   u64 gain, shift;  // fp32 [channels]
   i32 height, width, channels;
-  i32 out_width, top, left, border;
+  i32 out_width, top, left;
+  i32 item_step;  // the columns from one item to the next: 1 along columns, 0 along time
+  i32 border;
   i32 kind;
   float slope, offset;  // of activate()
   float groups_per_channel;
@@ -33,10 +35,6 @@ struct NormParams {
 HALO_DEVICE float activate(float x, float slope, float offset) {
   return x * rcp_approx(1 + exp2_approx(fmaf(x, slope, offset)));
 }
-
-// SiLU of 2 * x in two instructions, for the Winograd form, which instructions bound rather than
-// bandwidth. Its error is within an fp16 rounding, well under what the transform adds anyway.
-HALO_DEVICE float silu_of_double(float x) { return fmaf(x, tanh_approx(x), x); }
 
 template <int kWinogradM>
 struct Norm {
@@ -120,7 +118,9 @@ struct Norm {
     Vector vectors[kItems];
     bool real[kItems];  // padding applies after the norm, so a zero must stay a zero
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
-      const int x = source_of(column_of(item) - p.left, p.width, p.border);
+      int column = column_of(item);
+      if constexpr (kWinogradM > 1) column += p.item_step * ((kWinogradM - 1) * column + item);
+      const int x = source_of(column - p.left, p.width, p.border);
       const u64 frame = p.inputs[frame_of(item)];
       real[item] = (kWinogradM > 1 || frame) && x >= 0 && y >= 0 && column_of(item) < p.out_width;
       vectors[item] =
@@ -164,6 +164,8 @@ struct Norm {
             value = fmaf(value, gain[2 * pair + i], shift[2 * pair + i]);
             values[item][i] =
                 kWinogradM > 1 ? silu_of_double(value) : activate(value, p.slope, p.offset);
+            // Only a tile's ends can lie in the padding while the rest of it does not.
+            if (kWinogradM > 1 && item % (kItems - 1) == 0 && !real[item]) values[item][i] = 0;
           }
         }
         HALO_UNROLL for (int item = 0; item < kItems; ++item)
@@ -176,8 +178,9 @@ struct Norm {
     HALO_UNROLL for (int item = 0; item < kItems; ++item) {
       const u64 frame = p.outputs[frame_of(item)];
       const u64 to = frame + (p.out_layout.offset(blockIdx.y, column_of(item)) + 2 * channel);
-      store_vector(to, vectors[item], frame && real[item]);
-      store_vector(to, Vector{}, frame && !real[item] && column_of(item) < p.out_width);
+      const bool is_real = real[kWinogradM == 1 ? item : 1];
+      store_vector(to, vectors[item], frame && is_real);
+      store_vector(to, Vector{}, frame && !is_real && column_of(item) < p.out_width);
     }
   }
 

@@ -72,6 +72,10 @@ HALO_DEVICE float tanh_approx(float x) {
   return result;
 }
 
+// SiLU of 2 * x in two instructions, before a Winograd transform, which instructions bound rather
+// than bandwidth. Its error is within an fp16 rounding, well under what the transform adds anyway.
+HALO_DEVICE float silu_of_double(float x) { return fmaf(x, tanh_approx(x), x); }
+
 // NaN if either is, unlike fmaxf. From sm_80.
 HALO_DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -34,10 +34,11 @@ HALO_DEVICE void barrier_arrive(u32 barrier, bool take_part) {
       : "memory");
 }
 
-// Arrives at the same barrier in the cluster's block `rank`.
+// Arrives at the same barrier in the cluster's block `rank`. The address is set in every lane: one
+// that only the predicate set would stay live, and take a register, from the kernel's start.
 HALO_DEVICE void barrier_arrive_at(u32 barrier, u32 rank, bool take_part) {
   asm volatile(
-      "{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0;"
+      "{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0; mov.b32 remote, %0;"
       " @p mapa.shared::cluster.u32 remote, %0, %1;"
       " @p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier),
       "r"(rank), "r"(u32(take_part))
@@ -47,6 +48,31 @@ HALO_DEVICE void barrier_arrive_at(u32 barrier, u32 rank, bool take_part) {
 // Makes this thread's stores to shared memory visible to wgmma.
 HALO_DEVICE void shared_stores_fence() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Orders the stores to global memory that this thread has seen before its later bulk copies.
+HALO_DEVICE void global_stores_fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Adds one to a count in global memory, and gives what it was. The limit is never reached: it keeps
+// the compiler from pooling the lanes into one addition, whose result it would wait for at once.
+HALO_DEVICE u32 take_number(u64 count, bool take_part) {
+  u32 number = 0;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], %3;}"
+      : "+r"(number)
+      : "l"(count), "r"(u32(take_part)), "n"(1 << 30));
+  return number;
+}
+
+// Adds one to a count. Whoever sees that through load_count also sees the stores before it.
+HALO_DEVICE void count_after_stores(u64 count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+HALO_DEVICE u32 load_count(u64 count) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
 }
 
 HALO_DEVICE void store_shared(u32 address, const Vector& v) {
