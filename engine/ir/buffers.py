@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels_native.util import round_up
-
 ALIGNMENT = 256
 
 
@@ -20,7 +18,7 @@ class Buffer:
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape, self.dtype = shape, dtype
-        self.bytes = round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
+        self.bytes = (math.prod(shape) * dtype.itemsize + ALIGNMENT - 1) & -ALIGNMENT
 
 
 class View(NamedTuple):
@@ -38,4 +36,4 @@ Views = Sequence["View | None"]
 
 
 def first_view(views: Views) -> View:
-    return next(view for view in views if view)
+    return next(filter(None, views))

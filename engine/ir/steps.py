@@ -251,13 +251,14 @@ class Convolve(NamedTuple):
         if self.ahead:
             (job,) = self.jobs
             return self.ahead.norm.reads() + _buffers([job.filter], job.residuals, job.skips)
-        return [b for j in self.jobs for b in _buffers([j.filter], j.inputs, j.residuals, j.skips)]
+        groups = [each for j in self.jobs for each in ([j.filter], j.inputs, j.residuals, j.skips)]
+        return _buffers(*groups)
 
     def writes(self) -> list[Buffer]:
-        made = [b for job in self.jobs for b in _buffers(job.outputs, job.partials)]
-        return (
-            [*self.ahead.norm.writes(), self.ahead.progress.buffer, *made] if self.ahead else made
-        )
+        made = _buffers(*[each for job in self.jobs for each in (job.outputs, job.partials)])
+        if self.ahead:
+            return [*self.ahead.norm.writes(), self.ahead.progress.buffer, *made]
+        return made
 
     def workspace(self, target: Target) -> int:
         job = self.jobs[0]

@@ -1,38 +1,69 @@
-"""Estimates a plan's time, so that two plans can be ranked."""
+"""Estimates a plan's time on a card, so that two plans can be ranked."""
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...kernels_native.util import round_up
 from ..interrupts import polled
-from ..ir import Convolve, Step, first_view
+from ..ir import Convolve, Copy, Normalise, Step, first_view
+from .cuts import row_work, tile_rows
 from .plan import Plan
 
-# A rough machine, in multiply-adds: only the ranking of plans depends on it. It is fitted to an
-# H100, a fast card on an ordinary bus, where moving memory hurts most.
-_COST_OF_A_BYTE_FETCHED = 10_000
-_COST_OF_A_STEP = 1e9
-# Of compute and transfers, the share of the shorter that the longer does not hide.
-_UNHIDDEN_SHARE = 0.25
-# A band's last tile is, on average, half empty.
-_TILE_ROWS = 8
+# A launch, and its last wave of thread blocks.
+_SECONDS_A_STEP = 5e-6
 
 
-def cost(plan: Plan) -> float:
-    """In multiply-adds. Convolutions are all the compute that is counted; any other step costs only
-    its launch. Fetches overlap the compute, so the longer of the two sets the time."""
-    compute = fetched = 0.0
-    for part, times in plan.parts:
-        for index in polled(part):
-            compute += times * _compute(plan.steps[index])
-            fetched += times * sum(buffer.bytes for buffer in plan.placement.moves[index].fetches)
-    shorter, longer = sorted((compute, _COST_OF_A_BYTE_FETCHED * fetched))
-    return longer + _UNHIDDEN_SHARE * shorter
+class Rates(NamedTuple):
+    """What a card does in a second."""
+
+    #: Of the convolution that runs the plan.
+    multiply_adds: float
+    #: Read and written, in VRAM.
+    memory_bytes: float
+    #: Each way between RAM and VRAM.
+    bus_bytes: float
 
 
-def _compute(step: Step) -> float:
-    total = _COST_OF_A_STEP
-    for job in step.jobs if isinstance(step, Convolve) else ():
-        rows, width, channels = first_view(job.outputs).shape
-        shape = job.config.shape
-        taps = shape.input_tile * shape.kernel[1] * shape.kernel[2]
-        total += (rows + _TILE_ROWS / 2) * width * channels * shape.in_channels * taps
-    return total
+#: Until a card is measured. It is fast on an ordinary bus, where a small plan costs the most.
+UNMEASURED = Rates(2.5e14, 3e12, 2.5e10)
+
+
+@lru_cache(maxsize=8)
+def cost(plan: Plan, rates: Rates = UNMEASURED) -> float:
+    """In seconds. Convolutions are bound by the tensor cores, norms and copies by memory, and any
+    other step costs only its launch."""
+    return sum(times * _seconds(plan, part, rates) for part, times in plan.parts)
+
+
+def _seconds(plan: Plan, part: range, rates: Rates) -> float:
+    """Follows the executor's three streams: compute, fetches and spills."""
+    now = fetching = spilling = 0.0
+    fetched: dict[int, float] = {}
+    spilled: dict[int, float] = {}
+    for index in polled(part):
+        moves = plan.placement.moves[index]
+        now = max(now, spilled.get(moves.after_spill, 0))
+        if moves.fetches:
+            size = sum(buffer.bytes for buffer in moves.fetches)
+            fetching = fetched[index] = max(fetching, now) + size / rates.bus_bytes
+        now = max(now, fetched.get(moves.after_fetch, 0))
+        now += _SECONDS_A_STEP + _busy(plan.steps[index], rates)
+        if moves.spills:
+            size = sum(buffer.bytes for buffer in moves.spills)
+            spilling = spilled[index] = max(spilling, now) + size / rates.bus_bytes
+    return max(now, fetching, spilling)
+
+
+def _busy(step: Step, rates: Rates) -> float:
+    if isinstance(step, Convolve):
+        rows, width, _ = first_view(step.jobs[0].outputs).shape
+        work = sum(round_up(rows, tile_rows(j.config)) * row_work(j.config) for j in step.jobs)
+        return width * work / rates.multiply_adds
+    if isinstance(step, Normalise | Copy):
+        frame = first_view(step.outputs)
+        size = math.prod(frame.shape) * frame.buffer.dtype.itemsize
+        return (len(step.inputs) + len(step.outputs)) * size / rates.memory_bytes
+    return 0

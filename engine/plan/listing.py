@@ -12,12 +12,12 @@ from .placement import Liveness, Loop, Placement
 def listing(schedule: Sequence[Step], loop: Loop | None, placement: Placement) -> Iterator[str]:
     """A line for each buffer, then for each step and transfer. ``b3@0x100`` is buffer 3, at that
     offset in the arena; one that has been spilled may come back elsewhere."""
-    uses = Liveness(schedule).uses
-    names = {buffer: f"b{number}" for number, buffer in enumerate(uses)}
+    liveness = Liveness(schedule)
+    names = {buffer: f"b{number}" for number, buffer in enumerate(liveness.last)}
     yield "buffers:"
     for buffer, name in names.items():
         kind = f"{str(buffer.dtype).removeprefix('torch.')}{list(buffer.shape)}"
-        live = f"steps {uses[buffer][0]} to {uses[buffer][-1]}"
+        live = f"steps {liveness.first[buffer]} to {liveness.last[buffer]}"
         yield f"{name:>7}  {kind:<28}{buffer.bytes:>14,} bytes  {live}"
 
     offsets: dict[Buffer, int] = {}

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -39,10 +40,11 @@ from ..ir import (
     whole_recipe,
 )
 from .norm_stats import Statistics
-from .pieces import Pieces, Tile
+from .pieces import Pieces, Tile, new_frames
 
 #: The filters packed so far, by stage, recipe and Winograd's m.
 Filters = dict[tuple[int, Recipe, int], steps.Pack]
+_Layers = dict[int, tuple[Conv, ConvConfig]]
 _ONLY_PAD = Norm(NormShape("none"))
 _COLUMNS = 4
 
@@ -61,6 +63,30 @@ class _Operands(NamedTuple):
     steps: list[Step]
     #: For each job, its recipe and its input frames.
     jobs: list[tuple[Recipe, Views]]
+
+
+def _rows_under(layers: _Layers, index: int, rows: range, height: int) -> _Rows:
+    read = layers[index][0].source_rows(rows)
+    real = range(max(read.start, 0), min(read.stop, height))
+    return _Rows(real, real.start - read.start, read.stop - real.stop)
+
+
+def _recipes(
+    layers: _Layers, index: int, frames: range, total: int
+) -> tuple[list[tuple[Recipe, list[int]]], list[int]]:
+    """Of direct jobs, with all the frames that they read."""
+    recipes = [recipe_for(layers[index][0], frame, total) for frame in frames]
+    return recipes, sorted({frame for _, tapped in recipes for frame in tapped})
+
+
+def _tapped(
+    layers: _Layers, index: int, made: range, total: int
+) -> tuple[Recipe, list[int | None]]:
+    """Of a Winograd job. A ragged last one is filled with zeros."""
+    conv, steady = layers[index]
+    missing = steady.shape.winograd_m - len(made)
+    tapped = conv.tapped_frames(made[-1], steady.shape.input_tile - missing, total)
+    return whole_recipe(conv), tapped + [None] * missing
 
 
 class ConvLowering:
@@ -94,13 +120,15 @@ class ConvLowering:
             if (problem := target.norm_conv_problem(program, conv))
             if (kernels := target.backend.select(NORM_CONV, problem).kernels).is_native
         }
+        # Each band asks what the last one did, and each run of frames.
+        self._under = cache(partial(_rows_under, self._layers))
+        self._recipes = cache(partial(_recipes, self._layers))
+        self._tapped = cache(partial(_tapped, self._layers))
 
     def lower(self, tile: Tile, outputs: list[View]) -> list[Step]:
         index, frames, band, rows = tile
         conv, steady = self._layers[index]
-        read = conv.source_rows(rows)
-        real = range(max(read.start, 0), min(read.stop, self._sizes[conv.source].height))
-        under = _Rows(real, real.start - read.start, read.stop - real.stop)
+        under = self._under(index, rows, self._sizes[conv.source].height)
         # The convolution kernels pad with zeros; any other border is written by the norm pass.
         window, (residual, skip) = conv.window, conv.epilogue
         padding = (under.above, window.padding[1][0]) if window.border == "zero" else (0, 0)
@@ -119,17 +147,19 @@ class ConvLowering:
 
         winograd_m = steady.shape.winograd_m if len(frames) > 1 else 1
         work, operands = (self._winograd if winograd_m > 1 else self._direct)(tile, under)
-        jobs = []
+        jobs, fused = [], self._statistics.fused
         for number, (recipe, inputs) in enumerate(operands):
             if (pack := self._filters.get((index, recipe, winograd_m))) is None:
                 pack = self._pack(index, recipe, winograd_m, len(inputs))
                 self._filters[index, recipe, winograd_m] = pack
                 work.append(pack)
             config, own = pack.config, slice(number * winograd_m, (number + 1) * winograd_m)
+            made = [*outputs[own], *[None] * (own.stop - len(frames))]
             for phase, packed in enumerate(pack.outputs):
-                sums = [self._statistics.fused(index, t, band, config, phase) for t in frames[own]]
-                made = [*outputs[own], *[None] * (winograd_m - len(sums))]
-                partials = sums if sums[0] else ()
+                partials: Views = ()
+                if index in self._statistics.norms:
+                    sums = [fused(index, t, band, config, phase) for t in frames[own]]
+                    partials = sums if sums[0] else ()
                 job = Job(
                     config, packed, inputs, made, padding, residuals[own], skips[own], partials
                 )
@@ -185,10 +215,7 @@ class ConvLowering:
     def _direct(self, tile: Tile, under: _Rows) -> _Operands:
         """Frames that several jobs read are normalised once."""
         conv = self._layers[tile.stage][0]
-        recipes = [
-            recipe_for(conv, frame, self._sizes[conv.source].frames) for frame in tile.frames
-        ]
-        read = sorted({frame for _, tapped in recipes for frame in tapped})
+        recipes, read = self._recipes(tile.stage, tile.frames, self._sizes[conv.source].frames)
         views, work = self._pieces.taps(conv.source, read, tile.band, under.real), list[Step]()
         if conv.prologue.norm or conv.window.border != "zero":
             norm = self._normalise(tile.stage, read, views, 1, len(read), under)
@@ -199,20 +226,18 @@ class ConvLowering:
         )
 
     def _winograd(self, tile: Tile, under: _Rows) -> _Operands:
-        """A ragged last job is filled with zeros, and has no use for its last pass."""
+        """A ragged last job has no use for its last pass."""
         conv, steady = self._layers[tile.stage]
         shape = steady.shape
         operands, total = _Operands([], []), self._sizes[conv.source].frames
-        for first in tile.frames[:: shape.winograd_m]:
-            made = min(shape.winograd_m, tile.frames.stop - first)
-            missing = shape.winograd_m - made
-            tapped = conv.tapped_frames(first + made - 1, shape.input_tile - missing, total)
-            tapped += [None] * missing
+        for first in range(0, len(tile.frames), shape.winograd_m):
+            made = tile.frames[first : first + shape.winograd_m]
+            recipe, tapped = self._tapped(tile.stage, made, total)
             views = self._pieces.taps(conv.source, tapped, tile.band, under.real)
-            passes = shape.input_tile - bool(missing)
+            passes = len(tapped) - (len(made) < shape.winograd_m)
             norm = self._normalise(tile.stage, tapped, views, shape.winograd_m, passes, under)
             operands.steps.append(norm)
-            operands.jobs.append((whole_recipe(conv), norm.outputs))
+            operands.jobs.append((recipe, norm.outputs))
         return operands
 
     def _normalise(
@@ -226,15 +251,13 @@ class ConvLowering:
     ) -> steps.Normalise:
         conv, steady = self._layers[index]
         norm = conv.prologue.norm or _ONLY_PAD
-        height, width, channels = first_view(views).shape
+        height, (_, width, channels) = len(under.real), first_view(views).buffer.shape
         padding = (0, 0)
         if conv.window.border != "zero":
             height, width = height + under.above + under.below, width + sum(conv.window.padding[1])
             padding = (under.above, conv.window.padding[1][0])
-        outputs = [
-            View(Buffer((height, width, channels), steady.shape.dtype)) if n < passes else None
-            for n in range(len(views))
-        ]
+        frames = new_frames((height, width, channels), steady.shape.dtype, passes)
+        outputs = [*frames, *[None] * (len(views) - passes)]
         stats: Views = ()
         if norm.shape.kind == "group":
             finished = self._statistics.finished
@@ -260,14 +283,14 @@ class ConvLowering:
         assert out is not None
         start = out.slices[0][0] if out.slices else 0
         view = View(out.buffer, ((start + y, start + len(rows), 2), (x, size.width, 2)))
-        if upsample is None:
-            return job._replace(outputs=[view])
-        job = job._replace(outputs=[view], padding=(job.padding[0] - y, job.padding[1] - x))
-        if upsample.expansion is None:
-            return job
-        # The low-resolution row and column whose bias differs, because taps fall in the padding.
-        row = y * (size.height // 2 - 1) - rows.start // 2
-        return job._replace(edge=(max(row, -1), x * (size.width // 2 - 1)))
+        padding, edge = job.padding, job.edge
+        if upsample:
+            padding = padding[0] - y, padding[1] - x
+        if upsample and upsample.expansion:
+            # The low-resolution row and column whose bias differs, as taps fall in the padding.
+            row = y * (size.height // 2 - 1) - rows.start // 2
+            edge = max(row, -1), x * (size.width // 2 - 1)
+        return Job(*job[:3], [view], padding, *job[5:8], edge)
 
 
 def _along_columns(conv: Conv, steady: ConvConfig, backend: Backend) -> ConvConfig | None:

@@ -26,7 +26,7 @@ from ..ir import (
 )
 from .lower_conv import ConvLowering, Filters
 from .norm_stats import Statistics
-from .pieces import Piece, Pieces, Tile
+from .pieces import Pieces, Tile
 from .tiling import Bands
 
 
@@ -96,7 +96,7 @@ class Lowering:
 
     def _load(self, stage: Input, tile: Tile) -> list[Step]:
         """The halo is loaded again, rather than carried."""
-        if not (held := self._bands[tile.stage].held(tile.band)):
+        if not (held := self._bands[tile.stage].held[tile.band]):
             return []
         outputs = self.pieces.views(tile.stage, tile.frames, tile.band, held)
         return [steps.Load(self._clip, tile.frames, finer(held, stage.patch), outputs)]
@@ -109,8 +109,8 @@ class Lowering:
         return [steps.Attend(own, outputs, own)]
 
     def _in_context(self, source: int, frames: range) -> list[View]:
-        clip, height = Piece(self.contexts[source], 0), self._sizes[source].height
-        return [clip.view(finer(range(frame, frame + 1), height)) for frame in frames]
+        clip, height = self.contexts[source], self._sizes[source].height
+        return [View(clip, ((frame * height, (frame + 1) * height, 1),)) for frame in frames]
 
     def _pool(self, stage: Pool, tile: Tile, outputs: list[View]) -> list[Step]:
         _, frames, band, rows = tile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 
@@ -27,21 +28,30 @@ class Statistics:
         self.finished: dict[tuple[int, int], View] = {}
         self._partials: dict[tuple[int, int], Buffer] = {}
         self._fused: set[tuple[int, int]] = set()
+        #: By stage and by the filter that leaves them: where each share of partial sums starts.
+        self._starts: dict[tuple[int, int], list[int]] = {}
+        self._units = {
+            index: norm.shape.units(stored_channels(program, index))
+            for index, norm in self.norms.items()
+        }
 
     def fused(
         self, index: int, frame: int, band: int, config: ConvConfig, phase: int, columns: int = 1
     ) -> View | None:
         """Where a convolution's epilogue leaves its sums, if it can and a norm wants them. With
         ``columns``, a phase is one column of every so many."""
-        norm, conv = self.norms.get(index), self._program.stages[index]
-        if not (norm and config.is_native and norm.shape.in_quads(config.shape.out_channels)):
-            return None
+        if (starts := self._starts.get((index, id(config)))) is None:
+            norm, conv = self.norms.get(index), self._program.stages[index]
+            if not (norm and config.is_native and norm.shape.in_quads(config.shape.out_channels)):
+                return None
+            scale = conv.scale if isinstance(conv, Conv) else 1
+            width = self._sizes[index].width // scale // columns
+            slots = [config.stats_slots(rows // scale, width) for rows in self._heights(index)]
+            shares = [count for count in slots for _ in range(scale**2 * columns)]
+            starts = self._starts[index, id(config)] = [0, *accumulate(shares)]
         self._fused.add((index, frame))
-        scale = conv.scale if isinstance(conv, Conv) else 1
-        width, phases = self._sizes[index].width // scale // columns, scale**2 * columns
-        slots = [config.stats_slots(rows // scale, width) for rows in self._heights(index)]
-        shares = [count for count in slots for _ in range(phases)]
-        return self._share(index, frame, shares, band * phases + phase)
+        phases = (len(starts) - 1) // len(self._bands[index].rows)
+        return self._share(index, frame, starts, band * phases + phase)
 
     def measure(self, tile: Tile, outputs: list[View]) -> list[Step]:
         """The steps that follow a tile, if a group norm reads its stage."""
@@ -49,10 +59,14 @@ class Statistics:
         work: list[Step] = []
         if (norm := self.norms.get(index)) is None:
             return work
+        is_fused = (index, frames[0]) in self._fused
+        if is_fused and rows.stop < self._sizes[index].height:
+            return work
         row = self._sizes[index].width, stored_channels(self._program, index)
-        if (index, frames[0]) not in self._fused:
+        if not is_fused:
             slots = [self._kernels.partial_slots(h, *row) if h else 0 for h in self._heights(index)]
-            shares = [self._share(index, frame, slots, band) for frame in frames]
+            starts = [0, *accumulate(slots)]
+            shares = [self._share(index, frame, starts, band) for frame in frames]
             work.append(steps.Accumulate(outputs, shares))
         if rows.stop == self._sizes[index].height:
             partials = [View(self._partials.pop((index, frame))) for frame in frames]
@@ -79,14 +93,10 @@ class Statistics:
         return [steps.Merge(inputs, [merged])]
 
     def _heights(self, index: int) -> list[int]:
-        bands = self._bands[index]
-        return [len(bands.rows(band)) for band in range(bands.last + 1)]
+        return list(map(len, self._bands[index].rows))
 
-    def _share(self, index: int, frame: int, shares: list[int], which: int) -> View:
-        units = self.norms[index].shape.units(stored_channels(self._program, index))
-        if (index, frame) not in self._partials:
-            self._partials[index, frame] = Buffer((units, sum(shares), 2), torch.float32)
-        start = sum(shares[:which])
-        return View(
-            self._partials[index, frame], ((0, units, 1), (start, start + shares[which], 1))
-        )
+    def _share(self, index: int, frame: int, starts: list[int], which: int) -> View:
+        units = self._units[index]
+        if (sums := self._partials.get((index, frame))) is None:
+            sums = self._partials[index, frame] = Buffer((units, starts[-1], 2), torch.float32)
+        return View(sums, ((0, units, 1), (starts[which], starts[which + 1], 1)))

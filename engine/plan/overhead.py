@@ -57,7 +57,10 @@ class Overhead(NamedTuple):
 
 def overhead_of(program: Program, size: Size, target: Target, schedule: Sequence[Step]) -> Overhead:
     rows_in, rows_out, workspace = [], [], 0
+    is_native = target.backend.is_native
     for step in polled(schedule):
+        if is_native and step.recordable():
+            continue
         if isinstance(step, steps.Load):
             # An input that is unfolded reads one more row each way.
             rows_in.append(len(step.frames) * min(len(step.rows) + 2, size.height))

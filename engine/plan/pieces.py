@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import torch
 
 from ..ir import Buffer, Copy, Program, Size, Step, Target, View, Views, stored_channels
 from .tiling import Bands
 
+# In half the time that View() takes. A plan has hundreds of thousands.
+_view: Callable[[tuple[object, object]], View] = partial(tuple.__new__, View)
 
-class Piece(NamedTuple):
-    buffer: Buffer
-    first_row: int
 
-    def view(self, rows: range) -> View:
-        start, stop = rows.start - self.first_row, rows.stop - self.first_row
-        whole = (start, stop) == (0, self.buffer.shape[0])
-        return View(self.buffer, () if whole else ((start, stop, 1),))
+def new_frames(shape: tuple[int, ...], dtype: torch.dtype, count: int) -> list[View]:
+    return [_view((Buffer(shape, dtype), ())) for _ in range(count)]
 
 
 class Tile(NamedTuple):
@@ -35,37 +36,44 @@ class Pieces:
         self._bands = bands
         self._rows = {i: (sizes[i].width, stored_channels(program, i)) for i in bands}
         self._dtypes = {index: target.stage_dtype(program, index) for index in bands}
-        #: By (stage, frame, band).
-        self._pieces: dict[tuple[int, int, int], Piece] = {}
+        #: By (stage, band), and then by frame: all of a piece.
+        self._pieces: defaultdict[tuple[int, int], dict[int, View]] = defaultdict(dict)
         #: By (stage, frame): the next band's halo.
         self._carried: dict[tuple[int, int], View] = {}
 
     def add(self, tile: Tile) -> None:
         """Gives a tile buffers, unless its stage is kept whole and an earlier band has."""
-        bands = self._bands[tile.stage]
-        if not (bands.whole and tile.band):
-            held = bands.held(tile.band)
-            shape, dtype = (len(held), *self._rows[tile.stage]), self._dtypes[tile.stage]
-            for frame in tile.frames:
-                self._pieces[tile.stage, frame, tile.band] = Piece(Buffer(shape, dtype), held.start)
+        index, frames, band, _ = tile
+        bands = self._bands[index]
+        if not (bands.whole and band):
+            shape, dtype = (len(bands.held[band]), *self._rows[index]), self._dtypes[index]
+            made = new_frames(shape, dtype, len(frames))
+            self._pieces[index, band].update(zip(frames, made, strict=True))
 
     def alias_first_frame(self, index: int, source: int) -> None:
         """For two stages that are kept whole."""
-        self._pieces[index, 0, 0] = self._pieces[source, 0, 0]
+        self._pieces[index, 0][0] = self._pieces[source, 0][0]
 
     def views(self, index: int, frames: Iterable[int], band: int, rows: range) -> list[View]:
         band = 0 if self._bands[index].whole else band
-        return [self._pieces[index, frame, band].view(rows) for frame in frames]
+        pieces, held = self._pieces[index, band], self._bands[index].held[band]
+        if rows == held:
+            return list(map(pieces.__getitem__, frames))
+        cut = ((rows.start - held.start, rows.stop - held.start, 1),)
+        return [_view((pieces[frame].buffer, cut)) for frame in frames]
 
-    def taps(self, index: int, frames: Iterable[int | None], band: int, rows: range) -> Views:
+    def taps(self, index: int, frames: Sequence[int | None], band: int, rows: range) -> Views:
         """As ``views``, for a window in time, in which None is zeros."""
-        band = 0 if self._bands[index].whole else band
-        return [None if t is None else self._pieces[index, t, band].view(rows) for t in frames]
+        real = [frame for frame in frames if frame is not None]
+        views = self.views(index, real, band, rows)
+        if len(real) == len(frames):
+            return views
+        return [None if frame is None else views.pop(0) for frame in frames]
 
     def carry(self, tile: Tile) -> list[Step]:
         """Fills the tile's halo from the band before, and keeps its foot as the next band's."""
         index, frames, band, _ = tile
-        above, below = self._bands[index].halo(band), self._bands[index].halo(band + 1)
+        above, below = self._bands[index].halo[band : band + 2]
         copies: list[Step] = []
         inputs, outputs = [], []
         if above:
@@ -77,10 +85,11 @@ class Pieces:
             inputs, outputs = [], []
         if below:
             # One buffer for the run, so that it goes to the host and back as one transfer.
-            count = len(below)
-            kept = Piece(Buffer((len(frames) * count, *self._rows[index]), self._dtypes[index]), 0)
+            count, top = len(below), 0
+            kept = Buffer((len(frames) * count, *self._rows[index]), self._dtypes[index])
             inputs += self.views(index, frames, band, below)
-            for at, frame in enumerate(frames):
-                outputs.append(kept.view(range(at * count, (at + 1) * count)))
-                self._carried[index, frame] = outputs[-1]
+            for frame in frames:
+                view = self._carried[index, frame] = _view((kept, ((top, top + count, 1),)))
+                outputs.append(view)
+                top += count
         return [*copies, Copy(inputs, outputs)] if inputs else copies

@@ -68,7 +68,7 @@ class _Scheduler:
         self._program, self._target, self._tiling = program, target, tiling
         #: Shared with the helpers below, which so see the clip lose the frames of a loop.
         self._sizes = list(sizes(program, size))
-        self.bands = cut_bands(program, self._sizes, tiling.band_rows)
+        self.bands = cut_bands(program, self._sizes, tiling)
         self._runs = FrameRuns(program, self._sizes, tiling.step)
         self._lowering = Lowering(program, self._sizes, self.bands, target, clip, filters)
         self._statistics = self._lowering.statistics
@@ -80,6 +80,8 @@ class _Scheduler:
         self._rates = [max(1, (s.frames - 1) // max(1, self._slowest - 1)) for s in self._sizes]
         #: By (stage, band): how many frames have been made.
         self._made: dict[tuple[int, int], int] = {}
+        #: What ``frames_read`` has said, which is the same for each band.
+        self._latest: dict[tuple[int, int, int], tuple[int, ...]] = {}
         self._emitted = 0
         self._steps: list[Step] = []
         # An outline sets these two. Attention's context is all that grows with the clip's length.
@@ -95,7 +97,7 @@ class _Scheduler:
             if bands.last and self._band_major:
                 self._demand_unbanded_stages(last, stop)
             for band in range(bands.last + 1):
-                if (rows := bands.rows(band)) and band not in self.left_out:
+                if (rows := bands.rows[band]) and band not in self.left_out:
                     for frames in self._runs.within(last, start, stop):
                         self._demand(last, frames[-1], band)
                         self._steps.append(self._lowering.emit(Tile(last, frames, band, rows)))
@@ -144,13 +146,15 @@ class _Scheduler:
     def _demand(self, index: int, frame: int, band: int) -> None:
         """Makes whatever is missing of a stage's band, up to ``frame``."""
         bands = self.bands[index]
+        if self._made.get((index, 0 if bands.whole else band), 0) > frame:
+            return
         if bands.whole:
             # A reader may want any row, so all bands advance together, a segment at a time.
             while (start := self._made.get((index, 0), 0)) <= frame:
                 stop = self._made[index, 0] = self._segment_end(index, start)
                 for each in range(bands.last + 1):
                     for frames in self._runs.within(index, start, stop):
-                        self._make(Tile(index, frames, each, bands.rows(each)))
+                        self._make(Tile(index, frames, each, bands.rows[each]))
             return
         # A band's halo comes from the one before.
         if band and self._made.get((index, band - 1), 0) <= frame:
@@ -158,7 +162,7 @@ class _Scheduler:
                 self._demand(index, frame, earlier)
         while (start := self._made.get((index, band), 0)) <= frame:
             stop = self._made[index, band] = self._runs.end(index, start)
-            self._make(Tile(index, range(start, stop), band, bands.rows(band)))
+            self._make(Tile(index, range(start, stop), band, bands.rows[band]))
 
     def _make(self, tile: Tile) -> None:
         if tile.band in self.left_out:
@@ -183,7 +187,8 @@ class _Scheduler:
             and main not in self._lowering.contexts
         ):
             self._gather_context(main)
-        latest = stage.frames_read(tile.frames[-1], self._sizes[main].frames)
+        key = tile.stage, tile.frames[-1], self._sizes[main].frames
+        latest = self._latest.get(key) or self._latest.setdefault(key, stage.frames_read(*key[1:]))
         if main in self._statistics.norms and stage.source_norm():
             sharing = self._statistics.sharing(main, latest[-1])
             self._demand(main, sharing[-1], self.bands[main].last)

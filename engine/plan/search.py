@@ -16,6 +16,7 @@ from ..collector import collector_paused
 from ..interrupts import interruptible
 from ..ir import Attention, Program, lowest_size, sizes, stored_channels
 from .cost_model import cost
+from .cuts import Cutter
 from .overhead import overhead_of
 from .placement import Liveness
 from .plan import Plan, Problem, Schedule, draft
@@ -24,8 +25,8 @@ from .tiling import Tiling
 
 __all__ = ["BudgetTooSmall", "cost", "fit", "interruptible", "least_budget"]
 
-# At the lowest resolution. Multiples of 4 become whole tiles one level up.
-_BAND_ROWS = (96, 64, 48, 40, 32, 24, 20, 16, 12, 8, 6, 4, 2)
+# At the lowest resolution. Those that fill the card's tiles are tried.
+_BAND_ROWS = (96, 72, 64, 48, 40, 36, 32, 24, 20, 18, 16, 12, 9, 8, 6, 4, 3, 2)
 # How much of the arena a band's live buffers may fill; the rest is lost between them.
 _FILL = 0.85
 # Bands taller than this lose little by being thinner, and then leave room for the rows handed over.
@@ -46,8 +47,11 @@ _OUTLINE_FRAMES = 4
 _LARGE_FRAME_BYTES = 128 << 20
 # Two bands never need less than this share of one band's memory.
 _HALVED_SHARE = 0.7
-# Above the untiled schedule's least budget divided by this, the first candidate nearly always fits.
-_SURE_DIVISOR = 4
+# With room for this many frames of every stage, the unbudgeted plan nearly always fits.
+_ROOMY_FRAMES = 2.5
+# A step names up to this many frames. Above that many whole ones, and this much for filters and
+# staging, the first candidate nearly always fits.
+_STEP_FRAMES, _SURE_BYTES = 14, 1 << 30
 
 
 class BudgetTooSmall(ValueError):
@@ -60,22 +64,25 @@ class BudgetTooSmall(ValueError):
 @collector_paused()
 def fit(problem: Problem, budget: int | None) -> Plan:
     """Raises BudgetTooSmall, naming a budget that fits, as does any larger one."""
-    sample = _sample(_shortened(problem, _SAMPLE_FRAMES))
+    shortened = _shortened(problem, _SAMPLE_FRAMES)
     if budget is None:
-        tiling = _unbudgeted_tiling(sample)
-        is_sample = (problem, tiling) == (sample.problem, sample.tiling)
-        return (sample if is_sample else draft(problem, tiling)).finish(None)
+        tiling = _unbudgeted_tiling(problem)
+        is_sample = (problem, tiling) == (shortened, Tiling())
+        return (_sample(shortened) if is_sample else draft(problem, tiling)).finish(None)
+    frames = _frame_bytes(problem)
     # A long clip takes a while to schedule, so where it may not fit, an outline is tried first.
-    in_doubt = budget < sample.least_budget // _SURE_DIVISOR + _context_bytes(problem)
+    in_doubt = budget < _doubtful_below(problem, frames)
     if in_doubt:
         _refuse_if_hopeless(problem, budget)
-    if sample.liveness.peak * _HALVED_SHARE <= budget:
+    if _ROOMY_FRAMES * sum(frames) <= budget or (
+        _sample(shortened).liveness.peak * _HALVED_SHARE <= budget
+    ):
         plan = fit(problem, None)
         if plan.bytes + plan.overhead.slack(budget) <= budget:
             return plan
 
     least = 0
-    for tiling in _candidates(problem, sample, budget):
+    for tiling in _candidates(problem, _sample(shortened), budget):
         if in_doubt and (least := _outlined_budget(problem, tiling)) > budget:
             continue
         schedule = draft(_for_step(problem, tiling), tiling)
@@ -91,7 +98,7 @@ def least_budget(problem: Problem) -> int:
     """What the last of ``fit``'s candidates needs. It takes no longer for a long or tall clip."""
     thinnest = _BAND_ROWS[-1]
     rows = thinnest if thinnest < lowest_size(problem.program, problem.size).height else 0
-    return _outlined_budget(problem, Tiling(1, rows, _segment(problem)))
+    return _outlined_budget(problem, Tiling(1, rows, _segment(problem), rows // 2))
 
 
 def _refuse_if_hopeless(problem: Problem, budget: int) -> None:
@@ -99,28 +106,52 @@ def _refuse_if_hopeless(problem: Problem, budget: int) -> None:
         raise BudgetTooSmall(budget, least)
 
 
-def _unbudgeted_tiling(sample: Schedule) -> Tiling:
+def _frame_bytes(problem: Problem) -> list[int]:
+    """Of one frame of each stage that runs."""
+    program, size, _, target = problem
+    found = sizes(program, size)
+    return [
+        found[i].height * found[i].width * stored_channels(program, i) * target.dtype.itemsize
+        for i in program.live
+    ]
+
+
+def _doubtful_below(problem: Problem, frames: list[int]) -> int:
+    """Frames at the lowest resolution stay whole, and the thinnest bands are two of its rows."""
+    program, size, _, _ = problem
+    found, height = sizes(program, size), lowest_size(program, size).height
+    largest = max(
+        each if found[index].height == height else each * min(2 * _BAND_ROWS[-1], height) // height
+        for index, each in zip(program.live, frames, strict=True)
+    )
+    return _STEP_FRAMES * largest + _SURE_BYTES + _context_bytes(problem)
+
+
+def _unbudgeted_tiling(problem: Problem) -> Tiling:
     """Large frames go in two bands even with room to spare: launches that large lose nothing by
-    it, and a step's working frames take half the memory."""
-    program = sample.problem.program
-    lowest = lowest_size(program, sample.problem.size)
-    largest = max(buffer.bytes for buffer in sample.liveness.uses)
-    if lowest.frames > 1 and largest >= _LARGE_FRAME_BYTES and _is_band_major(program):
-        return Tiling(band_rows=round_up(2 * lowest.height // 3, 8))
-    return Tiling()
+    it, and a step's working frames take less memory."""
+    program, size, _, target = problem
+    frames, height, _ = lowest_size(program, size)
+    rows = round_up(2 * height // 3, 8)
+    is_large = frames > 1 and rows < height and max(_frame_bytes(problem)) >= _LARGE_FRAME_BYTES
+    if not (is_large and _is_band_major(program)):
+        return Tiling()
+    cut = Cutter(program, size, target).best(rows, range(height - rows, rows))
+    return Tiling(band_rows=rows, first_rows=cut.first_rows)
 
 
 def _candidates(problem: Problem, sample: Schedule, budget: int) -> list[Tiling]:
     """The tallest bands that should run smoothly, then thinner ones; at last, shorter steps,
     which fall back on F(2,3) and then on direct convolution."""
-    height = lowest_size(problem.program, problem.size).height
+    program, size, _, target = problem
+    height, segment = lowest_size(program, size).height, _segment(problem)
     thin, tall = _shares_that_fit(sample, budget - sample.overhead.bytes)
     tallest = max(min(thin * height, _THIN_ROWS), tall * height, _BAND_ROWS[-1])
-    rows = [n for n in _BAND_ROWS if n < height and n <= tallest]
-    rows = [0, *rows] if thin >= 1 or not rows else rows
-    segment = _segment(problem)
-    last_resorts = (Tiling(step, rows[-1], segment) for step in (2, 1))
-    return [*(Tiling(4, count, segment) for count in rows), *last_resorts]
+    heights = [rows for rows in _BAND_ROWS if rows < height and rows <= tallest]
+    cuts = Cutter(program, size, target).worthwhile(heights) if heights else []
+    tilings = [Tiling(4, 0, segment)] * (thin >= 1 or not cuts)
+    tilings += [Tiling(4, cut.band_rows, segment, cut.first_rows) for cut in cuts]
+    return [*tilings, *(tilings[-1]._replace(step=step) for step in (2, 1))]
 
 
 def _segment(problem: Problem) -> int:
@@ -138,7 +169,7 @@ def _shares_that_fit(sample: Schedule, arena: int) -> tuple[float, float]:
     if not _is_band_major(sample.problem.program):
         share = arena / (_STEPS_IN_ARENA * liveness.max_step_bytes)
         return share, share
-    filters = sum(buffer.bytes for buffer in liveness.uses if len(buffer.shape) == 1)
+    filters = sum(buffer.bytes for buffer in liveness.last if len(buffer.shape) == 1)
     frames = max(liveness.peak - filters, 1)
     # Half the filters belong to the lowest resolution, which is done before the bands start.
     return (_FILL * arena - filters / 2) / frames, (_TALL_FILL * arena - filters / 2) / frames
@@ -188,3 +219,9 @@ def _shortened(problem: Problem, frames: int) -> Problem:
         return problem._replace(clips=1)
     rate = (problem.size.frames - 1) // (lowest - 1)
     return problem._replace(size=problem.size._replace(frames=1 + rate * (frames - 1)), clips=1)
+
+
+def forget() -> None:
+    """Drops every plan that is kept, so that the next is made from nothing."""
+    for kept in (fit, _sample, _outlined_budget):
+        kept.cache_clear()

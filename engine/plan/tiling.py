@@ -24,6 +24,8 @@ class Tiling(NamedTuple):
     band_rows: int = 0
     #: The frames, at the lowest frame rate, that one band is taken through before the next.
     segment: int = 4
+    #: The first band's rows. Skew makes it taller upstream, so by default it is half a band.
+    first_rows: int = 0
 
 
 class Bands:
@@ -34,24 +36,15 @@ class Bands:
         self.edges, self.starts, self.last = edges, starts, len(edges) - 2
         #: With no starts, all bands write into one buffer that holds the whole frame.
         self.whole = not starts
-
-    def rows(self, band: int) -> range:
-        return range(self.edges[band], self.edges[band + 1])
-
-    def halo(self, band: int) -> range:
-        """The rows that are carried into a band's buffer from the one before."""
-        return range(self.starts[band], self.edges[band]) if band < len(self.starts) else range(0)
-
-    def held(self, band: int) -> range:
-        """All the rows in a band's buffer."""
-        return (
-            range(self.edges[-1]) if self.whole else range(self.starts[band], self.edges[band + 1])
-        )
+        #: By band: the rows that it computes; those that are carried into its buffer from the one
+        #: before, of which there are none past the last; and all the rows in its buffer.
+        self.rows = list(map(range, edges, edges[1:]))
+        self.halo = [*map(range, starts, edges), *[range(0)] * (len(edges) - len(starts))]
+        self.held = list(map(range, starts, edges[1:])) or [range(edges[-1])] * len(self.rows)
 
 
-def cut_bands(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[int, Bands]:
-    """``band_rows`` is a band's height at the lowest resolution; 0 makes one band."""
-    live = program.live
+def cut_bands(program: Program, sizes: Sequence[Size], tiling: Tiling) -> dict[int, Bands]:
+    live, band_rows = program.live, tiling.band_rows
     lowest = min(sizes[index].height for index in live)
     if not 0 < band_rows < lowest:
         return {index: Bands([0, sizes[index].height], []) for index in live}
@@ -59,8 +52,8 @@ def cut_bands(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[i
     def is_whole(index: int) -> bool:
         return sizes[index].height == lowest
 
-    # Skew makes upstream stages' first bands taller, so the last stage's first band is short.
-    count = ceil_div(lowest, band_rows) + 1
+    first = tiling.first_rows or band_rows // 2
+    count = ceil_div(lowest - first, band_rows) + 1
     # For each stage and each of its readers, the rows that each band reads.
     wanted: dict[int, list[list[range]]] = {index: [] for index in live}
     found: dict[int, Bands] = {}
@@ -73,7 +66,7 @@ def cut_bands(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[i
             stops = [max(rows[band].stop for rows in wanted[index]) for band in range(count)]
         else:
             scale = round(height / lowest)
-            stops = [scale * (band * band_rows + band_rows // 2) for band in range(count)]
+            stops = [scale * (first + band * band_rows) for band in range(count)]
         multiple = stage.scale if isinstance(stage, Conv) else 1
         edges = [0]
         for stop in stops[:-1]:
@@ -83,7 +76,7 @@ def cut_bands(program: Program, sizes: Sequence[Size], band_rows: int) -> dict[i
             edges, [] if is_whole(index) else _starts(edges, wanted[index])
         )
 
-        read = [stage.rows_read(rows) if rows else () for rows in map(bands.rows, range(count))]
+        read = [stage.rows_read(rows) if rows else () for rows in bands.rows]
         for which, source in enumerate(stage.sources()):
             wanted[source].append([rows[which] if rows else range(0) for rows in read])
     return found
@@ -101,7 +94,7 @@ def repeated_bands(stages: dict[int, Bands]) -> set[int]:
     """The bands that, in every stage, have the shape of the two before and the one after."""
 
     def shape(bands: Bands, band: int) -> tuple[int, int, bool, bool]:
-        rows, halo = bands.rows(band), bands.halo(band)
+        rows, halo = bands.rows[band], bands.halo[band]
         return len(rows), len(halo), rows.start == len(halo), rows.stop == bands.edges[-1]
 
     banded = [bands for bands in stages.values() if bands.last]

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...engine.kinds import Plan, Problem, fit, spilled_bytes
-from ...engine.plan import BudgetTooSmall
+from ...engine.plan import BudgetTooSmall, least_budget
+from ...engine.plan import Problem as Schedulable
 from ...kernels_native.util import GIB
 from ..memory import Room, ram
 from .tiles import Grid, grids
@@ -50,13 +51,17 @@ def climb(problem: Problem, room: Room, output: OutputRam, may_blend: bool) -> L
         return Layout(exact(problem, room, output))
     except TooLarge as refusal:
         excess = refusal.excess
-        for grid in grids(problem) if may_blend and ram.can_hold(output(None).pageable) else ():
+        tried = grids(problem) if may_blend and ram.can_hold(output(None).pageable) else []
+        for grid in tried:
             if _OPTIMISM * excess * grid.share > 1:
                 continue
             try:
                 plan = exact(grid.of_one_tile(problem), room, lambda _: output(None))
             except TooLarge as again:
                 excess = again.excess / grid.share
+                is_vram = not isinstance(again.error, MemoryError)
+                if is_vram and least_budget(Schedulable(*tried[-1].of_one_tile(problem))) > room.bytes:
+                    break
             else:
                 return Layout(plan, grid, str(refusal))
         raise

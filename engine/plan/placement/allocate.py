@@ -6,9 +6,8 @@ choose first, each the lowest offset that is free throughout, so the small and b
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from ....kernels_native.util import ceil_div, round_up
@@ -21,6 +20,12 @@ from .loop import Heirs, Loop
 _UNITS = 256
 _RUN_STEPS = 16
 _WORTH_A_SECOND_TRY = 1 << 30
+# An arena within this of the live bytes' peak leaves a second try little to gain.
+_TIGHT = 1.1
+
+#: An allocation's first step, the step after its last, and its bytes.
+_Need = tuple[int, int, int]
+_size = itemgetter(0)
 
 
 class Moves:
@@ -52,12 +57,20 @@ class Placement(NamedTuple):
 
 def place(liveness: Liveness) -> Placement:
     allocations = _allocations(liveness)
+    # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
+    unit = round_up(ceil_div(liveness.largest, _UNITS), ALIGNMENT)
+    alike: dict[_Need, list[_Allocation]] = {}
+    for each in allocations:
+        alike.setdefault((each.first, each.last + 1, each.bytes), []).append(each)
+    size, starts = _starts(alike, unit, len(liveness.steps), 0.5)
     # No one weighing of lifetime against size is best for every network.
-    powers = (1.0, 0.5) if liveness.peak > _WORTH_A_SECOND_TRY else (1.0,)
-    orders = (
-        sorted(allocations, key=lambda a: -a.bytes * (a.last - a.first + 1) ** n) for n in powers
-    )
-    return min((_place_in_order(liveness, order) for order in orders), key=lambda p: p.arena_bytes)
+    if size > _WORTH_A_SECOND_TRY and size > _TIGHT * liveness.peak:
+        size, starts = min((size, starts), _starts(alike, unit, len(liveness.steps), 1.0), key=_size)
+    moves = [Moves() for _ in polled(liveness.steps)]
+    for allocation, start in polled(starts):
+        for buffer, offset in allocation.members:
+            moves[liveness.first[buffer]].places.append((buffer, start + offset))
+    return Placement(moves, size, 0)
 
 
 def with_handover(placement: Placement, loop: Loop, heirs: Heirs) -> Placement:
@@ -66,17 +79,17 @@ def with_handover(placement: Placement, loop: Loop, heirs: Heirs) -> Placement:
     return placement._replace(handover=handover(heirs, offsets, offsets, placement.arena_bytes))
 
 
-def _place_in_order(liveness: Liveness, allocations: list[_Allocation]) -> Placement:
-    # A power-of-two share of the largest, so that frames of half and a quarter its size tile it.
-    unit = round_up(ceil_div(max(buffer.bytes for buffer in liveness.uses), _UNITS), ALIGNMENT)
-    taken = _Timeline(len(liveness.steps))
-    moves, size = [Moves() for _ in polled(liveness.steps)], 0
-    for allocation in polled(allocations):
-        start = taken.claim(allocation.first, allocation.last + 1, ceil_div(allocation.bytes, unit))
-        for buffer, offset in allocation.members:
-            moves[liveness.uses[buffer][0]].places.append((buffer, start * unit + offset))
-        size = max(size, start * unit + allocation.bytes)
-    return Placement(moves, size, 0)
+def _starts(
+    alike: dict[_Need, list[_Allocation]], unit: int, steps: int, power: float
+) -> tuple[int, list[tuple[_Allocation, int]]]:
+    """The arena's size, and each allocation's offset."""
+    taken, starts, size = _Timeline(steps), list[tuple[_Allocation, int]](), 0
+    for need in polled(sorted(alike, key=lambda n: -n[2] * (n[1] - n[0]) ** power)):
+        (first, stop, each), group = need, alike[need]
+        found = taken.claim(first, stop, ceil_div(each, unit), len(group))
+        starts += zip(group, [start * unit for start in found], strict=True)
+        size = max(size, found[-1] * unit + each)
+    return size, starts
 
 
 class _Timeline:
@@ -88,61 +101,76 @@ class _Timeline:
         self._throughout_run = [0] * (steps // _RUN_STEPS + 1)
         self._within_run = self._throughout_run.copy()
 
-    def claim(self, start: int, stop: int, units: int) -> int:
-        """Takes the lowest units that are free from step ``start`` up to ``stop``."""
-        touched = slice(start // _RUN_STEPS, ceil_div(stop, _RUN_STEPS))
-        whole = slice(ceil_div(start, _RUN_STEPS), stop // _RUN_STEPS)
-        head = slice(start, min(whole.start * _RUN_STEPS, stop))
-        tail = slice(max(whole.stop * _RUN_STEPS, head.stop), stop)
+    def claim(self, start: int, stop: int, units: int, times: int) -> list[int]:
+        """Takes the lowest units that are free from step ``start`` up to ``stop``, so many times."""
+        touched = range(start // _RUN_STEPS, (stop - 1) // _RUN_STEPS + 1)
+        whole = range(ceil_div(start, _RUN_STEPS), stop // _RUN_STEPS)
+        ends: Sequence[int] = range(start, stop)
+        if whole:
+            ends = [*range(start, whole.start * _RUN_STEPS), *range(whole.stop * _RUN_STEPS, stop)]
         steps, throughout, within = self._at_step, self._throughout_run, self._within_run
-        taken = reduce(or_, steps[head] + steps[tail] + throughout[touched] + within[whole])
-        lowest = _lowest_gap(taken, units)
-        claim = ((1 << units) - 1) << lowest
-        for table, part in ((steps, head), (steps, tail), (throughout, whole), (within, touched)):
-            table[part] = [bits | claim for bits in table[part]]
-        return lowest
+        taken = 0
+        for index in ends:
+            taken |= steps[index]
+        for index in touched:
+            taken |= within[index] if index in whole else throughout[index]
+        found, claim = _lowest_gaps(taken, units, times)
+        for index in ends:
+            steps[index] |= claim
+        for index in touched:
+            within[index] |= claim
+        for index in whole:
+            throughout[index] |= claim
+        return found
 
 
-@dataclass
 class _Allocation:
     """Buffers that share a place: side by side, or one after another in place."""
 
-    #: Each with its offset within the place.
-    members: list[tuple[Buffer, int]]
-    bytes: int
-    #: The live range, in steps.
-    first: int
-    last: int
+    __slots__ = ("bytes", "first", "last", "members")
+
+    def __init__(self, step: int) -> None:
+        #: Each with its offset within the place.
+        self.members: list[tuple[Buffer, int]] = []
+        self.bytes = 0
+        #: The live range, in steps.
+        self.first = self.last = step
 
 
 def _allocations(liveness: Liveness) -> list[_Allocation]:
     allocations: list[_Allocation] = []
     homes: dict[Buffer, tuple[_Allocation, int]] = {}
     for index, written in enumerate(polled(liveness.written)):
-        for position, buffer in enumerate(written):
+        in_place, together = liveness.in_place[index], liveness.side_by_side(index)
+        for buffer in written:
             if buffer in homes:
                 continue
-            if buffer in liveness.in_place[index]:
-                allocation, offset = homes[liveness.in_place[index][buffer]]
+            if buffer in in_place:
+                allocation, offset = homes[in_place[buffer]]
             else:
-                if not (position and liveness.side_by_side(index)):
-                    allocations.append(_Allocation([], 0, index, index))
+                if not together or buffer is written[0]:
+                    allocations.append(_Allocation(index))
                 allocation, offset = allocations[-1], allocations[-1].bytes
                 allocation.bytes += buffer.bytes
             allocation.members.append((buffer, offset))
-            allocation.last = max(allocation.last, liveness.uses[buffer][-1])
+            if (last := liveness.last[buffer]) > allocation.last:
+                allocation.last = last
             homes[buffer] = allocation, offset
     return allocations
 
 
-def _lowest_gap(bits: int, length: int) -> int:
-    """The lowest position from which ``length`` bits are clear."""
+def _lowest_gaps(bits: int, length: int, count: int) -> tuple[list[int], int]:
+    """The lowest positions from which ``length`` bits are clear, and all those bits."""
     # Smear each set bit down, by doubling, until bit i is the OR of bits i to i + length - 1.
     covered = 1
-    while covered < length:
-        shift = min(covered, length - covered)
-        bits |= bits >> shift
-        covered += shift
-    # Adding 1 carries through the trailing ones, and sets the lowest clear bit.
-    lowest_clear = ~bits & (bits + 1)
-    return lowest_clear.bit_length() - 1
+    while 2 * covered <= length:
+        bits |= bits >> covered
+        covered *= 2
+    bits |= bits >> (length - covered)
+    found, ones, claim = [], (1 << length) - 1, 0
+    for _ in range(count):
+        # Adding 1 carries through the trailing ones, and sets the lowest clear bit.
+        found.append(lowest := (bits ^ (bits + 1)).bit_length() - 1)
+        claim |= ones << lowest
+        bits |= claim
+    return found, claim

@@ -8,20 +8,24 @@ early. Nothing is rounded on the way: the result does not depend on what was mov
 
 from __future__ import annotations
 
-import heapq
-from bisect import bisect_left
+from heapq import heappop, heappush
+from itertools import count
+from operator import add
 
 from ...interrupts import polled
 from ...ir import ALIGNMENT, Buffer
 from .allocate import Moves, Placement
 from .handover import handover
-from .liveness import Liveness
+from .liveness import Liveness, bytes_of
 from .loop import Heirs, Loop, lines_of
 from .space import Space
 
 # Small buffers would splinter the space of large ones, so they fill the arena from the top.
 _SMALL_SHARE = 3
 _PREFETCH_STEPS = 8
+# Seeking the best neighbours is slow. So until this share of the arena is free, buffers that are
+# not wanted for so many steps leave in Belady's order; most would have had to leave soon.
+_SPARE_SHARE, _FAR_STEPS = 8, 64
 
 
 class DoesNotFit(Exception):
@@ -43,7 +47,7 @@ def place_within(liveness: Liveness, capacity: int, loop: Loop | None, heirs: He
 class _Placer:
     def __init__(self, liveness: Liveness, size: int) -> None:
         self.liveness, self.size = liveness, size
-        self.small = max(buffer.bytes for buffer in liveness.uses) // _SMALL_SHARE
+        self.small = liveness.largest // _SMALL_SHARE
         self.space = Space(size)
         self.moves = [Moves() for _ in polled(liveness.steps)]
         self.now = 0
@@ -51,32 +55,45 @@ class _Placer:
         self.last_write: dict[Buffer, int] = {}
         self.spilled_at: dict[Buffer, int] = {}
         self.fetched_at: dict[Buffer, int] = {}
+        self.next_use: dict[Buffer, int] = {}
+        #: For each step, the next use of each of its operands, if any.
+        self.following: list[list[int | None]] = []
+        for operands in polled(reversed(liveness.operands)):
+            self.following.append(list(map(self.next_use.get, operands)))
+            self.next_use |= operands
+        self.following.reverse()
         self.away: set[Buffer] = set()
-        #: (minus the next use, a tie-break, buffer); stale entries are skipped.
+        #: Heaps of (the next use, a tie-break, buffer), in which stale entries are skipped: of what
+        #: is away, and, with the use negated, of what is here.
+        self.soonest: list[tuple[int, int, Buffer]] = []
         self.latest: list[tuple[int, int, Buffer]] = []
-        self.pushed = 0
+        self.ties = count()
 
     def run(self, steps: range) -> dict[Buffer, int]:
         """Returns the offsets of what is in the arena after them."""
+        offsets, next_use, fetched_at = self.offsets, self.next_use, self.fetched_at
+        liveness, give = self.liveness, self.space.give
         for now in polled(steps):
-            self.now, buffers = now, self.liveness.operands[now]
-            moves, in_place = self.moves[self.now], self.liveness.in_place[self.now]
+            self.now, buffers = now, liveness.operands[now]
             if not self._place_step():
                 self._start_afresh()
-            started = [self.fetched_at.pop(buffer, -1) for buffer in buffers]
-            moves.after_fetch = max(moves.after_fetch, *started)
-            if self.away:
+            if fetched_at and (arrived := buffers.keys() & fetched_at.keys()):
+                moves = self.moves[now]
+                moves.after_fetch = max(moves.after_fetch, *map(fetched_at.pop, arrived))
+            if self.soonest and self.soonest[0][0] <= now + _PREFETCH_STEPS:
                 self._prefetch()
-            self.last_write.update(dict.fromkeys(self.liveness.written[self.now], self.now))
-            overwritten = set(in_place.values())
-            for buffer in buffers:
-                if self.liveness.uses[buffer][-1] > self.now:
-                    self._queue(buffer, self.now + 1)
+            self.last_write |= dict.fromkeys(liveness.written[now], now)
+            overwritten = liveness.in_place[now].values()
+            for buffer, use in zip(buffers, self.following[now], strict=False):
+                if use is not None:
+                    next_use[buffer] = use
+                    if use > now + 1:
+                        heappush(self.latest, (-use, next(self.ties), buffer))
                 elif buffer in overwritten:
-                    del self.offsets[buffer]
+                    del offsets[buffer]
                 else:
-                    self.space.give(self.offsets.pop(buffer), buffer.bytes)
-        return self.offsets.copy()
+                    give(offsets.pop(buffer), buffer.bytes)
+        return offsets.copy()
 
     def spill_whole(self, lines: list[list[Buffer]]) -> None:
         """If one of a line is spilled, all must be: each plays every part in some turn."""
@@ -87,30 +104,32 @@ class _Placer:
     def release_homes(self) -> int:
         """Has each home given up at its buffer's last use. Returns the most that they all take."""
         for buffer in self.spilled_at:
-            self.moves[self.liveness.uses[buffer][-1]].releases.append(buffer)
+            self.moves[self.liveness.last[buffer]].releases.append(buffer)
         homeless, taken, most = set(self.spilled_at), 0, 0
-        for moves in polled(self.moves):
+        for moves in polled(each for each in self.moves if each.spills or each.releases):
             new = homeless.intersection(moves.spills)
             homeless -= new
-            taken += sum(b.bytes for b in new) - sum(b.bytes for b in moves.releases)
+            taken += sum(map(bytes_of, new)) - sum(map(bytes_of, moves.releases))
             most = max(most, taken)
         return most
 
     def _place_step(self) -> bool:
-        in_place = self.liveness.in_place[self.now]
-        missing = [
-            b
-            for b in self.liveness.operands[self.now]
-            if b not in self.offsets and b not in in_place
-        ]
-        groups = [[buffer] for buffer in missing]
-        if self.liveness.side_by_side(self.now):
-            together = self.liveness.written[self.now]
-            groups = [together, *(group for group in groups if group[0] not in together)]
-        if not all(self._admit(group, self.now) for group in groups):
-            return False
+        now, offsets, liveness = self.now, self.offsets, self.liveness
+        in_place, places = liveness.in_place[now], self.moves[now].places
+        if liveness.side_by_side(now):
+            together = liveness.written[now]
+            if (offset := self._room(sum(map(bytes_of, together)), together[0], now)) is None:
+                return False
+            for buffer in together:
+                offsets[buffer] = offset
+                places.append((buffer, offset))
+                offset += buffer.bytes
+        for buffer in liveness.operands[now]:
+            if buffer not in offsets and buffer not in in_place and not self._admit(buffer, now):
+                return False
         for new, old in in_place.items():
-            self._put(new, self.offsets[old])
+            offsets[new] = offsets[old]
+            places.append((new, offsets[old]))
         return True
 
     def _start_afresh(self) -> None:
@@ -127,66 +146,61 @@ class _Placer:
             raise DoesNotFit
 
     def _prefetch(self) -> None:
-        horizon = min(self.now + _PREFETCH_STEPS, len(self.moves) - 1)
-        for index in range(self.now + 1, horizon + 1):
-            for buffer in self.liveness.operands[index]:
-                if buffer in self.away:
-                    if not self._admit([buffer], horizon + _PREFETCH_STEPS):
-                        return
-                    self._queue(buffer, self.now)
+        horizon, soonest = self.now + _PREFETCH_STEPS, self.soonest
+        while soonest and soonest[0][0] <= horizon:
+            use, _, buffer = entry = heappop(soonest)
+            is_due = buffer in self.away and self.next_use[buffer] == use
+            if is_due and not self._admit(buffer, horizon + _PREFETCH_STEPS):
+                heappush(soonest, entry)
+                return
 
-    def _admit(self, group: list[Buffer], keep_until: int) -> bool:
-        """Places buffers side by side, sending away none that is used by step ``keep_until``."""
-        size = sum(buffer.bytes for buffer in group)
-        while (offset := self.space.take(size, group[0].bytes < self.small)) is None:
-            scarce = self.space.total < size
-            victims = self._latest(keep_until) if scarce else self._window(size, keep_until)
-            if not victims:
-                return False
-            for victim in victims:
-                self._evict(victim)
-        for buffer in group:
-            self._put(buffer, offset)
-            offset += buffer.bytes
-        return True
-
-    def _put(self, buffer: Buffer, offset: int) -> None:
-        self.offsets[buffer] = offset
-        self.moves[self.now].places.append((buffer, offset))
+    def _admit(self, buffer: Buffer, keep_until: int) -> bool:
+        offset = self.space.take(buffer.bytes, buffer.bytes < self.small)
+        if offset is None and (offset := self._room(buffer.bytes, buffer, keep_until)) is None:
+            return False
+        moves, self.offsets[buffer] = self.moves[self.now], offset
+        moves.places.append((buffer, offset))
         if buffer in self.away:
             self.away.remove(buffer)
-            self.moves[self.now].fetches.append(buffer)
+            moves.fetches.append(buffer)
             self.fetched_at[buffer] = self.now
+        return True
 
-    def _next_use(self, buffer: Buffer, step: int) -> int:
-        uses = self.liveness.uses[buffer]
-        return uses[bisect_left(uses, step)]
+    def _room(self, size: int, first: Buffer, keep_until: int) -> int | None:
+        """Takes ``size`` bytes, sending away no buffer that is used by step ``keep_until``."""
+        space, spare = self.space, self.size // _SPARE_SHARE
+        while (offset := space.take(size, first.bytes < self.small)) is None:
+            is_short = space.total < size
+            victim = None
+            if is_short or space.total < spare:
+                victim = self._latest(keep_until if is_short else self.now + _FAR_STEPS)
+            if victim:
+                self._evict(victim)
+            elif is_short or not (victims := self._window(size, keep_until)):
+                return None
+            else:
+                for victim in victims:
+                    self._evict(victim)
+        return offset
 
-    def _queue(self, buffer: Buffer, step: int) -> None:
-        self.pushed += 1
-        heapq.heappush(self.latest, (-self._next_use(buffer, step), self.pushed, buffer))
-
-    def _may_leave(self, buffer: Buffer, keep_until: int) -> bool:
-        return buffer not in self.fetched_at and self._next_use(buffer, self.now) > keep_until
-
-    def _latest(self, keep_until: int) -> list[Buffer]:
+    def _latest(self, keep_until: int) -> Buffer | None:
         while self.latest and -self.latest[0][0] > keep_until:
-            buffer = heapq.heappop(self.latest)[2]
-            if buffer in self.offsets and self._may_leave(buffer, keep_until):
-                return [buffer]
-        return []
+            use, _, buffer = heappop(self.latest)
+            is_here = buffer in self.offsets and buffer not in self.fetched_at
+            if is_here and self.next_use[buffer] == -use:
+                return buffer
+        return None
 
     def _window(self, size: int, keep_until: int) -> list[Buffer]:
         """The neighbours whose leaving opens a gap of ``size`` at the least cost."""
-        resident = sorted(self.offsets, key=self.offsets.__getitem__)
+        offsets, next_use, now = self.offsets, self.next_use, self.now
+        resident = sorted(offsets, key=offsets.__getitem__)
         costs = [
-            buffer.bytes / (self._next_use(buffer, self.now) - self.now)
-            if self._may_leave(buffer, keep_until)
-            else None
-            for buffer in resident
+            None if use <= keep_until or b in self.fetched_at else b.bytes / (use - now)
+            for b, use in zip(resident, map(next_use.__getitem__, resident), strict=True)
         ]
-        starts = [self.offsets[buffer] for buffer in resident] + [self.size]
-        stops = [0] + [self.offsets[buffer] + buffer.bytes for buffer in resident]
+        starts = [*map(offsets.__getitem__, resident), self.size]
+        stops = [0, *map(add, starts, map(bytes_of, resident))]
         best, chosen, first, total = float("inf"), slice(0), 0, 0.0
         for last, cost in enumerate(costs):
             if cost is None:
@@ -206,6 +220,7 @@ class _Placer:
             moves.after_spill = max(moves.after_spill, self.spilled_at[buffer])
         self.space.give(self.offsets.pop(buffer), buffer.bytes)
         self.away.add(buffer)
+        heappush(self.soonest, (self.next_use[buffer], next(self.ties), buffer))
 
     def _spill(self, buffer: Buffer) -> bool:
         """Has it copied to RAM after its last write so far. Returns whether that is news."""

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from operator import add, attrgetter, sub
 
 from ...interrupts import polled
 from ...ir import Buffer, Convolve, Normalise, Step, StepBehaviour, View
+
+bytes_of = attrgetter("bytes")
+_NOTHING: dict[Buffer, Buffer] = {}
 
 
 class Liveness:
@@ -13,55 +19,69 @@ class Liveness:
         self.steps = steps
         #: For each step, the buffers that it writes, and all that it names.
         self.written: list[list[Buffer]] = []
-        self.operands: list[list[Buffer]] = []
-        #: For each buffer, the steps that name it, in order.
-        self.uses: dict[Buffer, list[int]] = {}
+        self.operands: list[dict[Buffer, int]] = []
+        #: For each buffer, the last step that names it, and the first.
+        self.last: dict[Buffer, int] = {}
+        self.first: dict[Buffer, int] = {}
+        reads = []
         step: StepBehaviour
         for index, step in enumerate(polled(steps)):
+            reads.append(read := step.reads())
             self.written.append(written := step.writes())
-            self.operands.append(operands := list(dict.fromkeys(step.reads() + written)))
-            for buffer in operands:
-                self.uses.setdefault(buffer, []).append(index)
+            self.operands.append(operands := dict.fromkeys(read + written, index))
+            self.last |= operands
+        for operands in reversed(self.operands):
+            self.first |= operands
         #: For each step, the outputs that take the place of an input whose live range stops there.
-        self.in_place = [self._in_place(index, each) for index, each in enumerate(polled(steps))]
-        #: The most bytes that are ever live, which is the least arena that needs no spills; and the
-        #: most that one step names, which is the least with them.
-        self.peak = self.max_step_bytes = live = 0
-        for index, operands in enumerate(polled(self.operands)):
-            named = freed = 0
-            for buffer in operands:
-                uses = self.uses[buffer]
-                named += buffer.bytes
-                live += buffer.bytes * (uses[0] == index)
-                freed += buffer.bytes * (uses[-1] == index)
-            shared = sum(buffer.bytes for buffer in self.in_place[index])
-            self.peak = max(self.peak, live - shared)
-            self.max_step_bytes = max(self.max_step_bytes, named - shared)
-            live -= freed
+        self.in_place = [_NOTHING] * len(steps)
+        shared = [0] * len(steps)
+        for index, each in enumerate(polled(steps)):
+            if pairs := _pointwise_pairs(each):
+                self.in_place[index] = found = self._in_place(index, pairs, reads[index])
+                shared[index] = sum(map(bytes_of, found))
+        named = (sum(map(bytes_of, operands)) for operands in polled(self.operands))
+        #: The most bytes that one step names, which is the least arena with spills.
+        self.max_step_bytes = max(map(sub, named, shared), default=0)
+        self._shared = shared
+
+    @cached_property
+    def peak(self) -> int:
+        """The most bytes that are ever live, which is the least arena that needs no spills."""
+        taken, freed = [0] * len(self.steps), [0] * (len(self.steps) + 1)
+        for buffer, index in self.first.items():
+            taken[index] += buffer.bytes
+        for buffer, index in self.last.items():
+            freed[index + 1] -= buffer.bytes
+        return max(map(sub, accumulate(map(add, taken, freed)), self._shared), default=0)
+
+    @cached_property
+    def largest(self) -> int:
+        """The bytes of the largest buffer."""
+        return max(map(bytes_of, self.last))
 
     def side_by_side(self, index: int) -> bool:
         """Whether a step's outputs must follow one another in the arena."""
         step = self.steps[index]
-        return isinstance(step, Normalise) and step.together
+        return type(step) is Normalise and step.together
 
-    def _in_place(self, index: int, step: Step) -> dict[Buffer, Buffer]:
-        pairs = [
-            (new.buffer, old.buffer)
-            for new, old in _pointwise_pairs(step)
-            if new and old and not new.slices and not old.slices
-            if self.uses[new.buffer][0] == index == self.uses[old.buffer][-1]
+    def _in_place(
+        self, index: int, pairs: list[tuple[View | None, View | None]], read: list[Buffer]
+    ) -> dict[Buffer, Buffer]:
+        return {
+            new.buffer: old.buffer
+            for new, old in pairs
+            if new and old and self.last[old.buffer] == index and not (new.slices or old.slices)
+            if self.first[new.buffer] == index and read.count(old.buffer) == 1
             if (new.buffer.shape, new.buffer.bytes) == (old.buffer.shape, old.buffer.bytes)
-        ]
-        read = step.reads() if pairs else []
-        return {new: old for new, old in pairs if read.count(old) == 1}
+        }
 
 
-def _pointwise_pairs(step: Step) -> list[tuple[View | None, View | None]]:
+def _pointwise_pairs(step: Step) -> list[tuple[View | None, View | None]] | None:
     """Pairs (output, input) where each value is read before the one at its place is written. A kind
     of step that is not named here never works in place, which is always safe."""
-    if isinstance(step, Convolve):
+    if type(step) is Convolve and (step.jobs[0].residuals or step.ahead):
         own = [pair for job in step.jobs for pair in zip(job.outputs, job.residuals, strict=False)]
-        return own + _pointwise_pairs(step.ahead.norm) if step.ahead else own
-    if isinstance(step, Normalise) and not step.together:
+        return own + (step.ahead and _pointwise_pairs(step.ahead.norm) or [])
+    if type(step) is Normalise and not step.together:
         return list(zip(step.outputs, step.inputs, strict=True))
-    return []
+    return None

@@ -43,11 +43,11 @@ def heirs_of(liveness: Liveness, loop: Loop) -> Heirs | None:
         for buffer, twin in zip(own, later, strict=True):
             if twins.setdefault(buffer, twin) is not twin or buffer.shape != twin.shape:
                 return None
-        if any(liveness.uses[buffer][0] < body.start for buffer in liveness.written[index]):
+        if any(liveness.first[buffer] < body.start for buffer in liveness.written[index]):
             return None
 
     def live_at(index: int) -> list[Buffer]:
-        return [buffer for buffer, uses in liveness.uses.items() if uses[0] < index <= uses[-1]]
+        return [b for b, last in liveness.last.items() if index <= last and liveness.first[b] < index]
 
     before, after = live_at(body.start), live_at(body.stop)
     heirs = {buffer: twins[buffer] for buffer in before if buffer in twins}

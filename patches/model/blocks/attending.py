@@ -18,6 +18,8 @@ from ....kernels_native.runtime import call_live
 from ....kernels_native.tokens import (
     Dense,
     HeadNorm,
+    Norm,
+    NormedTurn,
     matrix_bytes,
     share_operand,
     some_outputs,
@@ -92,6 +94,10 @@ def _projections(side: Queries | Keys) -> list[Projection]:
 def _rotate(x: Tensor, matrices: Tensor, is_split: bool) -> None:
     kitchen = comfy.quant_ops.ck
     (kitchen.apply_rope_split_half1_ if is_split else kitchen.apply_rope1_)(x, matrices)
+
+
+def _is_plain_rms(norm: Norm) -> bool:
+    return norm.kind == "rms" and norm.bias is None
 
 
 def _tokens(sides: Sequence[Queries | Keys]) -> int:
@@ -214,6 +220,11 @@ class _Attending:
         norm, head_norm, rope = self._steps.norm(of.norm), None, None
         if norm is not None and norm.gain is not None and len(norm.gain) == width:
             head_norm = HeadNorm(norm.eps, norm.gain, norm.gain)
+        elif norm is not None and of.turn is not None and _is_plain_rms(norm):
+            matrices = of.turn.of(tile.sample, tile.rows)
+            turn = NormedTurn(norm.eps, norm.gain, matrices, of.turn.pairing)
+            ops.norm_turn(out.view(len(out), -1, 2 * matrices.shape[2]), turn)
+            return
         elif norm is not None:
             ops.norm(out, norm, out)
         is_shared = of.turn is not None and of.turn.matrices.shape[2] == 1

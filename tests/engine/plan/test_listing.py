@@ -14,7 +14,7 @@ def test_a_listing_has_every_buffer_step_and_transfer(call_of):
     assert f"{plan.placement.arena_bytes:,} bytes of arena" in header
 
     sizes = [int(size.replace(",", "")) for size in re.findall(r"([\d,]+) bytes", buffers)]
-    assert sizes == [buffer.bytes for buffer in drafted.liveness.uses]
+    assert sizes == [buffer.bytes for buffer in drafted.liveness.last]
     lines = re.findall(r"^ *(\d+)  (\w+)(.*)", steps, re.MULTILINE)
     assert [(int(n), kind) for n, kind, _ in lines] == [
         (index, type(step).__name__) for index, step in enumerate(plan.steps)
