@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 #: "file_to_file" is first because RAM that others have freed would hide its growth.
 SUITES = (
     "file_to_file",
+    "planning",
     "small",
     "conv_norm",
     "linears",

@@ -1,6 +1,7 @@
 """The benchmark page's tables: for each, the rows that a suite's results give."""
 
 import re
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ from typing import Any
 Cell = str | tuple[float | None, int] | None
 Row = dict[str, Cell]
 
-_FAMILIES = {
+FAMILIES = {
     "wan21": "Wan 2.1",
     "wan22": "Wan 2.2",
     "seedvr2": "SeedVR2",
     "ltx": "LTX",
+    "ltx2": "LTX-2",
     "hunyuan": "HunyuanVideo",
     "hunyuan15": "HunyuanVideo 1.5",
     "flux": "Flux",
@@ -24,9 +26,9 @@ _RUNNERS = {"stock": "stock", "cudnn": "library baseline", "wgmma": "`wgmma`", "
 _FORMATS = {"int8": "int8", "convrot": "int8 ConvRot", "int8_one_scale": "int8, one scale"}
 #: The first pattern that a kernel's name matches.
 _KINDS_OF_WORK = {
-    "Winograd convolutions": r"halo_conv_.*_f[24]",
+    "Winograd convolutions": r"halo_conv_.*_f[24]|halo_norm_conv_wgmma",
     "Direct convolutions": r"halo_conv_w?g?mma",
-    "Norms": r"halo_norm_f",
+    "Norms": r"halo_norm_(f|conv_lead)",
     "Attention": r"halo_attention",
     "No kernel running": r"no kernel",
     "Other kernels": r"",
@@ -46,7 +48,7 @@ def table(name: str, suite: str = "") -> Callable[[Callable[..., Any]], Callable
 
 def _case(row: dict[str, Any]) -> str:
     family, size = row["case"].split()
-    return f"{_FAMILIES[family]} {row.get('operation', 'decode')}, {size}"
+    return f"{FAMILIES[family]} {row.get('operation', 'decode')}, {size}"
 
 
 def _waiting(row: dict[str, Any]) -> Cell:
@@ -62,7 +64,7 @@ def _calls(results: Any) -> Iterator[Row]:
             "Runner": _RUNNERS[row["runner"]],
             "Time, s": (row["seconds"], 2),
             "Speed-up": (row.get("speedup"), 1),
-            "First call, s": (row["first_call_seconds"], 1),
+            "First call, s": (row["first_call_seconds"], 2),
             "Peak VRAM, GiB": (row["peak_gib"], 1),
             "PSNR, dB": (row["psnr_db"], 1),
         }
@@ -93,17 +95,43 @@ def _small(results: Any) -> Iterator[Row]:
 @table("families")
 def _families(results: Any) -> Iterator[Row]:
     for row in results:
+        stock = row["stock"]
+        cells: Row = {"Case": _case(row), "Stock, s": (stock["seconds"], 2)}
+        cells["Its first, s"] = stock["first_call_seconds"], 2
+        for key, name in (("halo", "`wgmma`"), ("mma", "`mma`")):
+            cells[f"{name}, s"] = row[key]["seconds"], 2
+            cells[f"{name} speed-up"] = stock["seconds"] / row[key]["seconds"], 1
+            cells[f"{name} first, s"] = row[key]["first_call_seconds"], 2
+        yield cells
+
+
+@table("families_memory", "families")
+def _families_memory(results: Any) -> Iterator[Row]:
+    for row in results:
         yield {
             "Case": _case(row),
-            "Stock, s": (row["stock"]["seconds"], 2),
-            "Halo, s": (row["halo"]["seconds"], 2),
-            "Speed-up": (row["speedup"], 1),
             "Stock, GiB": (row["stock"]["peak_gib"], 1),
             "Halo, GiB": (row["halo"]["peak_gib"], 1),
             "Budget, GiB": (row["budgeted"]["budget_gib"], 1),
             "In it, s": (row["budgeted"]["seconds"], 2),
             "Stock, dB": (row["small"]["stock_psnr_db"], 1),
             "Halo, dB": (row["small"]["halo_psnr_db"], 1),
+        }
+
+
+@table("planning")
+def _planning(results: Any) -> Iterator[Row]:
+    kinds: dict[str, list[Any]] = {}
+    for row in results:
+        kinds.setdefault(row["kind"], []).append(row)
+    for kind, rows in kinds.items():
+        slowest = max(rows, key=lambda row: row["seconds"])
+        yield {
+            "Plans": kind,
+            "Cases": (len(rows), 0),
+            "Median, s": (statistics.median(row["seconds"] for row in rows), 2),
+            "Most, s": (slowest["seconds"], 2),
+            "Slowest case": _case(slowest),
         }
 
 
@@ -298,6 +326,22 @@ def _file_to_file(results: Any) -> Iterator[Row]:
         }
 
 
+@table("prompt")
+def _prompt(results: Any) -> Iterator[Row]:
+    stock = {row["case"]: row["seconds"] for row in results if row["runner"] == "stock"}
+    for row in results:
+        gain = None if row["runner"] == "stock" else stock[row["case"]] / row["seconds"]
+        yield _sampled(row) | {
+            "Runner": _PROMPT_RUNNERS[row["runner"]],
+            "Encode, s": (row["stages"]["encode"], 1),
+            "Sample, s": (row["stages"]["sample"], 1),
+            "Decode and save, s": (row["stages"]["decode_and_save"], 1),
+            "Whole, s": (row["seconds"], 1),
+            "Speed-up": (gain, 2),
+        }
+
+
+_PROMPT_RUNNERS = {"stock": "stock", "halo": "Halo", "int8": "Halo, `int8` attention"}
 _SAMPLERS = {
     "stock_cudnn": "Stock, cuDNN",
     "stock_kitchen": "Stock, kitchen int8",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels_native.dispatch import Rates
 from ..kernels_native.frame_io import ValueMap
 from . import execute, ir, plan, tokens
 from .execute import Destination, Pinning
@@ -54,9 +55,9 @@ def fit(problem: Problem, budget: int | None) -> Plan:
     return plan.fit(plan.Problem(*problem), budget)
 
 
-def cost(of: Plan) -> float:
+def cost(of: Plan, rates: Rates | None) -> float:
     """Ranks the plans of one problem."""
-    return of.cost if isinstance(of, TokenPlan) else plan.cost(of)
+    return of.cost if isinstance(of, TokenPlan) else plan.cost(of, rates)
 
 
 def spilled_bytes(of: Plan) -> int:

@@ -5,7 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from ..kernels_native import settings
 from ..kernels_native.log import warn_once
 from ..patches import automatic, records
-from . import _compile_ahead
+from . import _warm_up
 from ._automatic import HaloAutoModel, HaloAutoVAE
 from ._routes import add_routes
 from .compare_vae import HaloCompareVAE
@@ -24,7 +24,7 @@ class HaloExtension(ComfyExtension):
 
             add_routes(server)
             automatic.install(server, nodes.NODE_CLASS_MAPPINGS)
-            _compile_ahead.install(server)
+            _warm_up.install(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         shown = HaloPatchVAE, HaloPatchModel, HaloEncodeFromVideo, HaloDecodeToVideo, HaloCompareVAE

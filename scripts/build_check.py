@@ -33,6 +33,8 @@ from comfy_halo.kernels_native.runtime.nvrtc import Nvrtc, NvrtcError, locate  #
 
 #: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
 _SMALLEST_SHARED_BYTES = 99 * 1024
+#: Bytes that these may spill, and no others. One has all 255 registers, and the other has 64.
+_ALLOWED_SPILLS = {"halo_window_feed_forward": 16, "halo_token_turn": 8}
 
 
 def _number(pattern: str, log: str) -> int:
@@ -52,16 +54,18 @@ def _check(nvrtc: Nvrtc, variant: Variant, architecture: str) -> tuple[str, list
     problems = []
     if not registers:
         problems.append(f"ptxas reported nothing: {log}")
-    if spilled := _number(r"(\d+) bytes spill stores", log):
+    allowed = _ALLOWED_SPILLS.get(variant.name, 0)
+    if (spilled := _number(r"(\d+) bytes spill stores", log)) > allowed:
         problems.append(f"spills {spilled} bytes")
     if variant.group == "conv_mma":
         shared = _number(r"(\d+) bytes smem", log) + conv_tiles.MMA_SHARED_LIMIT
         if shared > _SMALLEST_SHARED_BYTES:
             problems.append(f"may need {shared} bytes of shared memory, more than sm_86 has")
     problems += re.findall(r"Potential Performance Loss.*", log)
-    stack = _number(r"(\d+) bytes stack frame", log)
+    if (stack := _number(r"(\d+) bytes stack frame", log)) > allowed:
+        problems.append(f"keeps {stack} bytes on the stack")
     seconds = time.thread_time() - start
-    return f"{label} {registers:>3} registers {stack:>4} stack bytes {seconds:>5.1f} s", problems
+    return f"{label} {registers:>3} registers {seconds:>5.1f} s", problems
 
 
 def _main() -> int:

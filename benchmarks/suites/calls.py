@@ -29,6 +29,8 @@ class Case(NamedTuple):
 
 
 LARGE = (Case("wan21", 1280, 720, 81), Case("seedvr2", 1280, 720, 33))
+#: Loads a runner's kernels and libraries, so that a first call is one at a new size.
+_SMALL = Case("", 288, 160, 9)
 
 
 @functools.lru_cache(maxsize=2)
@@ -64,6 +66,7 @@ def _compare(case: Case, operation: str, backends: list[str]) -> Iterator[dict[s
         call = getattr(stock if name == "stock" else patch_vae(stock), operation)
         work = functools.partial(call, x)
         with timing.backend(backends[0] if name == "stock" else name):
+            call(_SMALL.input(operation))
             row, result = timing.whole_call(work, 3 if large else 7)
             row = {"case": str(case), "operation": operation, "runner": name} | row
             row["psnr_db"] = psnr(operation, result, exact)

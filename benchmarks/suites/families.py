@@ -1,4 +1,4 @@
-"""The other families: stock beside the best back end, and the same call under a budget."""
+"""The other families: stock beside each back end, and the same call under a budget."""
 
 import functools
 from collections.abc import Iterator
@@ -27,6 +27,10 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         return f"{self.family} {self.width}x{self.height}x{self.frames}"
 
+    @property
+    def small(self) -> "Case":
+        return self._replace(width=288, height=160, frames=min(self.frames, 25))
+
     def input(self, vae: Any) -> torch.Tensor:
         if self.operation == "encode":
             return synthetic_clip(self.frames, self.height, self.width)
@@ -38,6 +42,7 @@ class Case(NamedTuple):
 CASES = (
     Case("wan22", "decode", 1280, 704, 121, budget_gib=4),
     Case("ltx", "decode", 1280, 704, 121, budget_gib=3),
+    Case("ltx2", "decode", 1280, 704, 121, budget_gib=3),
     Case("hunyuan15", "decode", 1280, 720, 33, budget_gib=6),
     Case("flux", "decode", 2048, 2048, 1, budget_gib=4),
     Case("hunyuan", "decode", 1280, 720, 33, budget_gib=12),
@@ -59,6 +64,9 @@ def measure(case: Case, repeats: int) -> dict[str, Any]:
     row["stock"] = timing.whole_call(_work(stock, case, x), repeats)[0]
     row["halo"] = _on_halo(_work(patch_vae(stock), case, x), repeats)
     row["speedup"] = round(row["stock"]["seconds"] / row["halo"]["seconds"], 2)
+    with timing.backend("mma"):
+        _work(patch_vae(stock), case, case.small.input(stock))()
+        row["mma"] = _on_halo(_work(patch_vae(stock), case, x), repeats)
 
     budget = case.budget_gib or round(case.budget_share * row["stock"]["peak_gib"], 2)
     with capped(stock, budget):
@@ -82,12 +90,11 @@ def _on_halo(work: Any, repeats: int) -> dict[str, Any]:
 
 def _accuracy(case: Case, stock: Any) -> dict[str, Any]:
     """The worst frame's PSNR against stock in fp32, at a size where fp32 is quick."""
-    small = case._replace(width=288, height=160, frames=min(case.frames, 25))
-    x, results = small.input(stock), []
+    x, results = case.small.input(stock), []
     in_fp32 = seeded_vae(case.family, dtype=torch.float32, drawn_on="cuda")
     for vae in (in_fp32, stock, patch_vae(stock)):
         torch.manual_seed(0)  # LTX draws noise
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             results.append(_work(vae, case, x)())
     stock_db, halo_db = (psnr(case.operation, result, results[0]) for result in results[1:])
-    return {"case": str(small), "stock_psnr_db": stock_db, "halo_psnr_db": halo_db}
+    return {"case": str(case.small), "stock_psnr_db": stock_db, "halo_psnr_db": halo_db}

@@ -1,4 +1,4 @@
-"""The CPU time of planning each decode of the other suites from nothing. It needs no GPU."""
+"""The CPU time of planning each decode of the other suites from nothing."""
 
 import contextlib
 import functools
@@ -30,33 +30,31 @@ _SHARED_BUDGET_GIB = 4
 
 
 class Case(NamedTuple):
+    kind: str
     family: str
     width: int
     height: int
     frames: int
     vram_gib: float = _PLENTY
     ram_gib: float = _PLENTY
-    target_seconds: float = 0.15
 
     def __str__(self) -> str:
         return f"{self.family} {self.width}x{self.height}x{self.frames}"
 
 
-def cases() -> list[Case]:
-    decodes = [case for case in families.CASES if case.operation == "decode"]
-    sized = [(case.family, case.width, case.height, case.frames) for case in decodes]
-    return [
-        *(Case(*case) for case in (*calls.LARGE, *sized)),
-        *(
-            Case(*size, case.budget_gib or _SHARED_BUDGET_GIB)
-            for size, case in zip(sized, decodes, strict=True)
-        ),
-        *(Case(*case, budget) for case, budget, _ in budgets.CASES),
-        *(Case(*case, vram, free) for case, vram, free in scarce.CASES),
-        *(Case(family, 3840, 2160, 33, 7, target_seconds=1) for family in ("wan21", "seedvr2")),
-        *(Case(family, 1920, 1080, 2001, 7, target_seconds=1) for family in ("wan21", "seedvr2")),
-        *(Case(family, 3840, 2160, 33, 0.1, target_seconds=1) for family in ("wan21", "seedvr2")),
-    ]
+def cases() -> Iterator[Case]:
+    yield from (Case("with room to spare", *case) for case in calls.LARGE)
+    for family, operation, width, height, frames, budget, _ in families.CASES:
+        if operation == "decode":
+            size = family, width, height, frames
+            yield Case("with room to spare", *size)
+            yield Case("under a budget", *size, budget or _SHARED_BUDGET_GIB)
+    yield from (Case("under a budget", *case, budget) for case, budget, _ in budgets.CASES)
+    yield from (Case("in tiles", *case, vram, free) for case, vram, free in scarce.CASES)
+    for family in ("wan21", "seedvr2"):
+        yield Case("4K in 7 GiB", family, 3840, 2160, 33, 7)
+        yield Case("2,001 frames in 7 GiB", family, 1920, 1080, 2001, 7)
+        yield Case("refused", family, 3840, 2160, 33, 0.1)
 
 
 @functools.cache
@@ -66,11 +64,13 @@ def _program(family: str) -> Program:
         return recognise(build()).decode.program
 
 
-def problem_of(case: Case, backend: str = "mma") -> Problem:
+def problem_of(case: Case) -> Problem:
     program = _program(case.family)
     frames, side, _ = output_size(program, Size(2, 1, 1))
-    size = Size(1 + (case.frames - 1) // max(frames - 1, 1), case.height // side, case.width // side)
-    target = Target(Backend(backend), FAMILIES[case.family].dtype, torch.float16, winograd=4)
+    size = Size(
+        1 + (case.frames - 1) // max(frames - 1, 1), case.height // side, case.width // side
+    )
+    target = Target(Backend("mma"), FAMILIES[case.family].dtype, torch.float16, winograd=4)
     return Problem(program, size, 1, target)
 
 
@@ -92,9 +92,8 @@ def measure(case: Case, repeats: int = 3) -> dict[str, Any]:
         start = time.process_time()
         outcome = plan(case)
         times.append(time.process_time() - start)
-    row = {"case": str(case), "vram_gib": case.vram_gib, "ram_gib": case.ram_gib, "plan": outcome}
-    seconds = round(statistics.median(times), 3)
-    return row | {"seconds": seconds, "target_seconds": case.target_seconds}
+    row = {"kind": case.kind, "case": str(case), "vram_gib": case.vram_gib, "plan": outcome}
+    return row | {"seconds": round(statistics.median(times), 3)}
 
 
 def run() -> Iterator[dict[str, Any]]:

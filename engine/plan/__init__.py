@@ -1,6 +1,6 @@
 """From a program and a size to steps and offsets in one arena. Pure: no tensors, no GPU."""
 
-from .cost_model import UNMEASURED, Rates, cost
+from .cost_model import cost
 from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
 from .placement import Handover, Moves, Placement, Space
 from .plan import Plan, Problem
@@ -9,14 +9,12 @@ from .search import BudgetTooSmall, fit, least_budget
 __all__ = [
     "DEVICE_SLOTS",
     "HOST_SLOTS",
-    "UNMEASURED",
     "BudgetTooSmall",
     "Handover",
     "Moves",
     "Placement",
     "Plan",
     "Problem",
-    "Rates",
     "Space",
     "Staging",
     "cost",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
+from ...kernels_native.dispatch import Rates
 from ...kernels_native.util import round_up
 from ..interrupts import polled
 from ..ir import Convolve, Copy, Normalise, Step, first_view
@@ -14,28 +14,15 @@ from .plan import Plan
 
 # A launch, and its last wave of thread blocks.
 _SECONDS_A_STEP = 5e-6
-
-
-class Rates(NamedTuple):
-    """What a card does in a second."""
-
-    #: Of the convolution that runs the plan.
-    multiply_adds: float
-    #: Read and written, in VRAM.
-    memory_bytes: float
-    #: Each way between RAM and VRAM.
-    bus_bytes: float
-
-
 #: Until a card is measured. It is fast on an ordinary bus, where a small plan costs the most.
-UNMEASURED = Rates(2.5e14, 3e12, 2.5e10)
+_UNMEASURED = Rates(2.5e14, 3e12, 2.5e10)
 
 
 @lru_cache(maxsize=8)
-def cost(plan: Plan, rates: Rates = UNMEASURED) -> float:
+def cost(plan: Plan, rates: Rates | None = None) -> float:
     """In seconds. Convolutions are bound by the tensor cores, norms and copies by memory, and any
     other step costs only its launch."""
-    return sum(times * _seconds(plan, part, rates) for part, times in plan.parts)
+    return sum(times * _seconds(plan, part, rates or _UNMEASURED) for part, times in plan.parts)
 
 
 def _seconds(plan: Plan, part: range, rates: Rates) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels_native import tokens
-from ...kernels_native.dispatch import autotune
+from ...kernels_native.dispatch import best_seconds
 from ...kernels_native.runtime import disk_cache
 from .operands import split_heads
 from .session import Session
@@ -111,7 +111,7 @@ def _is_faster(
         card = torch.cuda.get_device_name(q.device)
         key = f"int8 attention wins/{card}/torch {torch.__version__}/{question[1:]}"
         if (answer := disk_cache.recall(key)) is None:
-            challenger, holder = (autotune.best_seconds(f, q.device) for f in (in_int8, exact))
+            challenger, holder = (best_seconds(f, q.device) for f in (in_int8, exact))
             disk_cache.remember(key, answer := challenger < _INT8_MARGIN * holder)
         _int8_wins[question] = answer
     return _int8_wins[question]

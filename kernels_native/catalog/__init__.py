@@ -1,6 +1,6 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, int8_attention, norm_conv, sources, token_abi
+from . import abi, int8_attention, norm_conv, sources, token_abi, wide_attention
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -84,4 +84,5 @@ __all__ = [
     "sources",
     "token_abi",
     "variants_in",
+    "wide_attention",
 ]

@@ -108,13 +108,14 @@ CONV = Struct(
     segments=Array(CONV_SEGMENT, CONV_MAX_SEGMENTS),
 )
 
-PACK_TAP = Struct("PackTap", offset=I32, packed_offset=U32, chunk_pitch=U32)
+PACK_TAP = Struct("PackTap", offset=I32, packed_offset=U32, chunk_pitch=U32, centre=I32)
 PACK_SOURCE = Struct(
     "PackSource",
     weights=EXTERNAL_POINTER,
     out_stride=I64,
     in_stride=I64,
     time_stride=I64,
+    row_stride=I64,
     channels=I32,
     dtype=I32,
     packed_dtype=I32,
@@ -122,7 +123,7 @@ PACK_SOURCE = Struct(
     time_taps=I32,
     input_tile=I32,
     frame_pitch=U32,
-    tap=Array(PACK_TAP, 9),
+    tap=Array(PACK_TAP, 12),
 )
 PACK = Struct(
     "PackParams",

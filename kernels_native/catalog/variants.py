@@ -12,6 +12,8 @@ from typing import Any
 from . import abi, int8_attention, norm_conv, token_abi, wide_attention, window
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
+from .conv_tiles import CONV_TILES as CONV_TILES
+from .conv_tiles import ConvTile as ConvTile
 from .params import Struct, checks
 
 
@@ -69,56 +71,11 @@ def _enumerators(enumeration: dict[str, str]) -> dict[str, int]:
 _WGMMA_THREADS = 384
 
 
-@dataclass(frozen=True)
-class ConvTile:
-    """The work of one thread block of a convolution."""
-
-    instruction: str  #: "wgmma" or "mma"
-    channels: int
-    rows: int
-    #: The m of Winograd's F(m,3): output frames computed together, or 1 for a direct convolution.
-    #: It is the number after "f" in the names of convolutions and norms alike.
-    winograd_m: int
-    fp16_accumulate: bool = False
-    #: On wgmma: one frame's sums wait in shared memory, to save registers.
-    parks: bool = False
-
-    @cached_property
-    def name(self) -> str:
-        suffix = "_half" if self.fp16_accumulate else ""
-        sizes = f"n{self.channels}_r{self.rows}_f{self.winograd_m}"
-        return f"halo_conv_{self.instruction}_{sizes}{suffix}"
-
-    @property
-    def parked_bytes(self) -> int:
-        return 4 * self.rows * CONV_TILE_COLUMNS * self.channels * self.parks
-
-    def __str__(self) -> str:
-        sums = ", fp16 sums" if self.fp16_accumulate else ""
-        return f"{self.instruction} {self.rows}x{CONV_TILE_COLUMNS}x{self.channels}{sums}"
-
-
-CONV_TILES = (
-    ConvTile("wgmma", 32, 16, 1),
-    ConvTile("wgmma", 96, 16, 1),
-    ConvTile("wgmma", 128, 16, 1),
-    ConvTile("wgmma", 96, 8, 2),
-    ConvTile("wgmma", 128, 8, 2),
-    ConvTile("wgmma", 96, 8, 4),
-    ConvTile("wgmma", 64, 8, 4),
-    ConvTile("wgmma", 128, 8, 4, parks=True),
-    ConvTile("mma", 32, 24, 1),
-    ConvTile("mma", 64, 24, 1),
-    ConvTile("mma", 32, 24, 2),
-    ConvTile("mma", 32, 24, 4),
-    ConvTile("mma", 32, 24, 1, fp16_accumulate=True),
-    ConvTile("mma", 32, 24, 2, fp16_accumulate=True),
-    ConvTile("mma", 32, 16, 4, fp16_accumulate=True),
-)
+def _instance(template: str, *arguments: int) -> str:
+    return f"halo::{template}<{', '.join(map(str, arguments)).lower()}>"
 
 
 def _conv_variant(tile: ConvTile) -> Variant:
-    shape = f"{tile.channels}, {tile.rows}, {tile.winograd_m}"
     constants = {
         "kChunk": abi.CONV_CHUNK,
         "kTileColumns": CONV_TILE_COLUMNS,
@@ -130,10 +87,13 @@ def _conv_variant(tile: ConvTile) -> Variant:
         constants["Kernel::kMaxStages"] = abi.CONV_WGMMA_MAX_STAGES
         constants["Kernel::kBytesBeforeStages"] = abi.CONV_WGMMA_BYTES_BEFORE_STAGES
         constants["Kernel::kParkedBytes"] = tile.parked_bytes
-        kernel = f"halo::ConvWgmma<{shape}, {str(tile.parks).lower()}>"
+        kernel = _instance("ConvWgmma", tile.channels, tile.rows, tile.winograd_m, tile.parks)
         return make("conv_wgmma", "conv/sm90_wgmma.cuh", kernel, 90, True, threads=_WGMMA_THREADS)
-    kernel = f"halo::ConvMma<{shape}, {str(tile.fp16_accumulate).lower()}>"
-    return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=256)
+    down, across = tile.warps
+    warps = tile.channels // across, tile.rows // down, across, down
+    form = tile.winograd_m, tile.fp16_accumulate, tile.row_winograd, tile.blocks, tile.tap_columns
+    kernel = _instance("ConvMma", *warps, tile.depth, *form)
+    return make("conv_mma", "conv/sm80_mma.cuh", kernel, 80, threads=32 * down * across)
 
 
 CONV_PACK = Variant(

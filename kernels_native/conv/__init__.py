@@ -1,6 +1,6 @@
 """Convolution as an implicit GEMM, direct or with Winograd's transform along time."""
 
-from . import winograd
+from . import tiles, winograd
 from .configs import TiledConv, TorchConv
 from .launch import prepare
 from .op import CONVOLUTION
@@ -19,5 +19,6 @@ __all__ = [
     "TiledConv",
     "TorchConv",
     "prepare",
+    "tiles",
     "winograd",
 ]

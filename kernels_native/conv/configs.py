@@ -10,7 +10,7 @@ from typing import cast
 
 from torch import Tensor
 
-from ..catalog import CONV_TILE_COLUMNS, ConvTile, abi
+from ..catalog import CONV_TILE_COLUMNS, ConvTile
 from ..util import ceil_div
 from . import launch, packing, reference
 from .spec import ConvConfig, ConvJob, FilterValues
@@ -34,7 +34,7 @@ class TiledConv(ConvConfig):
 
     def stats_slots(self, height: int, width: int) -> int:
         tiles = ceil_div(height, self.tile.rows) * ceil_div(width, CONV_TILE_COLUMNS)
-        return abi.CONV_TILE_WARPS * tiles
+        return self.tile.warps[0] * tiles
 
     def transient_bytes(self, jobs: int, inputs: Sequence[int], out: Sequence[int]) -> int:
         return 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ..catalog import CONV_PACK, variants_in
+from ..catalog import CONV_PACK, ConvTile, variants_in
 from ..op import Kernels, Op
 from ..runtime import driver
 from . import selftest
@@ -26,6 +26,8 @@ class ConvKernels(Kernels):
             return "the kernels take no fp32 residual or output"
         if problem.shape.fp16_accumulate and not self.has_fp16_accumulate:
             return f"the {self.tier} kernels do not accumulate in fp16"
+        if problem.tile and problem.tile.instruction != self.tier:
+            return f"the tile is for the {problem.tile.instruction} kernels"
         return None
 
     def broken(
@@ -34,20 +36,29 @@ class ConvKernels(Kernels):
         if problem is None:
             tiles = [name for name in self.variants if name != CONV_PACK.name]
             needed = tiles[:1] if all(name in failed for name in tiles) else []
+        elif problem.tile:
+            needed = [problem.tile.name]
         else:
             # A Winograd layer makes a lone frame directly.
             forms = problem.shape, replace(problem.shape, winograd_m=1)
             needed = [choose_tile(self.tier, each, card.shared_bytes).name for each in forms]
         return next((failed[name] for name in (*needed, CONV_PACK.name) if name in failed), None)
 
-    def configure(self, shape: FilterShape, card: driver.Card) -> ConvConfig:
-        return _tiled(self.tier, shape, card.shared_bytes) if self.is_native else TorchConv(shape)
+    def configure(
+        self, shape: FilterShape, card: driver.Card, timed: ConvTile | None = None
+    ) -> ConvConfig:
+        if not self.is_native:
+            return TorchConv(shape)
+        timed = timed if timed and timed.instruction == self.tier else None
+        return _tiled(self.tier, shape, card.shared_bytes, timed)
 
 
 @lru_cache(maxsize=4096)
-def _tiled(instruction: str, shape: FilterShape, shared_bytes: int) -> TiledConv:
+def _tiled(
+    instruction: str, shape: FilterShape, shared_bytes: int, timed: ConvTile | None
+) -> TiledConv:
     """Calls with one problem share a configuration, and so lay it out only once."""
-    return TiledConv(shape, choose_tile(instruction, shape, shared_bytes))
+    return TiledConv(shape, timed or choose_tile(instruction, shape, shared_bytes))
 
 
 CONVOLUTION = Op(

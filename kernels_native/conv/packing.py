@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,9 @@ from ..util import ceil_div
 from . import winograd
 from .spec import FilterShape, FilterValues
 from .tiles import Pipeline, Plane, pipeline, planes
+
+#: F(2,3)'s filter transform: each packed row's own row of taps, and its PackTap's ``centre``.
+_ROW_TRANSFORM = [(0, 0), (1, 1), (1, -1), (2, 0)]
 
 
 class Layout(NamedTuple):
@@ -36,7 +40,7 @@ def packed_layout(shape: FilterShape, tile: ConvTile) -> Layout:
     placed, frame_pitch = [], 0
     for plane in planes(shape):
         placed.append((plane, frame_pitch))
-        frame_pitch += chunks * plane.rows * plane.columns * tap_bytes
+        frame_pitch += chunks * (plane.rows + tile.row_winograd) * plane.columns * tap_bytes
     skip_offset = shape.input_tile * frame_pitch
     tile_pitch = skip_offset + ceil_div(shape.skip_channels, CONV_CHUNK) * tap_bytes
     affine_offset = channel_tiles * tile_pitch
@@ -84,14 +88,15 @@ def _taps(
     tap_bytes = 2 * CONV_CHUNK * where.tile.channels
     taps = []
     for plane, offset in where.planes:
-        for index in range(plane.rows * plane.columns):
-            row = plane.first_row + index % plane.rows * stride[0]
-            column = plane.first_column + index // plane.rows * stride[1]
+        rows = _ROW_TRANSFORM if where.tile.row_winograd else [(r, 0) for r in range(plane.rows)]
+        for index, (dx, (dy, centre)) in enumerate(product(range(plane.columns), rows)):
+            row, column = plane.first_row + dy * stride[0], plane.first_column + dx * stride[1]
             taps.append(
                 abi.PACK_TAP.pack(
                     offset=row * row_stride + column * column_stride,
                     packed_offset=offset + index * tap_bytes,
-                    chunk_pitch=plane.rows * plane.columns * tap_bytes,
+                    chunk_pitch=len(rows) * plane.columns * tap_bytes,
+                    centre=centre,
                 )
             )
     return tuple(taps)
@@ -105,6 +110,7 @@ def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
         out_stride=out_stride,
         in_stride=in_stride,
         time_stride=time_stride,
+        row_stride=row_stride,
         channels=shape.in_channels,
         dtype=DTYPE_CODES[weight.dtype],
         packed_dtype=DTYPE_CODES[shape.dtype],
@@ -118,12 +124,14 @@ def _filter_source(shape: FilterShape, weight: Tensor, where: Layout) -> bytes:
 
 def _skip_source(shape: FilterShape, skip: Tensor, where: Layout) -> bytes:
     out_stride, in_stride = skip.stride()
-    tap_bytes = 2 * CONV_CHUNK * where.tile.channels
+    pitch = 2 * CONV_CHUNK * where.tile.channels
+    tap = abi.PACK_TAP.pack(offset=0, packed_offset=where.skip_offset, chunk_pitch=pitch, centre=0)
     return abi.PACK_SOURCE.pack(
         weights=skip.data_ptr(),
         out_stride=out_stride,
         in_stride=in_stride,
         time_stride=0,
+        row_stride=0,
         channels=shape.skip_channels,
         dtype=DTYPE_CODES[skip.dtype],
         packed_dtype=DTYPE_CODES[shape.skip_dtype],
@@ -131,5 +139,5 @@ def _skip_source(shape: FilterShape, skip: Tensor, where: Layout) -> bytes:
         time_taps=1,
         input_tile=1,
         frame_pitch=0,
-        tap=[abi.PACK_TAP.pack(offset=0, packed_offset=where.skip_offset, chunk_pitch=tap_bytes)],
+        tap=[tap],
     )

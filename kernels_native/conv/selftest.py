@@ -14,7 +14,7 @@ from ..catalog import CONV_TILES, ConvTile
 from ..selftest_case import BF16, FP16, FP32, Case, Trial
 from .configs import TiledConv, TorchConv
 from .spec import ConvConfig, ConvJob, Filter, FilterShape, FilterValues
-from .tiles import MMA_SHARED_LIMIT, choose_tile
+from .tiles import MMA_SHARED_LIMIT, takes
 
 #: More than one tile each way, and a whole number of none.
 _SIZE = (27, 21)
@@ -48,6 +48,7 @@ _DIRECT = (
     _Form("2x2 bf16 with edges", (1, 2, 2), BF16, FP16, FP32, padding=(0, 1), bias_rows=4),
     _Form("1x1 fp16 without bias", (1, 1, 1), padding=(0, 0), bias_rows=0),
     _Form("1x1 bf16", (3, 1, 1), BF16, BF16, BF16, padding=(0, 0)),
+    _Form("3x1 bf16", (1, 3, 1), BF16, BF16, BF16),
     _Form("stride 2 fp16", (1, 3, 3), stride=2, padding=(0, 0)),
     _Form("stride 2 bf16 with statistics", (2, 3, 3), BF16, BF16, BF16, 2, statistics=True),
 )
@@ -55,25 +56,25 @@ _WINOGRAD = (
     _Form("Winograd with bf16 skip and statistics", skip=BF16, residual=BF16, statistics=True),
     _Form("Winograd, cut short", out=BF16, stored=BF16, skip=FP16, residual=FP16, short=True),
     _Form("Winograd, two jobs", stored=FP32, jobs=2),
+    _Form("Winograd, one column", (3, 3, 1), skip=BF16, residual=BF16, statistics=True),
 )
 
 
 def _shapes(tile: ConvTile, form: _Form) -> Iterator[FilterShape]:
-    """Filters that may get this tile, ragged in their last one. The widest tile has the shared
-    memory for three rows of taps only in one column."""
+    """Filters that may get this tile, ragged in their last one. Some tiles take three rows of
+    taps only in one column."""
     for kernel in (form.kernel, (*form.kernel[:2], 1)):
-        for count in (2, 3, 1):
-            yield FilterShape(
-                _DEPTH,
-                count * tile.channels - 8,
-                kernel,
-                form.operands,
-                (form.stride, form.stride),
-                tile.winograd_m,
-                _DEPTH if form.skip else 0,
-                form.skip or FP16,
-                tile.fp16_accumulate,
-            )
+        yield FilterShape(
+            _DEPTH,
+            2 * tile.channels - 8,
+            kernel,
+            form.operands,
+            (form.stride, form.stride),
+            tile.winograd_m,
+            _DEPTH if form.skip else 0,
+            form.skip or FP16,
+            tile.fp16_accumulate,
+        )
 
 
 def _filter(config: ConvConfig, form: _Form, trial: Trial) -> Filter:
@@ -92,7 +93,7 @@ def _filter(config: ConvConfig, form: _Form, trial: Trial) -> Filter:
 
 def _convolve(tile: ConvTile, form: _Form, trial: Trial) -> None:
     shapes = _shapes(tile, form)
-    shape = next(s for s in shapes if choose_tile(tile.instruction, s, MMA_SHARED_LIMIT) == tile)
+    shape = next(s for s in shapes if takes(tile, s, MMA_SHARED_LIMIT))
     config = TiledConv(shape, tile) if trial.native else TorchConv(shape)
     packed, channels = _filter(config, form, trial), shape.out_channels
     frames = form.jobs * shape.winograd_m
@@ -136,8 +137,13 @@ def _convolve(tile: ConvTile, form: _Form, trial: Trial) -> None:
         trial.outputs += quads.sum((1, 2, 4)), quads.square().sum((1, 2, 4))
 
 
+def _label(tile: ConvTile, form: _Form) -> str:
+    return form.label + f", in {tile.stages} stages" * (tile.stages > 2)
+
+
 CASES = [
-    Case((tile.name, "halo_conv_pack"), form.label, partial(_convolve, tile, form))
+    Case((tile.name, "halo_conv_pack"), _label(tile, form), partial(_convolve, tile, form))
     for tile in CONV_TILES
     for form in (_DIRECT if tile.winograd_m == 1 else _WINOGRAD)
+    if any(takes(tile, shape, MMA_SHARED_LIMIT) for shape in _shapes(tile, form))
 ]

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..catalog import ConvTile
 from ..util import Frames
 
 
@@ -50,6 +51,8 @@ class ConvProblem(NamedTuple):
     shape: FilterShape
     #: Whether the residual or the output is fp32.
     fp32_epilogue: bool = False
+    #: One that a timing has chosen, in place of the usual one.
+    tile: ConvTile | None = None
 
 
 @dataclass(frozen=True)

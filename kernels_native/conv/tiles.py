@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..catalog import CONV_BOX_COLUMNS, CONV_CHUNK, CONV_TILES, ConvTile, abi
+import torch
+
+from ..catalog import CONV_TILE_COLUMNS, CONV_TILES, ConvTile, abi
 from ..util import ceil_div, round_up
 from .spec import FilterShape
 
@@ -12,7 +14,13 @@ from .spec import FilterShape
 MMA_SHARED_LIMIT = 99 * 1024
 _WGMMA_SHARED_LIMIT = 227 * 1024
 # A tile costs its channels plus this many, for reading its pixels again.
-_TILE_OVERHEAD = 24
+_TILE_OVERHEAD = {"wgmma": 24, "mma": 8}
+# A narrow layer spends more of its time in the epilogue, and may want another tile than a wide one.
+_TIMED_WIDTHS = (128, 384)
+#: Those that stand for a video VAE's layers, whatever its family.
+TIMED_LAYERS = tuple(
+    FilterShape(width, width, (3, 3, 3), torch.float16, winograd_m=4) for width in _TIMED_WIDTHS
+)
 
 
 class Plane(NamedTuple):
@@ -44,11 +52,13 @@ def planes(shape: FilterShape) -> list[Plane]:
 
 def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
     plane = planes(shape)[0]
-    pixels = (tile.rows + plane.rows - 1) * CONV_BOX_COLUMNS * 2 * CONV_CHUNK
-    column = plane.rows * tile.channels * 2 * CONV_CHUNK
+    box_columns = CONV_TILE_COLUMNS + tile.tap_columns - 1
+    pixels = (tile.rows + plane.rows - 1) * box_columns * 2 * tile.depth
+    column = (plane.rows + tile.row_winograd) * tile.channels * 2 * tile.depth
     if tile.instruction == "mma":
         weights = plane.columns * column
-        return Pipeline(2, pixels, 2, weights, 2 * (pixels + weights))
+        stages = max(2, min(tile.stages, MMA_SHARED_LIMIT // (pixels + weights)))
+        return Pipeline(stages, pixels, stages, weights, stages * (pixels + weights))
 
     pixels = round_up(pixels, 1024)
     reserved = abi.CONV_WGMMA_BYTES_BEFORE_STAGES + tile.parked_bytes
@@ -60,17 +70,38 @@ def pipeline(shape: FilterShape, tile: ConvTile) -> Pipeline:
     return Pipeline(pixel_stages, pixels, weight_stages, column, used)
 
 
-def choose_tile(instruction: str, shape: FilterShape, shared_bytes: int) -> ConvTile:
-    """The cheapest tile that fits a card with this much shared memory for a thread block."""
-    limit = min(shared_bytes, MMA_SHARED_LIMIT)
+def takes(tile: ConvTile, shape: FilterShape, shared_bytes: int) -> bool:
+    """Whether a tile can run a filter, on a card with this much shared memory for a block."""
+    if (tile.winograd_m, tile.fp16_accumulate) != (shape.winograd_m, shape.fp16_accumulate):
+        return False
+    if tile.instruction != "mma":
+        return True
+    if tile.winograd_m > 1 and shape.kernel[2] != tile.tap_columns:
+        return False
+    return pipeline(shape, tile).shared_bytes <= min(shared_bytes, MMA_SHARED_LIMIT)
+
+
+def choices(instruction: str, shape: FilterShape, shared_bytes: int) -> list[ConvTile]:
+    """The tiles that can run a filter. The first is the cheapest, and the usual one."""
     fitting = [
         tile
         for tile in CONV_TILES
-        if (tile.instruction, tile.winograd_m, tile.fp16_accumulate)
-        == (instruction, shape.winograd_m, shape.fp16_accumulate)
-        and (instruction != "mma" or pipeline(shape, tile).shared_bytes <= limit)
+        if tile.instruction == instruction and takes(tile, shape, shared_bytes)
     ]
-    return min(
-        fitting,
-        key=lambda t: ceil_div(shape.out_channels, t.channels) * (t.channels + _TILE_OVERHEAD),
+    more = _TILE_OVERHEAD[instruction]
+    return sorted(
+        fitting, key=lambda t: ceil_div(shape.out_channels, t.channels) * (t.channels + more)
     )
+
+
+def choose_tile(instruction: str, shape: FilterShape, shared_bytes: int) -> ConvTile:
+    return choices(instruction, shape, shared_bytes)[0]
+
+
+def timed_as(shape: FilterShape) -> FilterShape | None:
+    """The layer whose timing chooses this one's tile. Only F(4,3) takes long enough to need one."""
+    if shape.winograd_m != 4:
+        return None
+    width = _TIMED_WIDTHS[shape.in_channels > _TIMED_WIDTHS[0]]
+    sums = shape.fp16_accumulate
+    return FilterShape(width, width, shape.kernel, shape.dtype, winograd_m=4, fp16_accumulate=sums)

@@ -1,148 +1,53 @@
 """Timings taken on the user's own card, where the project has none: once, and then remembered.
 
-``room`` is the VRAM that a timing may take, in bytes. A question whose answer is not yet known and
-whose timing needs more gives None, so ``room=0`` only asks what is known. A timing that runs out
-of memory raises, and is taken again the next time.
+``room`` is the VRAM that a timing may take, in bytes. A question whose answer is not yet known
+gives None if its timing needs more, or if the card stays busy. So ``room=0`` only asks what is
+known. A timing that runs out of memory raises, and is taken again the next time.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
-import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import overload
 
 import torch
 
 from .. import settings
-from ..catalog import CONV_TILE_COLUMNS
 from ..conv import (
     CONVOLUTION,
     ConvConfig,
-    ConvJob,
     ConvProblem,
-    Filter,
     FilterShape,
-    FilterValues,
+    TiledConv,
     TorchConv,
+    tiles,
 )
-from ..norm import NORM, NormJob, NormShape
+from ..norm import NORM
 from ..runtime import disk_cache, index_of, loader, usable_card
-from ..util import ceil_div
+from . import stopwatch, trial_layer
+from .backend import Backend
 from .selection import select
 from .selftest import TESTED_CAPABILITIES
 
 #: The layer that ``fp16_accumulate_pays`` times.
 FP16_ACCUMULATE_SHAPE = FilterShape(256, 256, (3, 3, 3), torch.float16, winograd_m=4)
 
-_FRAMES = 4
-#: Whole tiles of both 16 and 24 rows.
-_ROWS = 48
-_TILE_ROWS, _TILE_CHANNELS = 24, 32
-_LEAST_WAVES = 2
-_LEAST_FILL = 0.9
-_REPEATS = 3
-#: The allocator rounds requests up, and reserves them in segments of up to 20 MiB.
-_ALLOCATOR_SLACK = 40 << 20
 # cuDNN has to win clearly: in a whole decode it also costs a copy and memory that are not timed.
 _CUDNN_MARGIN = 0.9
 _FP16_MARGIN = 0.85
+_TILE_MARGIN = 0.97
 
+#: The first holds the title, and the others have to beat it by a margin.
+_Contenders = tuple[ConvConfig, ...]
 _Question = tuple[object, ...]
-_answers: dict[_Question, bool] = {}
+#: The winner's place among its contenders.
+_answers: dict[_Question, int] = {}
 #: Timed while cuDNN was refused a workspace. torch keeps the slower algorithm that it then took
 #: until the process exits, so no later answer to these is stored.
 _starved: set[_Question] = set()
-#: Two timings at once would share a card, or the CPU that launches their kernels.
-_timing = threading.Lock()
-
-
-def _width(shape: FilterShape, index: int) -> int:
-    """The narrowest frame that fills the card for a few waves of thread blocks. A last wave that
-    is mostly idle would count against our kernel, as it does not on a real frame."""
-    blocks = _ROWS // _TILE_ROWS * ceil_div(shape.out_channels, _TILE_CHANNELS)
-    for columns in itertools.count(1):
-        waves = columns * blocks / usable_card(index).multiprocessors
-        if waves >= _LEAST_FILL * max(math.ceil(waves), _LEAST_WAVES):
-            break
-    return columns * CONV_TILE_COLUMNS
-
-
-def _sizes(shape: FilterShape, index: int) -> tuple[tuple[int, ...], ...]:
-    """Those of a timing's weight, inputs and outputs."""
-    width = _width(shape, index)
-    inputs = _FRAMES + shape.kernel[0] - 1
-    if shape.winograd_m > 1:
-        inputs = _FRAMES // shape.winograd_m * shape.input_tile
-    return (
-        (shape.out_channels, shape.in_channels, *shape.kernel),
-        (inputs, _ROWS * shape.stride[0], width * shape.stride[1], shape.in_channels),
-        (_FRAMES, _ROWS, width, shape.out_channels),
-    )
-
-
-def _contenders(shape: FilterShape, device: torch.device) -> tuple[ConvConfig, ConvConfig]:
-    """A layer on cuDNN, and on our kernel."""
-    shape = replace(shape, skip_channels=0)
-    cudnn = TorchConv(replace(shape, winograd_m=1, fp16_accumulate=False))
-    return cudnn, select(device).convolution(shape)
-
-
-def timing_bytes(shape: FilterShape, device: torch.device) -> int:
-    """The most VRAM that timing this class of layer takes. All of it is free again afterwards."""
-
-    def needs(config: ConvConfig) -> int:
-        sizes = _sizes(config.shape, index_of(device))
-        tensors = sum(map(math.prod, sizes)) * config.shape.dtype.itemsize
-        transient = config.transient_bytes(_FRAMES, sizes[1][1:], sizes[2][1:])
-        return tensors + config.packed_bytes + transient
-
-    return max(map(needs, _contenders(shape, device))) + _ALLOCATOR_SLACK
-
-
-def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    with torch.cuda.device(device):
-        # Nothing waits between runs, so the time that Python takes to launch one is hidden.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-        for mark in marks:
-            work()
-            mark.record()
-        marks[-1].synchronize()
-    return float(min(a.elapsed_time(b) for a, b in itertools.pairwise(marks))) / 1000
-
-
-def _seconds(config: ConvConfig, device: torch.device) -> float:
-    """One step of a layer with its norm pass."""
-    shape, norms = config.shape, select(device).select(NORM).kernels
-    generator = torch.Generator(device).manual_seed(0)
-    weight, clip, out = (
-        torch.randn(size, generator=generator, device=device, dtype=shape.dtype)
-        for size in _sizes(shape, device.index)
-    )
-    packed = Filter(config, weight.new_empty(config.packed_bytes, dtype=torch.uint8))
-    with torch.cuda.device(device):
-        config.pack(FilterValues(weight.div_(64)), packed.data)
-    inputs, outputs = clip.unbind(), out.unbind()
-    pitch = 1 if shape.winograd_m == 1 else shape.input_tile
-    jobs = [
-        ConvJob(
-            packed,
-            inputs[group * pitch : group * pitch + shape.input_tile],
-            outputs[group * shape.winograd_m : (group + 1) * shape.winograd_m],
-            (shape.kernel[1] // 2, shape.kernel[2] // 2),
-        )
-        for group in range(_FRAMES // shape.winograd_m)
-    ]
-
-    def step() -> None:
-        norm = NormShape("rms", silu=True, eps=1e-6)
-        norms.normalise(NormJob(norm, inputs, inputs, winograd_m=shape.winograd_m))
-        config.convolve(jobs)
-
-    return best_seconds(step, device)
 
 
 def _refusals(device: torch.device) -> int:
@@ -150,53 +55,104 @@ def _refusals(device: torch.device) -> int:
     return int(torch.cuda.memory_stats(device).get("num_ooms", 0))
 
 
-def _key(challenger: ConvConfig, holder: ConvConfig, index: int) -> str:
+def _key(contenders: _Contenders, index: int) -> str:
     backend = select(torch.device("cuda", index))
-    ours = backend.select(CONVOLUTION, ConvProblem(holder.shape)), backend.select(NORM)
+    ours = backend.select(CONVOLUTION, ConvProblem(contenders[0].shape)), backend.select(NORM)
     names = [name for each in ours for name in each.kernels.variants]
     cudnn = None
     with contextlib.suppress(RuntimeError):  # raised when it is not the one torch was built with
         cudnn = torch.backends.cudnn.version()
     rival = f"cuDNN {cudnn} {_cudnn_switches()}"
-    return f"faster/{loader.identity(names, index)}/{rival}/{challenger!r}/{holder!r}"
+    return f"fastest/{loader.identity(names, index)}/{rival}/{contenders!r}"
 
 
 def _cudnn_switches() -> tuple[object, ...]:
     return torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark
 
 
-def _is_faster(
-    challenger: ConvConfig, holder: ConvConfig, margin: float, index: int, room: int | None
-) -> bool | None:
-    question = (challenger, holder, index, settings.compile_route(), _cudnn_switches())
+def _winner(contenders: _Contenders, margin: float, index: int, room: int | None) -> int | None:
+    question = (contenders, index, settings.compile_route(), _cudnn_switches())
     if question in _answers:
         return _answers[question]
-    key, device = _key(challenger, holder, index), torch.device("cuda", index)
+    key, device = _key(contenders, index), torch.device("cuda", index)
     with disk_cache.lock(key):
         if question in _answers:
             return _answers[question]
-        if not isinstance(answer := disk_cache.recall(key), bool):
-            if room is not None and timing_bytes(holder.shape, device) > room:
+        if (answer := disk_cache.recall(key)) not in range(len(contenders)):
+            if room is not None and trial_layer.bytes_for(contenders, index) > room:
                 return None
-            with _timing:
-                refusals = _refusals(device)
-                answer = _seconds(challenger, device) < margin * _seconds(holder, device)
+            frame = trial_layer.frame_for(contenders, index)
+            timings = [partial(trial_layer.seconds, each, frame, device) for each in contenders]
+            refusals = _refusals(device)
+            if (race := stopwatch.race(timings, device)) is None:
+                return None
+            to_beat = [margin * race.seconds[0], *race.seconds[1:]]
+            answer = to_beat.index(min(to_beat))
             if _refusals(device) != refusals:
                 _starved.add(question)
                 return answer
-            if question not in _starved:
+            # An answer from timings that never agreed lasts only until a restart.
+            if race.agrees and question not in _starved:
                 disk_cache.remember(key, answer)
         return _answers.setdefault(question, answer)
+
+
+def _is_measured(device: torch.device) -> bool:
+    return usable_card(index_of(device)).capability in TESTED_CAPABILITIES
+
+
+def _tile_contenders(
+    backend: Backend, shape: FilterShape, along_rows: bool
+) -> tuple[TiledConv, ...]:
+    """The layer that stands for this one, in each tile that works on the card."""
+    usual, kind = backend.convolution(shape), tiles.timed_as(shape)
+    if kind is None or not isinstance(usual, TiledConv) or usual.tile.instruction != "mma":
+        return ()
+    return tuple(
+        TiledConv(kind, tile)
+        for tile in tiles.choices("mma", kind, backend.card.shared_bytes)
+        if along_rows or not tile.row_winograd
+        if backend.select(CONVOLUTION, ConvProblem(kind, tile=tile)).kernels.is_native
+    )
+
+
+def with_timed_tiles(
+    backend: Backend,
+    shapes: Iterable[FilterShape],
+    device: torch.device,
+    along_rows: bool = True,
+    *,
+    room: int | None = None,
+) -> Backend | None:
+    """The back end, with the card's fastest tiles for these filters. Itself on a card that we have
+    measured, where the usual ones are those. ``along_rows`` allows F(2,3) there."""
+    if _is_measured(device):
+        return backend
+    fastest = {}
+    for contenders in dict.fromkeys(_tile_contenders(backend, s, along_rows) for s in shapes):
+        if len(contenders) > 1:
+            if (place := _winner(contenders, _TILE_MARGIN, index_of(device), room)) is None:
+                return None
+            fastest[contenders[place].shape] = contenders[place].tile
+    return backend.with_tiles(fastest)
+
+
+def _against_cudnn(backend: Backend, shape: FilterShape) -> _Contenders:
+    shape = replace(shape, skip_channels=0)
+    cudnn = TorchConv(replace(shape, winograd_m=1, fp16_accumulate=False))
+    return backend.convolution(shape), cudnn
 
 
 def cudnn_is_faster(
     shape: FilterShape, device: torch.device, *, room: int | None = None
 ) -> bool | None:
     """Whether this class of layer should go to cuDNN. Never on a card that we have measured."""
-    if usable_card(index_of(device)).capability in TESTED_CAPABILITIES:
+    if _is_measured(device) or not select(device).convolution(shape).is_native:
         return False
-    cudnn, ours = _contenders(shape, device)
-    return ours.is_native and _is_faster(cudnn, ours, _CUDNN_MARGIN, index_of(device), room)
+    if (backend := with_timed_tiles(select(device), [shape], device, room=room)) is None:
+        return None
+    place = _winner(_against_cudnn(backend, shape), _CUDNN_MARGIN, index_of(device), room)
+    return None if place is None else place == 1
 
 
 @overload
@@ -205,11 +161,15 @@ def fp16_accumulate_pays(device: torch.device) -> bool: ...
 def fp16_accumulate_pays(device: torch.device, *, room: int | None) -> bool | None: ...
 def fp16_accumulate_pays(device: torch.device, *, room: int | None = None) -> bool | None:
     """Whether the card's convolutions can sum in fp16, and gain from it or are forced to."""
-    backend, shape = select(device), FP16_ACCUMULATE_SHAPE
-    if not backend.select(CONVOLUTION).kernels.has_fp16_accumulate:
+    usual = select(device)
+    if not usual.select(CONVOLUTION).kernels.has_fp16_accumulate:
         return False
     if settings.force_fp16_accumulate():
         return True
-    fp16, fp32 = map(backend.convolution, (replace(shape, fp16_accumulate=True), shape))
-    can_time = fp16.is_native and fp32.is_native
-    return can_time and _is_faster(fp16, fp32, _FP16_MARGIN, index_of(device), room)
+    shapes = FP16_ACCUMULATE_SHAPE, replace(FP16_ACCUMULATE_SHAPE, fp16_accumulate=True)
+    if not all(usual.convolution(shape).is_native for shape in shapes):
+        return False
+    place = None
+    if backend := with_timed_tiles(usual, shapes, device, room=room):
+        place = _winner((*map(backend.convolution, shapes),), _FP16_MARGIN, index_of(device), room)
+    return None if place is None and room is not None else place == 1

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
-from ..catalog import VARIANTS
-from ..conv import CONVOLUTION, ConvConfig, ConvProblem, FilterShape
+from ..catalog import VARIANTS, ConvTile
+from ..conv import CONVOLUTION, ConvConfig, ConvProblem, FilterShape, tiles
 from ..frame_io import FRAME_IO
 from ..norm import NORM
 from ..op import K_co, Kernels, Op
@@ -67,9 +67,16 @@ class Backend:
     ceiling: str
     ceiling_reason: str = ""
     probe: Probe | None = None
+    #: Tiles that have won a timing on the card, by the layer that was timed.
+    timed_tiles: frozenset[tuple[FilterShape, ConvTile]] = frozenset()
     _selected: dict[Hashable, Selected[Any]] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
+
+    def with_tiles(self, winners: Mapping[FilterShape, ConvTile]) -> Backend:
+        timed = replace(self, timed_tiles=frozenset({**dict(self.timed_tiles), **winners}.items()))
+        object.__setattr__(timed, "_selected", self._selected)  # the same kernels work
+        return timed if winners else self
 
     def select(self, op: Op[K_co], problem: Hashable = None) -> Selected[K_co]:
         """The kernels for a problem, compiled and tested. With no problem, the op's fastest."""
@@ -110,7 +117,10 @@ class Backend:
 
     def convolution(self, shape: FilterShape) -> ConvConfig:
         """How a filter runs between 16-bit frames."""
-        return self.select(CONVOLUTION, ConvProblem(shape)).kernels.configure(shape, self.card)
+        kind = tiles.timed_as(shape) if self.timed_tiles else None
+        timed = next((tile for layer, tile in self.timed_tiles if layer == kind), None)
+        kernels = self.select(CONVOLUTION, ConvProblem(shape)).kernels
+        return kernels.configure(shape, self.card, timed)
 
     def _summary(self) -> tuple[str, str]:
         for op in (NORM, FRAME_IO):

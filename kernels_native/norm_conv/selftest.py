@@ -44,8 +44,8 @@ def _run(size: tuple[int, int, int], out_channels: int, gaps: bool, trial: Trial
 
 # Narrow frames, so that there are more tiles than blocks and the first launch leaves rows undone.
 CASES = [
-    Case((abi.MAIN, abi.LEAD, "halo_conv_pack"), label, partial(_run, *form))
-    for label, *form in (
+    Case((abi.MAIN, abi.LEAD, "halo_conv_pack"), label, partial(_run, size, width, gaps))
+    for label, size, width, gaps in (
         ("96 channels", (2403, 5, 96), 88, False),
         ("192 channels, with gaps", (1201, 5, 192), 184, True),
         ("384 channels", (601, 3, 384), 280, False),

@@ -33,6 +33,7 @@ _DEVICE_SHARED_BYTES_OPT_IN = 97
 _FUNCTION_STATIC_SHARED_BYTES = 1
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 _LAUNCH_CLUSTER_DIMENSION = 4
+_CAPTURE_THREAD_LOCAL = 1
 _MAP_UNSIGNED_BY_BYTES = {1: 0, 2: 1}
 _MAP_INTERLEAVE_NONE = 0
 _MAP_SWIZZLE_BY_BYTES = {64: 2, 128: 3}
@@ -91,6 +92,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuCtxSetCurrent": (c_void_p,),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "cuFuncGetAttribute": (POINTER(c_int), c_int, c_void_p),
@@ -212,6 +214,11 @@ def _library_with_context() -> ctypes.CDLL:
     if not current:
         _call("cuCtxSetCurrent", _primary_context(torch.cuda.current_device()))
     return library
+
+
+def ignore_others_captures() -> None:
+    """Otherwise this thread's allocations would spoil a CUDA graph that another is capturing."""
+    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_THREAD_LOCAL)))
 
 
 def load_function(image: bytes, name: str) -> int:

@@ -53,8 +53,12 @@ class _View(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    #: Whether it is the base itself.
+    is_whole: bool
 
     def of(self, base: Tensor) -> Tensor:
+        if self.is_whole:
+            return base
         first = (base.storage_offset() * base.itemsize + self.offset) // self.dtype.itemsize
         if base.dtype == self.dtype:
             return base.as_strided(self.shape, self.strides, int(first))
@@ -147,6 +151,7 @@ class _Recorder(TorchDispatchMode):
         self.events: list[_Kernel | _Call] = []
         self.last_uses: dict[int, int] = {}
         self._starts: list[int] = []
+        self._layouts: list[tuple[object, ...]] = []
         self._bases: dict[tuple[int, int], int] = {}
         for base in inputs.bases:
             self._add_base(base)
@@ -161,6 +166,7 @@ class _Recorder(TorchDispatchMode):
                 del self._bases[other, length]
         self._bases[start, size] = len(self._starts)
         self._starts.append(tensor.data_ptr())
+        self._layouts.append((0, tensor.dtype, tensor.shape, tensor.stride()))
 
     def _locate(self, address: int) -> tuple[int, int]:
         for (start, size), base in self._bases.items():
@@ -172,7 +178,9 @@ class _Recorder(TorchDispatchMode):
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return _View(*self._locate(value.data_ptr()), value.dtype, value.shape, value.stride())
+            base, offset = self._locate(value.data_ptr())
+            layout = offset, value.dtype, value.shape, value.stride()
+            return _View(base, *layout, self.is_faithful and layout == self._layouts[base])
         if isinstance(value, list | tuple):
             return [*map(self._described, value)]
         return value

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..dispatch import autotune
+from ..dispatch import best_seconds
 from ..log import warn_once
 from ..runtime import disk_cache
 
@@ -74,7 +74,7 @@ def _rank(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> list[str] | N
             except RuntimeError:
                 continue
             if (got - exact).abs().max() <= allowed:
-                best = autotune.best_seconds(lambda: _sdpa(q, k, v, scale), q.device)
+                best = best_seconds(lambda: _sdpa(q, k, v, scale), q.device)
                 seconds[name] = best * _MARGIN**place
             else:
                 warn_once(f"torch's {name} attention is not used, because it is wrong on this card")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 
 from ...engine.kinds import Plan, Problem, cost, fit
 from ...engine.plan import BudgetTooSmall
+from ...engine.tokens import TokenPlan
+from ...kernels_native.dispatch import measured_rates
 from ...kernels_native.util import GIB
 from . import ram
 
@@ -59,7 +62,7 @@ def load_and_plan(problem: Problem, vae: Any, budget: int) -> Grant:
         lean = _fit_free(problem, beside_others) if wanted / 8 < beside_others < wanted else None
         if (
             lean
-            and cost(lean) <= _TOLERATED_SLOWDOWN * cost(plan)
+            and _is_nearly_as_fast(lean, plan, vae.device, beside_others)
             # RAM that is short would send it on to tiles, which unloading avoids.
             and lean.ram_bytes + GIB <= ram.measure().available
         ):
@@ -70,6 +73,13 @@ def load_and_plan(problem: Problem, vae: Any, budget: int) -> Grant:
     if plan and plan.bytes > free - management.extra_reserved_memory():
         plan = _fit_free(problem, _usable(free))
     return Grant(plan, budget or free)
+
+
+def _is_nearly_as_fast(lean: Plan, plan: Plan, device: torch.device, room: int) -> bool:
+    rates = None
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        rates = None if isinstance(plan, TokenPlan) else measured_rates(device, room)
+    return cost(lean, rates) <= _TOLERATED_SLOWDOWN * cost(plan, rates)
 
 
 def load(vae: Any, memory_required: int) -> None:

@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from ...kernels_native import settings
-from ...kernels_native.dispatch import autotune
+from ...kernels_native.dispatch import best_seconds
 from ...kernels_native.runtime import disk_cache
 from ..memory import is_out_of_memory
 
@@ -30,7 +30,7 @@ def _ratio(
     first: Callable[[], object], second: Callable[[], object], device: torch.device
 ) -> float:
     # In turns, since the card's clock rises under the first load.
-    seconds = [autotune.best_seconds(work, device) for work in (first, second) * 3]
+    seconds = [best_seconds(work, device) for work in (first, second) * 3]
     return min(seconds[::2]) / min(seconds[1::2])
 
 

@@ -18,7 +18,7 @@ from ...engine.interrupts import interruptible
 from ...engine.ir import Program, Size, Target
 from ...engine.kinds import Plan, Problem
 from ...engine.tokens import TokenPlan
-from ...kernels_native import settings
+from ...kernels_native import dispatch, settings
 from ...kernels_native.frame_io import ValueMap
 from ...kernels_native.runtime import loader
 from ..families import Network
@@ -58,6 +58,7 @@ class Work:
         self._start = time.perf_counter()
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
+        dispatch.end_warm_up(device)
         self._patch, self._model, self._argument = patch, model, argument
         self.operation, self.network, self.device = operation, network, device
         if reason := targets.slower_than_stock(device, dtype, network.program):

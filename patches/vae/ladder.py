@@ -59,8 +59,8 @@ def climb(problem: Problem, room: Room, output: OutputRam, may_blend: bool) -> L
                 plan = exact(grid.of_one_tile(problem), room, lambda _: output(None))
             except TooLarge as again:
                 excess = again.excess / grid.share
-                is_vram = not isinstance(again.error, MemoryError)
-                if is_vram and least_budget(Schedulable(*tried[-1].of_one_tile(problem))) > room.bytes:
+                smallest = Schedulable(*tried[-1].of_one_tile(problem))
+                if isinstance(again.error, ValueError) and least_budget(smallest) > room.bytes:
                     break
             else:
                 return Layout(plan, grid, str(refusal))

@@ -38,7 +38,8 @@ def disagreement(
 
     Running out of memory and Cancel propagate.
     """
-    verdicts, key = _verdicts.setdefault(network, {}), (target.dtype, target.backend.name)
+    verdicts = _verdicts.setdefault(network, {})
+    key = target.dtype, target.backend.name, target.fp16_accumulate
     if key not in verdicts:
         try:
             verdicts[key] = _compare(model, operation, network, target, device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from ...kernels_native.op import Kernels, Op
 from ..memory import is_out_of_memory
 
 NOT_TIMED = "fp16 sums could not be timed in so little VRAM"
+_Answer = TypeVar("_Answer")
 
 
 class Choice(NamedTuple):
@@ -86,6 +87,11 @@ def choose(
             for c in convs
             if c.prologue.norm and c.window.kernel[2] == 3
         }
+        every = (target.filter_shape(program, conv) for conv in convs)
+        # A second transform costs an fp16 model up to 2 dB, and a bf16 one next to nothing.
+        along_rows = dtype == torch.bfloat16
+        timed = _timed(autotune.with_timed_tiles, backend, every, device, along_rows, room=room)
+        target, is_settled = replace(target, backend=timed or backend), is_settled and bool(timed)
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
@@ -135,7 +141,7 @@ def _losses(program: Program, target: Target) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _timed(verdict: Callable[..., bool | None], *arguments: object, room: int) -> bool | None:
+def _timed(verdict: Callable[..., _Answer | None], *arguments: object, room: int) -> _Answer | None:
     """None if there was no room for the timing. A later call may have more."""
     try:
         return verdict(*arguments, room=room)

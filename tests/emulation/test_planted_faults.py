@@ -50,38 +50,42 @@ def test_height_and_width_swapped_in_the_launcher(emulated_card, monkeypatch, tm
     ("header", "right", "wrong", "error", "message"),
     [
         pytest.param(
-            "conv/sm80_mma.cuh",
-            "swizzled(column, thread % 4)",
-            "swizzled(column, thread % 4 ^ (column & 1))",
+            "conv/sm80_ring.cuh",
+            "kPieces, thread % kPieces)",
+            "kPieces, thread % kPieces ^ (thread / kPieces & 1))",
             *WRONG_VALUES,
             id="stores swizzled unlike loads",
         ),
         pytest.param(
-            "conv/sm80_mma.cuh", "wait_for_copies();", "", *WRONG_VALUES, id="a missing wait"
+            "conv/sm80_ring.cuh",
+            "wait_for_copy_groups<0>();",
+            ";",
+            *WRONG_VALUES,
+            id="a missing wait",
         ),
         pytest.param(
-            "conv/sm80_mma.cuh", "__syncthreads();", "", *WRONG_VALUES, id="a missing barrier"
+            "conv/sm80_ring.cuh", "__syncthreads();", "", *WRONG_VALUES, id="a missing barrier"
         ),
         pytest.param(
             "conv/epilogue.cuh",
-            "< p.height",
-            "<= p.height",
+            "< p.width",
+            "<= p.width",
             KernelFault,
             r"(?s)out of bounds: write of 16 bytes at offset 32832 of a tensor of 32832.*epilogue",
-            id="a write one row past the output",
+            id="a write one column past the output",
         ),
         pytest.param(
-            "conv/sm80_mma.cuh",
-            "u32(y) < height",
-            "u32(y) <= height",
+            "conv/sm80_ring.cuh",
+            "source.height - y : 0",
+            "source.height + 1 - y : 0",
             KernelFault,
             "out of bounds: read",
             id="a read outside the input",
         ),
         pytest.param(
-            "conv/sm80_mma.cuh",
-            "i < pieces",
-            "i <= pieces",
+            "conv/sm80_ring.cuh",
+            "weights_left > i",
+            "weights_left >= i",
             KernelFault,
             "out of bounds: write of 16 bytes .* of a shared array",
             id="one copy past shared memory",

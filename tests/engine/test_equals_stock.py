@@ -71,6 +71,13 @@ def test_step_lengths(vae, operation, step):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("frames", "band_rows"), [(1, 0), (1, 2), (5, 2)])
+def test_a_lone_frame_takes_winograd_along_its_columns(vae, operation, frames, band_rows):
+    plan = _check(vae, operation, frames, Tiling(4, band_rows), winograd=4, height=5, width=4)
+    assert any(getattr(step, "along_columns", False) for step in plan.steps)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_clips_of_a_batch_share_their_filters(vae, operation):
     one, two = (_check(vae, operation, 5, Tiling(), clips=clips) for clips in (1, 2))
     packs = [sum(type(step).__name__ == "Pack" for step in plan.steps) for plan in (one, two)]

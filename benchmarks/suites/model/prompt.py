@@ -14,7 +14,7 @@ _STAGES = {
     "sample": ("sample",),
     "decode_and_save": ("decode", "video", "save"),
 }
-RUNNERS = ("stock", "halo")
+RUNNERS = ("stock", "halo", "int8")
 
 
 class Case(NamedTuple):
@@ -59,7 +59,8 @@ def graph(server: Any, case: Case, runner: str) -> dict[str, Any]:
     }
     model, vae, text = ["model", 0], ["vae", 0], ["model", 1]
     if runner != "stock":
-        nodes["patch_model"] = node("HaloPatchModel", model=model)
+        attention = "int8" if runner == "int8" else "exact"
+        nodes["patch_model"] = node("HaloPatchModel", model=model, attention=attention)
         nodes["patch_vae"] = node("HaloPatchVAE", vae=vae)
         model, vae = ["patch_model", 0], ["patch_vae", 0]
     size = {"vae": vae, "width": case.width, "height": case.height, "length": case.frames}

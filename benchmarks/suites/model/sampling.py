@@ -12,7 +12,7 @@ from timing import GIB, backend, timed
 
 BLOCKS = 4
 #: A variant is run again until its runs have taken this long, and the fastest counts.
-_SECONDS = 0.3
+_SECONDS = 0.75
 
 
 class Case(NamedTuple):

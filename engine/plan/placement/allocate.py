@@ -65,7 +65,9 @@ def place(liveness: Liveness) -> Placement:
     size, starts = _starts(alike, unit, len(liveness.steps), 0.5)
     # No one weighing of lifetime against size is best for every network.
     if size > _WORTH_A_SECOND_TRY and size > _TIGHT * liveness.peak:
-        size, starts = min((size, starts), _starts(alike, unit, len(liveness.steps), 1.0), key=_size)
+        size, starts = min(
+            (size, starts), _starts(alike, unit, len(liveness.steps), 1.0), key=_size
+        )
     moves = [Moves() for _ in polled(liveness.steps)]
     for allocation, start in polled(starts):
         for buffer, offset in allocation.members:
@@ -102,7 +104,7 @@ class _Timeline:
         self._within_run = self._throughout_run.copy()
 
     def claim(self, start: int, stop: int, units: int, times: int) -> list[int]:
-        """Takes the lowest units that are free from step ``start`` up to ``stop``, so many times."""
+        """Takes, so many times, the lowest units free from step ``start`` up to ``stop``."""
         touched = range(start // _RUN_STEPS, (stop - 1) // _RUN_STEPS + 1)
         whole = range(ceil_div(start, _RUN_STEPS), stop // _RUN_STEPS)
         ends: Sequence[int] = range(start, stop)

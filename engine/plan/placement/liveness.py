@@ -81,7 +81,7 @@ def _pointwise_pairs(step: Step) -> list[tuple[View | None, View | None]] | None
     of step that is not named here never works in place, which is always safe."""
     if type(step) is Convolve and (step.jobs[0].residuals or step.ahead):
         own = [pair for job in step.jobs for pair in zip(job.outputs, job.residuals, strict=False)]
-        return own + (step.ahead and _pointwise_pairs(step.ahead.norm) or [])
+        return own + ((step.ahead and _pointwise_pairs(step.ahead.norm)) or [])
     if type(step) is Normalise and not step.together:
         return list(zip(step.outputs, step.inputs, strict=True))
     return None

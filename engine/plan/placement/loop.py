@@ -47,7 +47,9 @@ def heirs_of(liveness: Liveness, loop: Loop) -> Heirs | None:
             return None
 
     def live_at(index: int) -> list[Buffer]:
-        return [b for b, last in liveness.last.items() if index <= last and liveness.first[b] < index]
+        return [
+            b for b, last in liveness.last.items() if index <= last and liveness.first[b] < index
+        ]
 
     before, after = live_at(body.start), live_at(body.stop)
     heirs = {buffer: twins[buffer] for buffer in before if buffer in twins}

@@ -12,7 +12,7 @@ namespace halo {
 // kFragmentRows: rows from one fragment to the next. kPairRows, kPairColumns: from a thread's
 // first pixel of one to its second. kHasEdges: whether the bias may differ on a frame's edge.
 template <int kChannels, int kFragments, int kFragmentRows, int kPairRows, int kPairColumns,
-          bool kHasEdges>
+          bool kHasEdges, int kTileChannels = kChannels>
 struct ConvEpilogue {
   static constexpr int kGroups = kChannels / 32;
   static constexpr int kPixels = 2 * kFragments;
@@ -22,6 +22,7 @@ struct ConvEpilogue {
   int y, x;     // the thread's first pixel
   int channel;  // the tile's first channel
   int slot;     // the warp's place among a frame's partial statistics
+  int fragments = kFragments;  // that hold sums
 
   HALO_DEVICE static constexpr int row(int pixel) {
     return pixel / 2 * kFragmentRows + pixel % 2 * kPairRows;
@@ -29,7 +30,7 @@ struct ConvEpilogue {
   HALO_DEVICE static constexpr int column(int pixel) { return pixel % 2 * kPairColumns; }
 
   HALO_DEVICE bool inside(const ConvParams& p, int pixel) const {
-    return y + row(pixel) < p.height && x + column(pixel) < p.width;
+    return pixel / 2 < fragments && y + row(pixel) < p.height && x + column(pixel) < p.width;
   }
 
   // Starts a frame's residual on its way to L2, while the tensor cores still have work.
@@ -95,7 +96,7 @@ struct ConvEpilogue {
   template <int kFrom, int kTo>
   HALO_DEVICE void apply_affine(const ConvParams& p, const ConvJob& job,
                                 float (&sum)[kSize]) const {
-    const int pitch = kChannels * p.channel_tiles;
+    const int pitch = kTileChannels * p.channel_tiles;
     const float* affine = reinterpret_cast<const float*>(job.affine) + first_channel();
     HALO_UNROLL for (int quad = 2 * kFrom; quad < 2 * kTo; ++quad) {
       float scale[4], bias[4];

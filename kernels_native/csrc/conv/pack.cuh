@@ -12,17 +12,19 @@ namespace halo {
 struct PackTap {
   i32 offset;                      // in elements
   u32 packed_offset, chunk_pitch;  // in bytes
+  // For F(2,3) along rows, 1 or -1: the tap is (above + centre * itself + below) / 2. Otherwise 0.
+  i32 centre;
 };
 
 struct PackSource {
   u64 weights;
-  i64 out_stride, in_stride, time_stride;  // in elements
+  i64 out_stride, in_stride, time_stride, row_stride;  // in elements
   i32 channels, dtype;
   i32 packed_dtype;
   i32 taps;
   i32 time_taps, input_tile;
   u32 frame_pitch;
-  PackTap tap[9];
+  PackTap tap[12];
 };
 
 struct PackParams {
@@ -40,10 +42,13 @@ struct ConvPack {
   static constexpr int kThreads = 256, kMinBlocks = 2;
 
   HALO_DEVICE static float read(const PackSource& s, int in_channel, int time, int tap) {
-    return load_element(s.weights,
-                        blockIdx.x * s.out_stride + in_channel * s.in_stride +
-                            time * s.time_stride + s.tap[tap].offset,
-                        s.dtype);
+    const i64 at = blockIdx.x * s.out_stride + in_channel * s.in_stride + time * s.time_stride +
+                   s.tap[tap].offset;
+    const float own = load_element(s.weights, at, s.dtype);
+    if (!s.tap[tap].centre) return own;
+    const float above = load_element(s.weights, at - s.row_stride, s.dtype);
+    const float below = load_element(s.weights, at + s.row_stride, s.dtype);
+    return 0.5f * (above + below + s.tap[tap].centre * own);
   }
 
   HALO_DEVICE static float largest_weight(const Params& p) {

@@ -1,109 +1,218 @@
 // The convolution's implicit GEMM (params.cuh) on mma.sync and cp.async, for sm_80 and later,
 // within 99 KB of shared memory.
 //
-// Eight warps each own kRows / 8 rows of 16 pixels and all kChannels outputs. A stage is one
-// 32-channel chunk: the tile's pixels with their border, and every tap's weights. One stage loads
-// while the other computes. A pixel row is read from shared memory once for all three tap rows,
-// which is why a narrow, tall tile keeps the tensor cores fed; it also fits every model's widths.
+// A warp owns kWarpRows rows of 16 pixels and kWarpChannels outputs. A stage is kDepth input
+// channels: the tile's pixels with their border, and every tap's weights. The launcher says how
+// many stages there are. A pixel row is read from shared memory once for all three tap rows.
 //
-// With kFp16Accumulate, a stage (at most 288 products) is summed in fp16 and then added into fp32,
-// so the error does not grow with the depth of the reduction.
+// Two warps on a scheduler cannot hide much, so each hides its own latencies: operands are read one
+// tap ahead of their products, across the barrier too, and a later stage's copies are issued
+// between the products.
 #pragma once
 #include "conv/epilogue.cuh"
+#include "conv/sm80_ring.cuh"
 #include "conv/winograd.cuh"
-#include "ptx/sm80.cuh"
 
 namespace halo {
 
-template <int kChannels, int kRows, int kWinogradM, bool kFp16Accumulate>
+// kHalfSums: a stage (at most 288 products) is summed in fp16 and then added into fp32, so the
+// error does not grow with the depth of the reduction.
+// kRowWinograd: F(2,3) along rows, for fp16 3x3 filters: four products for two rows, not six.
+// kColumns: of a Winograd pass's taps.
+template <int kWarpChannels, int kWarpRows, int kWarpsAcross, int kWarpsDown, int kDepth,
+          int kWinogradM, bool kHalfSums, bool kRowWinograd, int kBlocks, int kColumns>
 struct ConvMma {
   using Params = ConvParams;
-  static constexpr int kThreads = 256, kMinBlocks = 1;
-  static constexpr int kWarpRows = kRows / 8;
-  static constexpr int kTapBytes = kChannels * kChunkBytes;
-  using Epilogue = ConvEpilogue<kChannels, kWarpRows, 1, 0, 8, kWinogradM == 1>;
+  static constexpr int kThreads = 32 * kWarpsAcross * kWarpsDown, kMinBlocks = kBlocks;
+  static constexpr int kChannels = kWarpsAcross * kWarpChannels, kRows = kWarpsDown * kWarpRows;
+  static constexpr int kOctets = kWarpChannels / 8, kSteps = kDepth / 16;
+  using Ring = ConvRing<kChannels, kRows, kDepth, kThreads, kRowWinograd, kColumns>;
+  using Epilogue = ConvEpilogue<kWarpChannels, kWarpRows, 1, 0, 8, kWinogradM == 1, kChannels>;
   using Sum = float[Epilogue::kSize];
 
-  // Pixels are 64 bytes apart; this spreads eight neighbours' pieces over all banks.
-  HALO_DEVICE static u32 swizzled(int column, int piece) {
-    return column * kChunkBytes + (piece ^ (column >> 1 & 3)) * 16;
-  }
+  // A warp's share of the tile. One that the frame cuts short deals its rows out evenly, so that
+  // the tensor cores do no work for the rest.
+  struct Rows {
+    int first, count;
 
-  HALO_DEVICE static void load(const Params& p, const ConvTile& tile, const ConvSegment& segment,
-                               int chunk, u32 stage) {
-    const int thread = fresh_thread_index();
-    const int pieces = segment.rows * segment.columns * (kTapBytes / 16);
-    const u64 weights =
-        segment.weights + u64(tile.channel_tile) * segment.tile_pitch + 16 * (chunk * pieces);
-    HALO_NO_UNROLL for (int i = thread; i < pieces; i += kThreads)
-      copy_async(stage + p.pixel_stage_bytes + 16 * i, weights + 16 * i, true);
-
-    // A thread keeps its column and piece, and takes every third row.
-    constexpr int kRowPieces = 4 * kBoxColumns;
-    const int first_row = thread / kRowPieces, column = thread % kRowPieces / 4;
-    if (first_row >= 3) return;
-    const ConvSource& source = p.sources[segment.source];
-    const int channel = chunk * kChunk + thread % 4 * 8;
-    const int x = (tile.x + column) * source.step_x + segment.x;
-    const u32 height = u32(x) < u32(source.width) && channel < source.channels ? source.height : 0;
-    int y = (tile.y + first_row) * source.step_y + segment.y;
-    u64 from = source.base + (i64(segment.frame) << source.frame_shift) +
-               source.layout.offset(y, x) + 2 * channel;
-    const i64 advance = 3 * source.step_y * source.layout.row_stride;
-    const u32 to = stage + first_row * kBoxRowBytes + swizzled(column, thread % 4);
-    const int rows = kRows + segment.rows - 1 - first_row;
-    HALO_UNROLL for (int row = 0; row < kRows + 2; row += 3) {
-      if (row + 2 < kRows || row < rows) copy_async(to + row * kBoxRowBytes, from, u32(y) < height);
-      from += advance;
-      y += 3 * source.step_y;
+    HALO_DEVICE Rows(const Params& p, const ConvTile& tile) {
+      constexpr int kUnit = kRowWinograd ? 2 : 1;
+      const u32 down = fresh_thread_index() / 32 / kWarpsAcross;
+      const u32 units = u32(min(p.height - tile.y, kRows) + kUnit - 1) / kUnit;
+      first = kUnit * (down * (units / kWarpsDown) + min(down, units % kWarpsDown));
+      count = kUnit * ((units + kWarpsDown - 1 - down) / kWarpsDown);
     }
+  };
+
+  // Where in a stage this lane's ldmatrix rows lie.
+  HALO_DEVICE static u32 pixel_offset(const Rows& rows, int dx) {
+    const int lane = fresh_thread_index() % 32;
+    return rows.first * Ring::kRowBytes + Ring::swizzled(lane % 16 + dx, lane / 16);
   }
 
-  // Calls multiply(row, channel octet, pixels, weights, weights) for every product of a stage.
-  template <int kTapRows, class Multiply>
-  HALO_DEVICE static void sweep(const Params& p, u32 stage, int columns, Multiply multiply) {
-    const int lane = threadIdx.x % 32;
-    const u32 rows = stage + threadIdx.x / 32 * kWarpRows * kBoxRowBytes;
-    u32 weights = stage + p.pixel_stage_bytes +
-                  ((lane >> 3 & 1) * kChannels + (lane >> 4) * 8 + lane % 8) * 16;
-    HALO_NO_UNROLL for (int dx = 0; dx < columns; ++dx, weights += kTapRows * kTapBytes) {
-      HALO_UNROLL for (int k_step = 0; k_step < 2; ++k_step) {
-        const u32 pixels = rows + swizzled(lane % 16 + dx, 2 * k_step + lane / 16);
-        u32 a[kWarpRows + kTapRows - 1][4];
-        HALO_UNROLL for (int dy = 0; dy < kTapRows; ++dy) {
-          HALO_UNROLL for (int row = dy ? kWarpRows - 1 + dy : 0; row < kWarpRows + dy; ++row)
-            load_matrices(pixels + row * kBoxRowBytes, a[row]);
-          HALO_UNROLL for (int octet = 0; octet < kChannels / 8; octet += 2) {
-            u32 b[4];
-            load_matrices(weights + dy * kTapBytes + k_step * (kTapBytes / 2) + octet * 128, b);
+  HALO_DEVICE static u32 weight_offset(const Params& p) {
+    const int thread = fresh_thread_index(), lane = thread % 32;
+    const int across = thread / 32 % kWarpsAcross;
+    const int channel = across * kWarpChannels + lane / 16 * 8 + lane % 8;
+    return p.pixel_stage_bytes + (lane / 8 % 2 * kChannels + channel) * 16;
+  }
+
+  // A step is 16 channels of the stage.
+  HALO_DEVICE static void read_pixels(u32 stage, u32 offset, int step, int row, u32 (&a)[4]) {
+    load_matrices(stage + (offset ^ 32 * step) + row * Ring::kRowBytes, a);
+  }
+
+  HALO_DEVICE static void read_weights(u32 from, int step, int tap, u32 (&b)[kOctets / 2][4]) {
+    HALO_UNROLL for (int i = 0; i < kOctets / 2; ++i)
+      load_matrices(from + tap * Ring::kTapBytes + step * 32 * kChannels + i * 256, b[i]);
+  }
+
+  template <bool kIsBFloat>
+  HALO_DEVICE static void multiply(float* sum, const u32 (&a)[4], const u32* b) {
+    mma_float<kIsBFloat>(sum[0], sum[1], sum[2], sum[3], a, b[0], b[1]);
+  }
+
+  // F(2,3)'s input transform of rows d[0] to d[3], with the last product's sign turned.
+  HALO_DEVICE static void transform(const u32 (*d)[4], int product, u32 (&a)[4]) {
+    HALO_UNROLL for (int i = 0; i < 4; ++i)
+      a[i] = product == 0   ? subtract_halves(d[0][i], d[2][i])
+             : product == 1 ? add_halves(d[1][i], d[2][i])
+             : product == 2 ? subtract_halves(d[2][i], d[1][i])
+                            : subtract_halves(d[3][i], d[1][i]);
+  }
+
+  // Adds a segment of any shape into `sum`. As with add_square, its first stage has landed, and so
+  // has the next segment's on return.
+  template <bool kIsBFloat>
+  HALO_DEVICE static void add_oblong(const Params& p, const ConvTile& tile, Ring& ring,
+                                     const ConvSegment& segment, Sum& sum) {
+    const Rows rows(p, tile);
+    HALO_NO_UNROLL for (int stage = segment.chunks * Ring::kParts; stage > 0; --stage) {
+      ring.copy();
+      u32 weights = ring.stage + weight_offset(p);
+      HALO_NO_UNROLL for (int dx = 0; dx < segment.columns; ++dx) {
+        HALO_NO_UNROLL for (int dy = 0; dy < segment.rows; ++dy, weights += Ring::kTapBytes) {
+          HALO_UNROLL for (int step = 0; step < kSteps; ++step) {
+            u32 a[4], b[kOctets / 2][4];
+            read_weights(weights, step, 0, b);
             HALO_UNROLL for (int row = 0; row < kWarpRows; ++row) {
-              multiply(row * (kChannels / 8) + octet, a[row + dy], b[0], b[1]);
-              multiply(row * (kChannels / 8) + octet + 1, a[row + dy], b[2], b[3]);
+              read_pixels(ring.stage, pixel_offset(rows, dx), step, row + dy, a);
+              HALO_UNROLL for (int i = 0; i < kOctets; ++i)
+                multiply<kIsBFloat>(sum + 4 * (row * kOctets + i), a, b[i / 2] + i % 2 * 2);
             }
           }
         }
       }
+      ring.turn(p, tile);
     }
   }
 
-  template <int kTapRows, bool kIsBFloat>
-  HALO_DEVICE static void add_in_float(const Params& p, u32 stage, int columns, Sum& sum) {
-    sweep<kTapRows>(p, stage, columns, [&](int i, const u32(&a)[4], u32 b0, u32 b1) {
-      mma_float<kIsBFloat>(sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3], a, b0, b1);
-    });
-  }
+  // Adds a segment of kSide x kSide taps. A stage is straight-line code: for each column of taps
+  // and each step, a turn for each row of taps.
+  template <int kSide, bool kIsBFloat>
+  HALO_DEVICE static void add_square(const Params& p, const ConvTile& tile, Ring& ring,
+                                     const ConvSegment& segment, Sum& sum) {
+    // One tap may be a skip, whose operands are unbounded: that keeps fp32.
+    constexpr bool kInHalf = kHalfSums && kSide > 1 && !kIsBFloat;
+    constexpr bool kTransforms = kRowWinograd && kSide == 3;
+    constexpr int kTaps = kSide + kTransforms, kPixelRows = kWarpRows + kSide - 1;
+    constexpr int kAcross = kSide == 3 ? kColumns : kSide, kTurns = kAcross * kSteps * kTaps;
+    // The copies are spread over a stage's first half, to have the rest to land in.
+    constexpr int kShares = kTurns < 8 ? 1 : kTurns / 4;
 
-  template <int kTapRows>
-  HALO_DEVICE static void add_in_half(const Params& p, u32 stage, int columns, Sum& sum) {
-    u32 run[Epilogue::kSize / 2] = {};
-    sweep<kTapRows>(p, stage, columns, [&](int i, const u32(&a)[4], u32 b0, u32 b1) {
-      mma_half(run[2 * i], run[2 * i + 1], a, b0, b1);
-    });
-    HALO_UNROLL for (int i = 0; i < Epilogue::kSize / 2; ++i) {
-      float low, high;
-      unpack_pair<false>(run[i], low, high);
-      sum[2 * i] += low;
-      sum[2 * i + 1] += high;
+    const Rows rows(p, tile);
+    // By a vote, the compiler knows that a warp agrees. A warp with no row multiplies one anyway.
+    bool has[kWarpRows];
+    HALO_UNROLL for (int row = 0; row < kWarpRows; ++row)
+      has[row] = (row == 0 && !kTransforms) || __any_sync(kFullWarp, row < rows.count);
+    u32 pixels[kAcross], a[kPixelRows][4], b[kOctets / 2][4];
+    HALO_UNROLL for (int dx = 0; dx < kAcross; ++dx) pixels[dx] = opaque(pixel_offset(rows, dx));
+    const u32 weights = opaque(weight_offset(p));
+    HALO_UNROLL for (int row = 0; row < (kTransforms ? kPixelRows : kWarpRows); ++row)
+      read_pixels(ring.stage, pixels[0], 0, row, a[row]);
+    read_weights(ring.stage + weights, 0, 0, b);
+    // F(2,3)'s outer products each reach one row, and go into `sum`. These are the inner two.
+    Sum inner = {};
+
+    HALO_NO_UNROLL for (int stage = segment.chunks * Ring::kParts; stage > 0; --stage) {
+      u32 run[Epilogue::kSize / (kTransforms ? 1 : 2)] = {};
+      HALO_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+        const int dy = turn % kTaps, next = (turn + 1) % kTurns, next_dy = next % kTaps;
+        const int next_step = next / kTaps % kSteps, next_dx = next / kTaps / kSteps;
+        auto read_next = [&](int row) {
+          read_pixels(ring.stage, pixels[next_dx], next_step, row, a[row]);
+        };
+        if (turn % 2 == 0) ring.copy(turn / 2, kShares);
+        if (next == 0) ring.turn(p, tile);
+        u32 next_b[kOctets / 2][4];
+        read_weights(ring.stage + weights, next_step, next_dx * kTaps + next_dy, next_b);
+
+        if constexpr (kTransforms) {
+          u32 mixed[kWarpRows / 2][4];
+          HALO_UNROLL for (int pair = 0; pair < kWarpRows / 2; ++pair)
+            transform(a + 2 * pair, dy, mixed[pair]);
+          HALO_UNROLL for (int row = 0; row < kPixelRows && !next_dy; ++row) read_next(row);
+          HALO_UNROLL for (int pair = 0; pair < kWarpRows / 2; ++pair) {
+            float* to = (dy % 3 ? inner : sum) + (2 * pair + dy / 2) * 4 * kOctets;
+            u32* halves = run + (4 * pair + dy) * 2 * kOctets;
+            HALO_UNROLL for (int i = 0; i < kOctets; ++i) {
+              const u32* octet = b[i / 2] + i % 2 * 2;
+              if (!has[2 * pair]) continue;
+              if constexpr (kInHalf)
+                mma_half(halves[2 * i], halves[2 * i + 1], mixed[pair], octet[0], octet[1]);
+              else
+                multiply<false>(to + 4 * i, mixed[pair], octet);
+            }
+          }
+        } else {
+          // A row's registers take the next step's row as soon as its last products are issued.
+          if (next_dy) read_next(kWarpRows + dy);
+          HALO_UNROLL for (int row = 0; row < dy && row < kWarpRows && !next_dy; ++row)
+            read_next(row);
+          HALO_UNROLL for (int row = 0; row < kWarpRows; ++row) {
+            HALO_UNROLL for (int n = 0; n < kOctets; ++n) {
+              const int i = row % 2 ? kOctets - 1 - n : n, at = row * kOctets + i;
+              const u32* octet = b[i / 2] + i % 2 * 2;
+              if (!has[row]) continue;
+              if constexpr (kInHalf)
+                mma_half(run[2 * at], run[2 * at + 1], a[row + dy], octet[0], octet[1]);
+              else
+                multiply<kIsBFloat>(sum + 4 * at, a[row + dy], octet);
+            }
+            if (!next_dy && row + dy < kWarpRows) read_next(row + dy);
+          }
+        }
+        HALO_UNROLL for (int i = 0; i < 2 * kOctets; ++i) b[i / 4][i % 4] = next_b[i / 4][i % 4];
+      }
+      if constexpr (kInHalf && kTransforms) {
+        HALO_UNROLL for (int i = 0; i < Epilogue::kSize / 4; ++i) {
+          const int pair = i / (2 * kOctets), at = i % (2 * kOctets);
+          float products[4][2];
+          HALO_UNROLL for (int j = 0; j < 4; ++j)
+            unpack_pair<false>(run[(4 * pair + j) * 2 * kOctets + at], products[j][0],
+                               products[j][1]);
+          HALO_UNROLL for (int j = 0; j < 2; ++j) {
+            float* upper = sum + pair * 8 * kOctets + 2 * at + j;
+            upper[0] += products[0][j] + products[1][j] + products[2][j];
+            upper[4 * kOctets] += products[1][j] - products[2][j] + products[3][j];
+          }
+        }
+      } else if constexpr (kInHalf) {
+        HALO_UNROLL for (int i = 0; i < Epilogue::kSize / 2; ++i) {
+          float low, high;
+          unpack_pair<false>(run[i], low, high);
+          sum[2 * i] += low;
+          sum[2 * i + 1] += high;
+        }
+      }
+    }
+
+    if constexpr (kTransforms && !kInHalf) {
+      HALO_UNROLL for (int i = 0; i < Epilogue::kSize / 2; ++i) {
+        const int upper = i + i / (4 * kOctets) * 4 * kOctets, lower = upper + 4 * kOctets;
+        sum[upper] += inner[upper] + inner[lower];
+        sum[lower] += inner[upper] - inner[lower];
+      }
     }
   }
 
@@ -112,15 +221,14 @@ struct ConvMma {
     const ConvTile tile(p, blockIdx.x, kRows, 1, 0);
     const ConvJob& job = p.jobs[tile.job];
     auto epilogue = [&] {
-      const int thread = fresh_thread_index(), warp = thread / 32;
-      return Epilogue{thread, tile.y + warp * kWarpRows, tile.x + thread % 32 / 4,
-                      tile.channel_tile * kChannels, tile.pixel_tile * kTileWarps + warp};
+      const int thread = fresh_thread_index(), warp = thread / 32, down = warp / kWarpsAcross;
+      const Rows rows(p, tile);
+      return Epilogue{thread, tile.y + rows.first, tile.x + thread % 32 / 4,
+                      tile.channel_tile * kChannels + warp % kWarpsAcross * kWarpChannels,
+                      tile.pixel_tile * kWarpsDown + down, rows.count};
     };
-    const int last = job.phase_begin[phase_count(kWinogradM)];
-    const u32 base = shared_address(shared);
-    const u32 both = 2 * base + p.pixel_stage_bytes + p.weight_stage_bytes;
-    u32 stage = base;
-    if (job.phase_begin[0] < last) load(p, tile, p.segments[job.phase_begin[0]], 0, stage);
+    Ring ring(p, tile, shared_address(shared), job.phase_begin[0],
+              job.phase_begin[phase_count(kWinogradM)]);
 
     auto accumulate = [&](auto kinds, int phase, Sum& sum) {
       if (phase == kWinogradM - 1) {
@@ -128,27 +236,24 @@ struct ConvMma {
       }
       HALO_NO_UNROLL for (int s = job.phase_begin[phase]; s < job.phase_begin[phase + 1]; ++s) {
         const ConvSegment& segment = p.segments[s];
-        HALO_NO_UNROLL for (int chunk = 1; chunk <= segment.chunks; ++chunk) {
-          wait_for_copies();
-          __syncthreads();
-          const bool onward = chunk == segment.chunks;
-          if (s + onward < last)
-            load(p, tile, p.segments[s + onward], onward ? 0 : chunk, both - stage);
-          with_taps<decltype(kinds)::value>(segment, [&](auto taps) {
-            using Shape = decltype(taps);
-            // One row of taps may be a skip, whose operands are unbounded: that keeps fp32.
-            if constexpr (kFp16Accumulate && Shape::kRows > 1 && !Shape::kIsBFloat)
-              add_in_half<Shape::kRows>(p, stage, segment.columns, sum);
-            else
-              add_in_float<Shape::kRows, Shape::kIsBFloat>(p, stage, segment.columns, sum);
-          });
-          stage = both - stage;
+        if constexpr (kWinogradM == 1) {
+          if (segment.rows != segment.columns) {
+            segment.dtype == kBFloat ? add_oblong<true>(p, tile, ring, segment, sum)
+                                     : add_oblong<false>(p, tile, ring, segment, sum);
+            continue;
+          }
         }
+        with_taps<decltype(kinds)::value>(segment, [&](auto taps) {
+          using Shape = decltype(taps);
+          add_square<Shape::kRows, Shape::kIsBFloat>(p, tile, ring, segment, sum);
+        });
       }
     };
-    run_job<kWinogradM, Epilogue::kSize>(p, accumulate, [&](int turn, Sum& sum) {
+    auto store = [&](int turn, Sum& sum) {
       Epilogue::store(p, job, frame_at(kWinogradM, turn), false, epilogue, sum);
-    });
+    };
+    if constexpr (kWinogradM == 1) run_job<1, Epilogue::kSize>(p, accumulate, store);
+    else run_job_in_loops<kWinogradM, Epilogue::kSize>(p, accumulate, store);
   }
 };
 

@@ -45,8 +45,6 @@ HALO_DEVICE void with_taps(const ConvSegment& segment, Add add) {
   }
 }
 
-// Runs a job's phases through accumulate(kinds, phase, sum) and store(turn, sum).
-//
 // F(m,3) has m + 2 passes, at the points 0, +-a, (+-b,) and infinity. Output frame j is the sum of
 // point^j * pass, where the pass at 0 reaches only the first frame and that at infinity only the
 // last. With s and d for the sum and the difference of the passes at a pair of points:
@@ -57,6 +55,20 @@ HALO_DEVICE void with_taps(const ConvSegment& segment, Add add) {
 // So the first m phases are the inner passes, which are then combined in place, using
 // a^2 x + b^2 y = a^2 (x + y) + (b^2 - a^2) y. Each frame then takes a phase of its own on top: an
 // outer pass for the first and the last, and any skip. That needs only m sets of accumulators.
+template <int kWinogradM, int kSize>
+HALO_DEVICE void mix_passes(const ConvParams& p, float (&sums)[kWinogradM][kSize]) {
+  HALO_UNROLL for (int i = 0; i < kSize; ++i) {
+    butterfly_in_place(sums[0][i], sums[1][i]);
+    if constexpr (kWinogradM == 4) {
+      butterfly_in_place(sums[2][i], sums[3][i]);
+      combine_in_place(sums[0][i], sums[2][i], p.mix[0], p.mix[1]);
+      sums[1][i] *= p.mix[2], sums[3][i] *= p.mix[3];
+      combine_in_place(sums[1][i], sums[3][i], p.mix[0], p.mix[1]);
+    }
+  }
+}
+
+// Runs a job's phases through accumulate(kinds, phase, sum) and store(turn, sum).
 template <int kWinogradM, int kSize, class Accumulate, class Store>
 HALO_DEVICE void run_job(const ConvParams& p, Accumulate accumulate, Store store) {
   float sums[kWinogradM][kSize];
@@ -67,15 +79,7 @@ HALO_DEVICE void run_job(const ConvParams& p, Accumulate accumulate, Store store
   if constexpr (kWinogradM == 1) {
     store(0, sums[0]);
   } else {
-    HALO_UNROLL for (int i = 0; i < kSize; ++i) {
-      butterfly_in_place(sums[0][i], sums[1][i]);
-      if constexpr (kWinogradM == 4) {
-        butterfly_in_place(sums[2][i], sums[3][i]);
-        combine_in_place(sums[0][i], sums[2][i], p.mix[0], p.mix[1]);
-        sums[1][i] *= p.mix[2], sums[3][i] *= p.mix[3];
-        combine_in_place(sums[1][i], sums[3][i], p.mix[0], p.mix[1]);
-      }
-    }
+    mix_passes(p, sums);
     HALO_UNROLL for (int f = 0; f < kWinogradM; ++f) pin_registers(sums[f]);
     HALO_UNROLL for (int turn = 0; turn < kWinogradM; ++turn) {
       const int f = frame_at(kWinogradM, turn);
@@ -85,6 +89,36 @@ HALO_DEVICE void run_job(const ConvParams& p, Accumulate accumulate, Store store
         accumulate(KindsTag<kSkip>{}, kWinogradM + turn, sums[f]);
       store(turn, sums[f]);
     }
+  }
+}
+
+// As run_job, with loops in place of most of its copies of `accumulate`: each set of sums is moved
+// to where the loop works. A long main loop then takes a third of the time to compile.
+template <int kWinogradM, int kSize, class Accumulate, class Store>
+HALO_DEVICE void run_job_in_loops(const ConvParams& p, Accumulate accumulate, Store store) {
+  constexpr int kLast = kWinogradM - 1;
+  constexpr int kFirstOut = frame_at(kWinogradM, 0), kSecondOut = frame_at(kWinogradM, 1);
+  float sums[kWinogradM][kSize] = {};
+  // Given `now == then`, the compiler would index by `now`, and put the sums on the stack.
+  auto move_if = [&](int now, int then, int from, int to) {
+    if (!(opaque(1 << now) >> then & 1)) return;
+    HALO_UNROLL for (int i = 0; i < kSize; ++i) sums[to][i] = sums[from][i];
+    pin_registers(sums[to]);
+  };
+  HALO_NO_UNROLL for (int phase = 0;; ++phase) {
+    HALO_UNROLL for (int i = 0; i < kSize; ++i) sums[kLast][i] = 0;
+    accumulate(KindsTag<kWinogradPass>{}, phase, sums[kLast]);
+    if (phase == kLast) break;
+    HALO_UNROLL for (int f = 0; f < kLast; ++f) move_if(phase, f, kLast, f);
+  }
+  mix_passes(p, sums);
+  accumulate(KindsTag<kFirstOut ? kSkip : kWinogradPassOrSkip>{}, kWinogradM, sums[kFirstOut]);
+  store(0, sums[kFirstOut]);
+  HALO_NO_UNROLL for (int turn = 1; turn < kWinogradM; ++turn) {
+    accumulate(KindsTag<kWinogradPassOrSkip>{}, kWinogradM + turn, sums[kSecondOut]);
+    store(turn, sums[kSecondOut]);
+    HALO_UNROLL for (int next = 2; next < kWinogradM; ++next)
+      move_if(turn + 1, next, frame_at(kWinogradM, next), kSecondOut);
   }
 }
 

@@ -11,6 +11,14 @@ HALO_DEVICE void copy_async(u32 to, u64 from, bool valid) {
                : "memory");
 }
 
+// As copy_async if `wanted`, and otherwise nothing. It takes no branch.
+HALO_DEVICE void copy_async_if(bool wanted, u32 to, u64 from, bool valid) {
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0;"
+               " @p cp.async.cg.shared.global [%0], [%1], 16, q;}" ::"r"(to),
+               "l"(from), "r"(u32(wanted)), "r"(u32(!valid))
+               : "memory");
+}
+
 // As copy_async, and brings the rest of the 128-byte line into L2 for the next stage.
 HALO_DEVICE void copy_async_ahead(u32 to, u64 from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -38,6 +46,19 @@ HALO_DEVICE void load_matrices_transposed(u32 address, u32 (&fragment)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(address));
+}
+
+// Of pairs of fp16.
+HALO_DEVICE u32 add_halves(u32 a, u32 b) {
+  u32 sum;
+  asm("add.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+HALO_DEVICE u32 subtract_halves(u32 a, u32 b) {
+  u32 difference;
+  asm("sub.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
 }
 
 #define HALO_MMA_FLOAT(type)                                                     \

@@ -42,7 +42,7 @@ _CONVERTED_CHANNELS = 1024
 #: More keep any card busy for longer than their launches take.
 _TIMED_TOKENS = 24_000
 #: Of stock's time. Repeating one block flatters the side with more Python, which stays in cache.
-_CLEAR_GAIN = 0.8
+_CLEAR_GAIN = 0.95
 _CONVERTED = Path("int8, converted on each call", is_fused=True)
 #: ComfyUI's loops over blocks that keep no earlier result, and whether they keep their first input.
 _LOOPS = {"WanModel.forward_orig": False, "VaceWanModel.forward_orig": True}

@@ -16,6 +16,7 @@ from ....kernels_native.runtime import Trace, TraceInputs, record_trace
 
 #: A prompt's length is part of a step's form, so a server meets ever more of them.
 _MOST_FORMS = 128
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def _form(value: Any, inputs: TraceInputs, seen: dict[int, Hashable]) -> Hashable:
@@ -27,7 +28,7 @@ def _form(value: Any, inputs: TraceInputs, seen: dict[int, Hashable]) -> Hashabl
     if id(value) in seen:
         return seen[id(value)]
     seen[id(value)] = "as", len(seen)
-    return type(value), *[None if each is None else _form(each, inputs, seen) for each in value]
+    return type(value), *[x if type(x) in _PLAIN else _form(x, inputs, seen) for x in value]
 
 
 class Traces:

@@ -77,7 +77,8 @@ def _replace_torch_cuda(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
     patch.setattr(torch.cuda, "device", contextlib.nullcontext)
     patch.setattr(torch.cuda, "memory_stats", lambda device: {})
     patch.setattr(torch.cuda, "Event", card.event)
-    patch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))
+    for name in ("current_stream", "default_stream"):
+        patch.setattr(torch.cuda, name, lambda device: SimpleNamespace(cuda_stream=0))
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
 
     # A launcher has no other way to an address, so this sees every tensor that a kernel may use.

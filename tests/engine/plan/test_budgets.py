@@ -80,7 +80,7 @@ def test_held_frames_are_those_with_some_rows_and_not_all(call_of, cuts):
         for frame in step.frames:
             rows[frame] += len(step.rows)
         most = max(most, sum(0 < count < height for count in rows))
-    assert plan.held_frames == most == {(0, 4): 0, (2, 1): 5, (2, 32): 17}[cuts[1:]]
+    assert plan.held_frames == most == {(0, 4): 0, (2, 1): 5, (2, 32): 17}[cuts[1:3]]
 
 
 def test_ram_is_the_spill_area_and_the_staging_slots(call_of):

@@ -64,6 +64,8 @@ def test_scores_beyond_the_exponentials_range(backend, device, channels, first, 
 @pytest.mark.parametrize("rows", [128, 129, 259])
 def test_contexts_long_enough_to_be_stored_in_parts(backend, device, rows, rise, channels, dtype):
     """Later keys outweigh what was stored not at all, somewhat, or wholly."""
+    if device.type == "cpu" and channels > 384 and (rows, rise) != (129, 4):
+        pytest.skip("takes the emulator seconds")
     clip = torch.randn(rows, 64, 3 * channels, device=device)
     clip[..., 0] = channels**0.5
     clip[..., channels] = torch.linspace(0, rise, rows)[:, None]

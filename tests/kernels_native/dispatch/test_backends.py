@@ -69,9 +69,9 @@ def test_a_failed_attention_kernel_leaves_the_convolutions_on_wgmma(wrong):
     wrong.add("halo_attention_c384")
     plan, kernels, (note,) = decode()
     assert plan.target.backend.name == "wgmma" and kernels <= set(variants_in("conv_wgmma"))
-    assert "attention layers run on torch, because halo_attention_c384 failed" in note
+    assert "attention layers run on mma, because halo_attention_c384 failed" in note
     attention = [step for step in plan.steps if isinstance(step, steps.Attend)]
-    assert attention and all(step.workspace(plan.target) for step in attention)
+    assert attention and not any(step.workspace(plan.target) for step in attention)
     assert select(CARD).select(ATTENTION, 512).kernels.is_native
 
 

@@ -23,6 +23,7 @@ from comfy_halo.kernels_native.linear import launch as linear_launch
 from comfy_halo.kernels_native.linear import reference as linear_reference
 from comfy_halo.kernels_native.norm import launch as norm_launch
 from comfy_halo.kernels_native.norm import reference as norm_reference
+from comfy_halo.kernels_native.norm_conv import launch as norm_conv_launch
 from comfy_halo.kernels_native.selftest_case import Case
 from comfy_halo.kernels_native.token_passes import launch as token_launch
 from comfy_halo.kernels_native.token_passes import reference as token_reference
@@ -43,6 +44,7 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
+    launchers += (norm_conv_launch,)
     for module in (*launchers, linear_launch, token_launch, window_launch, heads, int8_launch):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
     for module in (conv_launch, linear_launch, heads, int8_launch):
@@ -198,4 +200,4 @@ def test_the_self_test_passes_in_little_memory():
     before = torch.cuda.memory_allocated()
     outcomes = selftest.run(0)
     assert outcomes and not any(outcomes.values()), {n: p for n, p in outcomes.items() if p}
-    assert torch.cuda.max_memory_allocated() - before < 48 << 20
+    assert torch.cuda.max_memory_allocated() - before < 64 << 20

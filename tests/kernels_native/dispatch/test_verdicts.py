@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import architectures
 import pytest
 import torch
+from halo_support import FAMILIES
 from halo_support.kernels import linears_on
 
 from comfy_halo.kernels_native import settings
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS, QUANTIZE_KERNELS, VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, selection, selftest
+from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, trial_layer
 from comfy_halo.kernels_native.norm import NORM
 from comfy_halo.kernels_native.runtime import disk_cache, loader, nvrtc, prebuilt
 from comfy_halo.kernels_native.runtime import driver as driver_module
@@ -33,6 +34,7 @@ class Machine:
         self.checked, self.timed = [], []
         self.during_check = self.during_timing = lambda *_: None
         self.refusals = 0
+        self.tile_seconds = lambda config: 2
         driver.set(capabilities=89)
         for name in ("HALO_BACKEND", "HALO_FORCE_FP16_ACCUMULATE"):
             patch.delenv(name, raising=False)
@@ -40,7 +42,9 @@ class Machine:
         patch.setattr(torch.cuda, "device", contextlib.nullcontext)
         patch.setattr(torch.cuda, "memory_stats", lambda device: {"num_ooms": self.refusals})
         patch.setattr(selftest, "check", self._check)
-        patch.setattr(autotune, "_seconds", self._seconds)
+        patch.setattr(trial_layer, "seconds", self._seconds)
+        for name in ("current_stream", "default_stream"):
+            patch.setattr(torch.cuda, name, lambda device: 0)
         patch.setattr(nvrtc.Nvrtc, "image", lambda *_: (b"\x7fELF", False))
         self.build(80, 89)
         self.restart()
@@ -79,10 +83,12 @@ class Machine:
         self.checked.append((device.index, case))
         return self.during_check(case)
 
-    def _seconds(self, config, device):
+    def _seconds(self, config, frame, device):
         self.timed.append(device.index)
         self.during_timing()
-        return 1 if not config.is_native or config.shape.fp16_accumulate else 2
+        if not config.is_native or config.shape.fp16_accumulate:
+            return 1
+        return self.tile_seconds(config)
 
 
 @pytest.fixture
@@ -186,16 +192,12 @@ def test_a_module_that_finds_no_memory_to_load_into_is_asked_again(machine):
 
 
 def test_a_timing_is_taken_only_where_there_is_room(machine):
-    for shape, ask in (
-        (LAYER, lambda room: autotune.cudnn_is_faster(LAYER, CARD, room=room)),
-        (
-            autotune.FP16_ACCUMULATE_SHAPE,
-            lambda room: autotune.fp16_accumulate_pays(CARD, room=room),
-        ),
+    for ask in (
+        lambda room: autotune.cudnn_is_faster(LAYER, CARD, room=room),
+        lambda room: autotune.fp16_accumulate_pays(CARD, room=room),
     ):
-        needed = autotune.timing_bytes(shape, CARD)
-        assert ask(0) is None and ask(needed - 1) is None and not machine.timed
-        assert ask(needed) is True and machine.timed
+        assert ask(0) is None and ask(40 << 20) is None and not machine.timed
+        assert ask(400 << 20) is True and machine.timed
         machine.restart()
         assert ask(0) is True and not machine.timed
 
@@ -208,6 +210,59 @@ def test_a_timing_in_which_cudnn_was_refused_memory_is_not_kept(machine):
     assert autotune.cudnn_is_faster(LAYER, CARD) is True
     machine.restart()
     assert autotune.cudnn_is_faster(LAYER, CARD, room=0) is None
+
+
+@pytest.mark.parametrize(("rows_seconds", "wins"), [(1.5, True), (1.98, False), (3, False)])
+def test_a_tile_that_clearly_wins_its_timing_runs_every_layer_like_it(machine, rows_seconds, wins):
+    machine.tile_seconds = lambda config: rows_seconds if config.tile.row_winograd else 2
+    usual, like = selection.select(CARD), replace(LAYER, out_channels=192, skip_channels=48)
+    timed = autotune.with_timed_tiles(usual, [LAYER], CARD)
+    assert timed.convolution(like).tile.row_winograd is wins
+    for other in (replace(LAYER, in_channels=512), replace(LAYER, winograd_m=1)):
+        assert timed.convolution(other) == usual.convolution(other)
+    machine.restart()
+    again = autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD, room=0)
+    assert again.convolution(like) == timed.convolution(like) and not machine.timed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_only_a_bf16_vae_takes_winograd_along_rows(machine, dtype):
+    from comfy_halo.patches.families import recognise
+    from comfy_halo.patches.vae import targets
+
+    machine.tile_seconds = lambda config: 0.5 if config.tile.row_winograd else 0.8
+    with FAMILIES["wan21"].architecture(96) as build, torch.device("meta"):
+        program = recognise(build()).decode.program
+    choice = targets.choose(program, CARD, dtype, "full", room=1 << 30)
+    assert choice.is_settled and not choice.notes
+    assert choice.target.backend.convolution(LAYER).tile.row_winograd == (dtype == torch.bfloat16)
+
+
+def test_a_tile_that_fails_its_self_test_is_not_chosen(machine):
+    machine.tile_seconds = lambda config: 1 if config.tile.row_winograd else 2
+    machine.during_check = lambda case: "wrong" if "_rows" in case.kernels[0] else None
+    timed = autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD)
+    assert timed.name == "mma" and not timed.convolution(LAYER).tile.row_winograd
+
+
+def test_timings_that_never_agree_are_not_kept(machine):
+    machine.tile_seconds = lambda config: 1.2 ** len(machine.timed)
+    assert autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD)
+    machine.restart()
+    assert autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD, room=0) is None
+
+
+def test_a_timing_beside_other_work_waits_for_a_quiet_card(machine):
+    sampler = SimpleNamespace(query=lambda: False)
+    machine.patch.setattr(torch.cuda, "default_stream", lambda device: sampler)
+    assert autotune.cudnn_is_faster(LAYER, CARD) is None and not machine.timed
+
+    sampler.query = lambda: True
+    machine.during_timing = lambda: setattr(sampler, "query", lambda: False)
+    assert autotune.cudnn_is_faster(LAYER, CARD) is None and machine.timed
+
+    sampler.query, machine.during_timing = lambda: True, lambda: None
+    assert autotune.cudnn_is_faster(LAYER, CARD) is True
 
 
 def test_a_module_for_sm_80_never_quantizes_to_fp8_on_hopper(machine):
@@ -279,7 +334,7 @@ def test_two_cards_make_their_first_calls_at_once(machine):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(machine.first_call, [CARD, SECOND_CARD] * 2)) == {("mma", True)}
     assert len(machine.checked) == len(set(machine.checked))
-    assert sorted(machine.timed) == [0, 0, 1, 1]
+    assert machine.timed.count(0) == machine.timed.count(1) > 0
     loads = [call["device"] for call in machine.driver.calls("load")]
     assert loads.count(0) == loads.count(1) == len(loader._device(0).functions)
 

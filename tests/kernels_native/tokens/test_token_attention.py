@@ -4,7 +4,6 @@ import pytest
 import torch
 from halo_support.tensors import assert_only_view_written, assert_rounded
 
-from comfy_halo.kernels_native.dispatch import autotune
 from comfy_halo.kernels_native.log import warn_once
 from comfy_halo.kernels_native.tokens import attention
 
@@ -71,7 +70,7 @@ def card(monkeypatch, kernel_cache):
 
     monkeypatch.setattr(attention, "_sdpa", on_card)
     monkeypatch.setattr(attention, "_rankings", {})
-    monkeypatch.setattr(autotune, "best_seconds", lambda work, device: current())
+    monkeypatch.setattr(attention, "best_seconds", lambda work, device: current())
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     warn_once.cache_clear()

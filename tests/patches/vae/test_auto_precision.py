@@ -55,7 +55,8 @@ def test_ordinary_weights_get_fp16_sums(case):
 
 def test_weights_that_need_wide_sums_keep_them(case):
     keeps_the_promise = _decide(case, _add_cancelling_weights)
-    assert not keeps_the_promise(precision="fp16_accumulate")
+    # They miss the promise, or are so far off that the check against stock refuses them.
+    assert not keeps_the_promise(precision="fp16_accumulate") or records.latest()["ran_stock"]
     assert keeps_the_promise()
     record = records.latest()
     assert record["precision"] == "full" and "a crop" in record["precision_reason"]

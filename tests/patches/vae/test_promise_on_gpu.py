@@ -9,6 +9,8 @@ import torch
 from halo_support import result_psnr, seeded_latent, seeded_vae, synthetic_clip, worst_frame_psnr
 
 from comfy_halo.engine.execute import pinned_pool
+from comfy_halo.kernels_native.conv import launch, tiles
+from comfy_halo.kernels_native.dispatch import autotune, select
 from comfy_halo.kernels_native.log import warn_once
 from comfy_halo.patches import patch_vae, records
 
@@ -60,6 +62,27 @@ def test_full_precision(family, harsh, operation, frames, backend, monkeypatch, 
     record_property("psnr", f"{psnr:.1f} dB, stock {stock_psnr:.1f} dB")
     assert psnr >= min(stock_psnr - 1, 65)
     assert torch.equal(result, call(x))
+
+
+@pytest.mark.parametrize("operation", ["decode", "encode"])
+@pytest.mark.parametrize("harsh", [False, True])
+@pytest.mark.parametrize("family", ["wan21", "seedvr2"])
+def test_every_tile_that_a_timing_may_choose(
+    family, harsh, operation, monkeypatch, record_property
+):
+    _force("mma", monkeypatch)
+    stock, x, exact, stock_psnr = _case(family, harsh, operation, FRAMES)
+    for tile in tiles.choices("mma", tiles.TIMED_LAYERS[0], tiles.MMA_SHARED_LIMIT)[1:]:
+        if tile.row_winograd and stock.vae_dtype != torch.bfloat16:
+            continue
+        timed = select(stock.device).with_tiles(dict.fromkeys(tiles.TIMED_LAYERS, tile))
+        monkeypatch.setattr(autotune, "with_timed_tiles", mock.Mock(return_value=timed))
+        with mock.patch.object(launch, "launch", wraps=launch.launch) as launched:
+            psnr = result_psnr(operation, getattr(patch_vae(stock), operation)(x), exact)
+        assert tile.name in {call.args[0] for call in launched.call_args_list}
+        assert "redone" not in str(records.latest()["fallbacks"])
+        record_property(str(tile), f"{psnr:.1f} dB, stock {stock_psnr:.1f} dB")
+        assert psnr >= min(stock_psnr - 1, 65)
 
 
 @pytest.mark.parametrize("backend", ["wgmma", "mma", "cudnn"])
@@ -167,8 +190,6 @@ def test_two_hundred_calls_and_cancels_leave_memory_where_it_began():
 
 
 def test_layers_left_to_cudnn_keep_the_promise(monkeypatch):
-    from comfy_halo.kernels_native.dispatch import autotune
-
     _force("mma", monkeypatch)
     stock, x, exact, stock_psnr = _case("wan21", False, "decode", FRAMES)
     monkeypatch.setattr(autotune, "TESTED_CAPABILITIES", ())

@@ -100,6 +100,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
   return contexts[depth] = context, CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return ++depth, cuCtxSetCurrent(context); }
 
 CUresult cuCtxPopCurrent(CUcontext* context) { return *context = contexts[depth--], CUDA_SUCCESS; }

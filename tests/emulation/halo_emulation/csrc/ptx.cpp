@@ -148,6 +148,10 @@ void tanh_approx_f32(float& d, float a) { d = __builtin_tanhf(a); }
 void cvt_f32_f16(float& d, u16 a) { d = _cvtsh_ss(a); }
 void cvt_rn_f16_f32(u16& d, float a) { d = to_fp16(a); }
 void cvt_rn_f16x2_f32(u32& d, float high, float low) { mov_b32(d, to_fp16(low), to_fp16(high)); }
+void add_f16x2(u32& d, u32 a, u32 b) {
+  cvt_rn_f16x2_f32(d, _cvtsh_ss(a >> 16) + _cvtsh_ss(b >> 16), _cvtsh_ss(a) + _cvtsh_ss(b));
+}
+void sub_f16x2(u32& d, u32 a, u32 b) { add_f16x2(d, a, b ^ 0x80008000u); }
 void cvt_rn_bf16x2_f32(u32& d, float high, float low) { mov_b32(d, to_bf16(low), to_bf16(high)); }
 void cvt_rn_satfinite_e4m3x2_f32(u16& d, float high, float low) {
   d = to_e4m3(low) | to_e4m3(high) << 8;

@@ -21,6 +21,8 @@ inline void add_f32(float& d, float a, float b) { d = a + b; }
 inline void mul_f32(float& d, float a, float b) { d = a * b; }
 inline void fma_rn_f32(float& d, float a, float b, float c) { d = fmaf(a, b, c); }
 inline void max_NaN_f32(float& d, float a, float b) { d = a != a || a > b ? a : b; }
+void add_f16x2(u32& d, u32 a, u32 b);
+void sub_f16x2(u32& d, u32 a, u32 b);
 void ex2_approx_ftz_f32(float& d, float a);
 void rcp_approx_ftz_f32(float& d, float a);
 void tanh_approx_f32(float& d, float a);
@@ -39,6 +41,9 @@ void st_global_v4_b32(u64 to, u32 a0, u32 a1, u32 a2, u32 a3);
 inline void prefetch_global_L2(u64) {}
 
 void cp_async_shared_global(u32 to, u64 from, u32 bytes, u32 source_bytes);
+inline void cp_async_shared_global(u32 to, u64 from, u32 bytes, bool ignore_source) {
+  cp_async_shared_global(to, from, bytes, ignore_source ? 0u : bytes);
+}
 void cp_async_commit_group();
 void cp_async_wait_group(u32 pending);
 void cp_async_wait_all();

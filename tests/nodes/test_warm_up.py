@@ -1,6 +1,8 @@
-"""Queueing a prompt starts the compiler, and only a call waits for it. The driver is fake."""
+"""Queueing a prompt starts the warm-up, and only a call waits for it. The driver is fake."""
 
 import asyncio
+import contextlib
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -11,14 +13,15 @@ from aiohttp import web
 from halo_support import seeded_vae
 
 from comfy_halo.kernels_native.catalog import variants_in
-from comfy_halo.kernels_native.dispatch import select, selftest
+from comfy_halo.kernels_native.dispatch import end_warm_up, select, selftest
 from comfy_halo.kernels_native.dispatch.registry import OPS
 from comfy_halo.kernels_native.runtime import background, loader, nvrtc, prebuilt
-from comfy_halo.nodes import _compile_ahead
+from comfy_halo.nodes import _warm_up
 from comfy_halo.patches import patch_vae
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 CARD = torch.device("cuda", 0)
+WARM_UP = sys.modules[end_warm_up.__module__]
 WITH_HALO = {"1": {"class_type": "VAELoader"}, "2": {"class_type": "HaloPatchVAE"}}
 
 
@@ -26,6 +29,7 @@ WITH_HALO = {"1": {"class_type": "VAELoader"}, "2": {"class_type": "HaloPatchVAE
 def compiler(driver, monkeypatch):
     """Notes what it compiles, and on which thread. It waits while ``go`` is clear."""
     state = SimpleNamespace(go=threading.Event(), compiled=[], threads=set(), failing=set())
+    state.tasks = []
 
     def compile_(self, variant, architecture):
         assert state.go.wait(20)
@@ -40,9 +44,15 @@ def compiler(driver, monkeypatch):
     monkeypatch.setattr(prebuilt, "_import", lambda: "there is no built module")
     monkeypatch.setattr(selftest, "failures", lambda index, among: {})
     monkeypatch.setattr(management, "get_torch_device", lambda: CARD)
+    monkeypatch.setattr(WARM_UP, "_started", {})
+    monkeypatch.setattr(WARM_UP, "_tasks", lambda *_: state.tasks)
+    monkeypatch.setattr(WARM_UP, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     state.go.set()
     yield state
     state.go.set()
+    end_warm_up(CARD)
     finish()
     loader.compiler.cache_clear()
 
@@ -50,7 +60,7 @@ def compiler(driver, monkeypatch):
 def queue(graph):
     handlers = []
     server = SimpleNamespace(app=web.Application(), add_on_prompt_handler=handlers.append)
-    _compile_ahead.install(server)
+    _warm_up.install(server)
     server.app.freeze()
     asyncio.run(server.app.startup())
     (handler,), body = handlers, {"prompt": graph}
@@ -78,6 +88,27 @@ def test_what_calls_need_is_compiled_once_and_no_more(driver, compiler, capabili
     select_all()
     assert compiler.compiled == ahead
     assert sorted(ahead) == sorted(loader._device(0).functions)
+
+
+def test_tests_and_timings_follow_the_compiler_and_are_retried_until_they_answer(compiler):
+    answers, seen = [None, None, False], []
+    compiler.tasks += [lambda: seen.append(background.is_compiling(0)) or True]
+    compiler.tasks += [lambda: answers.pop(0)]
+    queue(WITH_HALO)
+    WARM_UP._started[0][0].join(20)
+    assert seen == [False] and not answers
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_call_ends_the_warm_up_without_waiting_for_the_compiler(compiler, is_compiled):
+    asked = threading.Event()
+    compiler.tasks += [asked.set]  # never an answer, as on a busy card
+    if not is_compiled:
+        compiler.go.clear()
+    queue(WITH_HALO)
+    assert asked.wait(20 if is_compiled else 0.2) == is_compiled
+    end_warm_up(CARD)
+    assert not WARM_UP._started[0][0].is_alive()
 
 
 def test_a_forced_back_end_gets_its_own_kernels(compiler, monkeypatch):

@@ -1,4 +1,4 @@
-"""Starts compiling when a prompt is queued, so that it hides behind loading and sampling.
+"""Starts the warm-up when a prompt is queued, so that it hides behind loading and sampling.
 
 A patch node would be too late for that: ComfyUI may well run it just before the decode.
 """
@@ -6,12 +6,17 @@ A patch node would be too late for that: ComfyUI may well run it just before the
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
+import torch
 from aiohttp import web
 
 from ..kernels_native import dispatch, settings
+
+#: A timing takes a moment, in which the running prompt may ask for more.
+_LEFT_FOR_THE_PROMPT = 3 << 30
 
 
 def install(server: Any) -> None:
@@ -27,8 +32,13 @@ def _on_prompt(body: Any) -> Any:
     match body:
         case {"prompt": dict(graph)} if any(map(_is_ours, graph.values())):
             with contextlib.suppress(settings.SettingError):  # the node reports it
-                dispatch.compile_ahead(management.get_torch_device())
+                device = management.get_torch_device()
+                dispatch.warm_up(device, partial(_spare_bytes, device))
     return body
+
+
+def _spare_bytes(device: torch.device) -> int:
+    return int(management.get_free_memory(device)) - _LEFT_FOR_THE_PROMPT
 
 
 def _is_ours(node: Any) -> bool:
