@@ -28,6 +28,8 @@ def collector_paused() -> Iterator[None]:
         if not _pauses:
             _was_enabled = gc.isenabled()
             gc.disable()
+            if _was_enabled:
+                gc.collect(1)  # others' young garbage, which may hold VRAM, must not be aged
         _pauses += 1
     try:
         yield

@@ -40,6 +40,7 @@ def serving() -> Iterator[Any]:
 
     support = {"HALO_SUPPORT": str(ROOT / "tests" / "support"), "HALO_AUTO": "0"}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, support):
+        os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # ComfyUI chooses its own
         # Every weight stays in VRAM, so that no run pays for loading.
         server = Server(Path(folder), ["--disable-dynamic-vram", "--highvram", "--cache-lru", "99"])
         nodes = Path(__file__).with_name("prompt_nodes.py")

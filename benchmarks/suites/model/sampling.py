@@ -11,8 +11,8 @@ import torch
 from timing import GIB, backend, timed
 
 BLOCKS = 4
-#: A variant is run again until its runs have taken this long, and the fastest counts.
-_SECONDS = 0.75
+#: Variants take turns, since a host's speed drifts. A turn lasts this long; the fastest run counts.
+_TURNS, _SECONDS = 3, 0.25
 
 
 class Case(NamedTuple):
@@ -110,7 +110,7 @@ def measure(case: Case, variant: Variant) -> dict[str, Any]:
         while sum(times) < _SECONDS:
             times.append(timed(partial(run, steps=case.steps))[0])
     peak = (torch.cuda.max_memory_allocated() - held) / GIB
-    figures = {"seconds": round(min(times), 4), "runs": len(times), "peak_gib": round(peak, 3)}
+    figures = {"seconds": round(min(times), 4), "peak_gib": round(peak, 3)}
     report = model.get_attachment("halo")
     return figures | ({"report": report.summary} if report else {})
 
@@ -118,7 +118,10 @@ def measure(case: Case, variant: Variant) -> dict[str, Any]:
 def row(case: Case, found: dict[str, Variant], distances: dict[str, float]) -> dict[str, Any]:
     import comfyui_version
 
-    figures = {name: measure(case, variant) for name, variant in found.items()}
+    turns = [{name: measure(case, each) for name, each in found.items()} for _ in range(_TURNS)]
+    figures = {
+        name: min((turn[name] for turn in turns), key=lambda own: own["seconds"]) for name in found
+    }
     for name, own in figures.items():
         stock = figures["stock_16_bits" if name.endswith("16_bits") else "stock"]
         own |= {"speedup": round(stock["seconds"] / own["seconds"], 3), "error": distances[name]}

@@ -159,6 +159,7 @@ def test_streamed_frames_have_the_same_bits(vram_per_pixel):
 def test_offloaded_weights_give_the_same_bits(name, monkeypatch):
     stock, ((latent, _, _), _) = _case(name, False)
     expected = patch_vae(stock).decode(latent)
+    gc.collect()  # ComfyUI fails if an earlier test's model is collected while it unloads
     comfy.model_management.unload_all_models()
     stock.patcher.patch_model(stock.device, lowvram_model_memory=1)
     monkeypatch.setattr(vram, "load", lambda vae, memory_required: None)
