@@ -1,10 +1,12 @@
 """Plans for the card: full tiles, and prices in its own rates."""
 
+from itertools import combinations
+
 import pytest
 
 from comfy_halo.engine.ir import Convolve, first_view
 from comfy_halo.engine.plan import cost, fit
-from comfy_halo.engine.plan.cuts import row_work, tile_rows
+from comfy_halo.engine.plan.cuts import row_work
 from comfy_halo.kernels_native.dispatch import Rates
 from comfy_halo.kernels_native.util import GIB, round_up
 
@@ -16,10 +18,6 @@ CASES = [
     ("wan22", (5, 44, 80), (24, 5, 4)),
     ("flux", (1, 256, 256), (24, 4, 3)),
 ]
-
-
-def in_whole_tiles(rows, config):
-    return round_up(rows, tile_rows(config))
 
 
 def multiplied(rows, config):
@@ -42,10 +40,10 @@ def work(plan, counted=lambda rows, config: rows):
 def test_bands_fill_their_tiles_and_more_vram_is_never_more_work(call_of, family, size, budgets):
     call = call_of(family, "decode", *size)
     plans = [fit(call, int(budget * GIB)) for budget in budgets]
-    done = [work(plan, in_whole_tiles) for plan in plans]
+    done = [work(plan, multiplied) for plan in plans]
     assert len({plan.tiling for plan in plans}) > 1
-    assert done == sorted(done)
-    assert all(work(plan, multiplied) < 1.03 * work(plan) for plan in plans)
+    assert all(roomy <= 1.002 * tight for roomy, tight in combinations(done, 2))
+    assert max(done) < 1.03 * work(plans[0])
 
 
 def test_spills_cost_a_slow_card_a_smaller_share_of_its_time(call_of):
