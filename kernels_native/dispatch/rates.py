@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..conv import FilterShape
+from ..conv import ConvConfig, FilterShape
 from ..runtime import disk_cache, index_of, loader
 from . import stopwatch, trial_layer
 from .selection import select
@@ -29,6 +29,10 @@ class Rates(NamedTuple):
     bus_bytes: float
 
 
+#: Also those from timings that never agreed, which are not stored.
+_known: dict[tuple[int, ConvConfig], Rates] = {}
+
+
 def _copy_seconds(device: torch.device) -> float:
     to, source = torch.empty(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
     return stopwatch.best_seconds(partial(to.copy_, source), device)
@@ -46,10 +50,12 @@ def measured_rates(device: torch.device, room: int) -> Rates | None:
     config, index = select(device).convolution(_LAYER), index_of(device)
     if not config.is_native:
         return None
+    if known := _known.get((index, config)):
+        return known
     key = f"rates/{loader.identity((), index)}/{config!r}"
     with disk_cache.lock(key):
-        if known := disk_cache.recall(key):
-            return Rates(*known)
+        if stored := disk_cache.recall(key):
+            return _known.setdefault((index, config), Rates(*stored))
         if max(_NEEDED_BYTES, trial_layer.bytes_for([config], index)) > room:
             return None
         frame = trial_layer.frame_for([config], index)
@@ -61,4 +67,4 @@ def measured_rates(device: torch.device, room: int) -> Rates | None:
         rates = Rates(*(each / seconds for each, seconds in zip(work, race.seconds, strict=True)))
         if race.agrees:
             disk_cache.remember(key, rates)
-        return rates
+        return _known.setdefault((index, config), rates)

@@ -87,10 +87,9 @@ def choose(
             for c in convs
             if c.prologue.norm and c.window.kernel[2] == 3
         }
-        every = (target.filter_shape(program, conv) for conv in convs)
         # A second transform costs an fp16 model up to 2 dB, and a bf16 one next to nothing.
         along_rows = dtype == torch.bfloat16
-        timed = _timed(autotune.with_timed_tiles, backend, every, device, along_rows, room=room)
+        timed = _timed(autotune.with_timed_tiles, backend, shapes, device, along_rows, room=room)
         target, is_settled = replace(target, backend=timed or backend), is_settled and bool(timed)
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))

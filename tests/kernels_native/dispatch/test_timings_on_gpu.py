@@ -8,7 +8,7 @@ import torch
 
 from comfy_halo.kernels_native import dispatch
 from comfy_halo.kernels_native.conv import tiles
-from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, trial_layer
+from comfy_halo.kernels_native.dispatch import autotune, rates, selection, selftest, trial_layer
 from comfy_halo.kernels_native.runtime import disk_cache
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +22,7 @@ def findings(monkeypatch):
     monkeypatch.setenv("HALO_BACKEND", "mma")
     monkeypatch.setattr(autotune, "TESTED_CAPABILITIES", ())
     monkeypatch.setattr(autotune, "_answers", {})
+    monkeypatch.setattr(rates, "_known", {})
     monkeypatch.setattr(disk_cache, "remember", found.__setitem__)
     monkeypatch.setattr(disk_cache, "recall", found.get)
     return found
@@ -43,9 +44,9 @@ def test_a_timing_fits_its_room(channels, m, stride, monkeypatch):
 
 def test_the_cards_rates_are_those_of_some_card():
     assert dispatch.measured_rates(CARD, 0) is None
-    rates = dispatch.measured_rates(CARD, PLENTY)
-    assert 1e12 < rates.multiply_adds < 1e15
-    assert 1e8 < rates.bus_bytes < rates.memory_bytes < 1e13
+    found = dispatch.measured_rates(CARD, PLENTY)
+    assert 1e12 < found.multiply_adds < 1e15
+    assert 1e8 < found.bus_bytes < found.memory_bytes < 1e13
 
 
 def test_the_warm_up_leaves_a_call_nothing_to_do_and_spoils_no_graph(monkeypatch):

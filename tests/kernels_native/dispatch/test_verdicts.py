@@ -15,7 +15,7 @@ from halo_support.kernels import linears_on
 from comfy_halo.kernels_native import settings
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS, QUANTIZE_KERNELS, VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, trial_layer
+from comfy_halo.kernels_native.dispatch import autotune, rates, selection, selftest, trial_layer
 from comfy_halo.kernels_native.norm import NORM
 from comfy_halo.kernels_native.runtime import disk_cache, loader, nvrtc, prebuilt
 from comfy_halo.kernels_native.runtime import driver as driver_module
@@ -73,6 +73,7 @@ class Machine:
         self.patch.setattr(selftest, "_verdicts", {})
         self.patch.setattr(autotune, "_answers", {})
         self.patch.setattr(autotune, "_starved", set())
+        self.patch.setattr(rates, "_known", {})
         self.checked.clear()
         self.timed.clear()
 
@@ -250,6 +251,18 @@ def test_timings_that_never_agree_are_not_kept(machine):
     assert autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD)
     machine.restart()
     assert autotune.with_timed_tiles(selection.select(CARD), [LAYER], CARD, room=0) is None
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_the_cards_rates_are_measured_once_and_stored_if_they_agree(machine, agrees):
+    machine.tile_seconds = lambda config: 1 if agrees else 1.2 ** len(machine.timed)
+    machine.patch.setattr(rates, "_copy_seconds", lambda device: 2**-10)
+    machine.patch.setattr(rates, "_bus_seconds", lambda device: 2**-9)
+    assert rates.measured_rates(CARD, 0) is None
+    found = rates.measured_rates(CARD, 1 << 30)
+    assert found[1:] == (192 << 30, 8 << 30) and rates.measured_rates(CARD, 0) == found
+    machine.restart()
+    assert rates.measured_rates(CARD, 0) == (found if agrees else None)
 
 
 def test_a_timing_beside_other_work_waits_for_a_quiet_card(machine):
