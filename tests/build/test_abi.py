@@ -4,12 +4,13 @@ import ctypes
 import dataclasses
 import re
 import shutil
+import sys
 
 import pytest
 import torch
 from build_support import NVCC, needs_nvcc, run
 
-from comfy_halo.kernels_native.catalog import abi, int8_attention, sources, token_abi, window
+from comfy_halo.kernels_native.catalog import abi, sources
 from comfy_halo.kernels_native.catalog.params import (
     EXTERNAL_POINTER,
     F32,
@@ -70,7 +71,7 @@ def test_a_wrong_name_or_too_many_entries_are_refused():
 def test_every_struct_is_checked_by_some_kernel():
     assert all(variant.params for variant in VARIANTS.values())
     checked = {each for variant in VARIANTS.values() for each in variant.params.with_nested()}
-    modules = abi, int8_attention, token_abi, window
+    modules = [each for name, each in sys.modules.items() if name.startswith(abi.__package__)]
     declared = [each for module in modules for each in vars(module).values()]
     assert checked == {each for each in declared if isinstance(each, Struct)}
 

@@ -27,9 +27,10 @@ def test_the_kernels_reach_every_header_by_its_whole_path():
 
 
 def test_portable_kernels_reach_nothing_of_hoppers():
+    """A kernel that only ever runs beside a Hopper one is built for Hopper alone, too."""
+    groups = {v.group for v in VARIANTS.values() if "ptx/sm90.cuh" in sources.headers(v.source())}
     for variant in VARIANTS.values():
-        reached = sources.headers(variant.source())
-        assert ("ptx/sm90.cuh" in reached) == variant.architecture_specific, variant.name
+        assert (variant.group in groups) == variant.architecture_specific, variant.name
 
 
 @needs_nvrtc
