@@ -162,6 +162,8 @@ class Attention:
     def __call__(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
             self.line.left = "torch.compile traces the model"
+        elif self.line.is_bypassed:
+            self.line.left = "its block is left to ComfyUI"
         elif self.line.failure is None:
             try:
                 if (result := self._attempt(function, *arguments, **keywords)) is not None:

@@ -88,6 +88,8 @@ class AttentionLine:
     #: Why some calls were left to ComfyUI.
     left: str | None = None
     failure: str | None = None
+    #: Set during a call of a block that ComfyUI's own code makes faster.
+    is_bypassed: bool = False
 
     def begin(self, obstacle: str | None) -> None:
         self.obstacle = obstacle

@@ -26,7 +26,7 @@ from ..failures import NO_ROOM, failure, with_room
 from ..forwards import LayerForward
 from ..race import MARGIN, is_timed, time_ratio
 from ..recognition import is_linear
-from ..report import STOCK_IS_FASTER, BlockEntry, ModelReport, Path, stock
+from ..report import STOCK_IS_FASTER, AttentionLine, BlockEntry, Entry, ModelReport, Path, stock
 from ..weights import FULL_PRECISION, TRAINING, format_obstacle, is_training
 from .check import functions_beside, verdict
 from .lender import Lender
@@ -266,11 +266,14 @@ class FusedForward(StandIn):
         form = type(self.module).__name__, self._weights, self._shared.convert_to_int8, like.dtype
         size = like.shape[:-2], round(2 * math.log2(tokens or 1)), like.shape[-1]
         is_resident = all(is_on(layer, like.device) for layer in self._reading.linears)
-        question = "block", *form, *size, is_resident
+        question = "block", *form, *size, is_resident, self._shared.report.attention.mode
         return time_ratio(question, like.device, ours, theirs, if_cpu_bound=True) > _CLEAR_GAIN
 
     def _as_stock(self, *args: Any, **kwargs: Any) -> Any:
-        entries = [layer.entry for layer in self._layers.values()]
+        """With stock's attention too: where the CPU sets the pace, a faster kernel that takes
+        longer to launch is a loss."""
+        entries: list[Entry | AttentionLine] = [layer.entry for layer in self._layers.values()]
+        entries.append(self._shared.report.attention)
         try:
             for entry in entries:
                 entry.is_bypassed = True

@@ -194,6 +194,28 @@ def test_timing_a_block_spoils_nothing_and_decides_its_path(on_cpu, name, ratio,
     assert ("block: fused" in summary(patched)) == (ratio < 1)
 
 
+@pytest.mark.parametrize("name", ["qwen-image", "ltx"])
+def test_a_block_that_is_left_to_stock_has_stocks_attention(on_cpu, name, monkeypatch):
+    calls, exact = [], attention._exact
+
+    def time_ratio(question, device, ours, theirs, if_cpu_bound):
+        theirs()
+        assert not calls
+        ours()
+        assert calls
+        calls.clear()
+        return 1.1
+
+    monkeypatch.setattr(attention, "_exact", lambda *given: calls.append(given) or exact(*given))
+    monkeypatch.setattr(forward, "is_timed", lambda device: True)
+    monkeypatch.setattr(forward, "time_ratio", time_ratio)
+    case = on_cpu(name, None)
+    patched = patch_model(case.patcher)
+    case.run(patched)
+    assert torch.equal(case.run(patched), case.run()) and not calls
+    assert "Attention: unchanged where its block is left to ComfyUI" in summary(patched)
+
+
 def test_torch_compile_makes_one_graph_of_a_block(on_cpu):
     case = on_cpu("flux-single", "convrot")
     patched = patch_model(case.patcher)
