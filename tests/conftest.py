@@ -17,6 +17,11 @@ import halo_support
 if not torch.cuda.is_available():
     os.environ.setdefault("HALO_BACKEND", "torch")
 
+# torch lists the functions that a default device applies to once, at first use. That must not be
+# while a test has replaced one, or the real one would ignore the device from then on.
+with torch.device("meta"):
+    torch.empty(0)
+
 halo_support.load_pack()
 halo_support.use_comfyui_on_demand()
 
