@@ -7,7 +7,7 @@ that its ops make. It holds no tensor, and so no VRAM.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,16 +34,17 @@ class TraceInputs:
     def __init__(self) -> None:
         #: The first tensor seen of each allocation.
         self.bases: list[Tensor] = []
-        self._seen: dict[tuple[int, int], tuple[int, int]] = {}
+        self.starts: list[int] = []
+        self._numbers: dict[tuple[int, int], int] = {}
 
     def layout(self, tensor: Tensor) -> Hashable:
         """Equal in any two calls that one trace can serve, as far as this tensor goes."""
         address, fresh = tensor.data_ptr(), len(self.bases)
-        base, start = self._seen.setdefault(_span(tensor), (fresh, address))
-        if base == fresh:
+        if (base := self._numbers.setdefault(_span(tensor), fresh)) == fresh:
             self.bases.append(tensor)
-        place = base, address - start, address % _ALIGNMENT
-        return place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cuda
+            self.starts.append(address)
+        offset, lag = address - self.starts[base], address % _ALIGNMENT
+        return base, offset, lag, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cuda
 
 
 class _View(NamedTuple):
@@ -55,15 +56,6 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
     #: Whether it is the base itself.
     is_whole: bool
-
-    def of(self, base: Tensor) -> Tensor:
-        if self.is_whole:
-            return base
-        first = (base.storage_offset() * base.itemsize + self.offset) // self.dtype.itemsize
-        if base.dtype == self.dtype:
-            return base.as_strided(self.shape, self.strides, int(first))
-        blank = base.new_empty(0, dtype=self.dtype)
-        return blank.set_(base.untyped_storage(), first, self.shape, self.strides)
 
 
 class _Kernel(NamedTuple):
@@ -95,53 +87,80 @@ class Trace:
     def play(
         self, inputs: TraceInputs, live: Sequence[Callable[..., Any]], device: torch.device
     ) -> None:
-        bases = dict(enumerate(inputs.bases))
-        starts = [base.data_ptr() for base in inputs.bases]
+        playing = _Playing(inputs, live, device)
         for event, freed in zip(self._events, self._freed, strict=True):
             if isinstance(event, _Kernel):
-                _launch(event, starts, device)
+                playing.launch(event)
             else:
-                _call(event, bases, starts, live)
+                playing.call(event)
             for base in freed:
-                del bases[base]
+                playing.free(base)
 
 
-def _launch(kernel: _Kernel, starts: list[int], device: torch.device) -> None:
-    function, grid, threads, shared_bytes, recorded, cluster = kernel.launch
-    params = bytearray(recorded)
-    for place, base, offset in kernel.pointers:
-        _write_address(params, place, starts[base] + offset)
-    for place, base, offset, arguments in kernel.maps:
-        encoded = tensor_map(starts[base] + offset, *arguments)
-        params[place : place + len(encoded)] = encoded
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    driver.launch(function, grid, threads, shared_bytes, stream, bytes(params), cluster)
+class _Playing:
+    """The bases of one run of a trace."""
 
+    def __init__(
+        self, inputs: TraceInputs, live: Sequence[Callable[..., Any]], device: torch.device
+    ) -> None:
+        self._live, self._device = live, device.index
+        self._bases, self._starts = dict(enumerate(inputs.bases)), [*inputs.starts]
+        #: A view of a base in each dtype so far, since one more in the same is thrice as quick.
+        self._retyped: dict[int, dict[torch.dtype, Tensor]] = {}
 
-def _filled(value: Any, bases: dict[int, Tensor]) -> Any:
-    if type(value) is _View:
-        return value.of(bases[value.base])
-    return [_filled(each, bases) for each in value] if type(value) is list else value
+    def free(self, base: int) -> None:
+        del self._bases[base]
+        self._retyped.pop(base, None)
 
+    def launch(self, kernel: _Kernel) -> None:
+        function, grid, threads, shared_bytes, recorded, cluster = kernel.launch
+        params, starts = bytearray(recorded), self._starts
+        for place, base, offset in kernel.pointers:
+            _write_address(params, place, starts[base] + offset)
+        for place, base, offset, arguments in kernel.maps:
+            encoded = tensor_map(starts[base] + offset, *arguments)
+            params[place : place + len(encoded)] = encoded
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        driver.launch(function, grid, threads, shared_bytes, stream, bytes(params), cluster)
 
-def _call(
-    call: _Call, bases: dict[int, Tensor], starts: list[int], live: Sequence[Callable[..., Any]]
-) -> None:
-    function = live[call.function] if isinstance(call.function, int) else call.function
-    keywords = {name: _filled(value, bases) for name, value in call.keywords.items()}
-    returned = function(*_filled(call.arguments, bases), **keywords)
-    if not call.results:
-        return
-    # A live function may put its result elsewhere than it did, or lay it out otherwise.
-    for result, due in zip(_tensors(returned), call.results, strict=True):
-        if due.base < len(starts):
-            if result.data_ptr() != starts[due.base] + due.offset:
-                due.of(bases[due.base]).copy_(result)
-            continue
-        if result.stride() != due.strides:
-            result = result.new_empty_strided(due.shape, due.strides).copy_(result)
-        bases[due.base] = result
-        starts.append(result.data_ptr())
+    def call(self, call: _Call) -> None:
+        function, arguments, keywords, results = call
+        if keywords:
+            keywords = dict(zip(keywords, self._filled(keywords.values()), strict=True))
+        function = self._live[function] if isinstance(function, int) else function
+        returned = function(*self._filled(arguments), **keywords)
+        if not results:
+            return
+        # A live function may put its result elsewhere than it did, or lay it out otherwise.
+        for result, due in zip(_tensors(returned), results, strict=True):
+            if due.base < len(self._starts):
+                if result.data_ptr() != self._starts[due.base] + due.offset:
+                    self._tensor(due).copy_(result)
+                continue
+            if result.stride() != due.strides:
+                result = result.new_empty_strided(due.shape, due.strides).copy_(result)
+            self._bases[due.base] = result
+            self._starts.append(result.data_ptr())
+
+    def _filled(self, values: Iterable[Any]) -> list[Any]:
+        return [
+            self._tensor(x) if type(x) is _View else self._filled(x) if type(x) is list else x
+            for x in values
+        ]
+
+    def _tensor(self, view: _View) -> Tensor:
+        number, offset, dtype, shape, strides, is_whole = view
+        base = self._bases[number]
+        if is_whole:
+            return base
+        first = (int(base.storage_offset()) * base.itemsize + offset) // dtype.itemsize
+        if base.dtype == dtype:
+            return base.as_strided(shape, strides, first)
+        retyped = self._retyped.setdefault(number, {})
+        if dtype in retyped:
+            return retyped[dtype].as_strided(shape, strides, first)
+        retyped[dtype] = base.new_empty(0, dtype=dtype)
+        return retyped[dtype].set_(base.untyped_storage(), first, shape, strides)
 
 
 class _Recorder(TorchDispatchMode):

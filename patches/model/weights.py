@@ -85,8 +85,9 @@ def operands(module: Any, loan: Loan, x: Tensor) -> Layer | None:
     weight = loan.weight
     if _weight_obstacle(weight) is not None:
         return None
-    input_scale = getattr(module, "input_scale", None)
-    if input_scale is not None:
+    scale, input_scale = weight._params.scale, getattr(module, "input_scale", None)
+    if input_scale is not None and input_scale.device != x.device:
         input_scale = comfy.model_management.cast_to_device(input_scale, x.device, None)
-    scale = weight._params.scale.to(x.device)
+    if scale.device != x.device:
+        scale = scale.to(x.device)
     return Layer(weight._qdata, scale, loan.bias, rotation_group(weight), input_scale)

@@ -17,18 +17,22 @@ from ....kernels_native.runtime import Trace, TraceInputs, record_trace
 #: A prompt's length is part of a step's form, so a server meets ever more of them.
 _MOST_FORMS = 128
 _PLAIN = {type(None), bool, int, float, str}
+_NESTED = tuple, list
 
 
-def _form(value: Any, inputs: TraceInputs, seen: dict[int, Hashable]) -> Hashable:
-    if isinstance(value, Tensor):
-        return inputs.layout(value)
-    if not isinstance(value, tuple | list):
-        hashable: Hashable = value
-        return hashable
-    if id(value) in seen:
-        return seen[id(value)]
-    seen[id(value)] = "as", len(seen)
-    return type(value), *[x if type(x) in _PLAIN else _form(x, inputs, seen) for x in value]
+def _form(values: Sequence[Any], inputs: TraceInputs, seen: dict[int, Hashable]) -> Hashable:
+    if id(values) in seen:
+        return seen[id(values)]
+    seen[id(values)] = "as", len(seen)
+    form: list[Hashable] = [type(values)]
+    for value in values:
+        if type(value) in _PLAIN:
+            form.append(value)
+        elif isinstance(value, Tensor):
+            form.append(inputs.layout(value))
+        else:
+            form.append(_form(value, inputs, seen) if isinstance(value, _NESTED) else value)
+    return tuple(form)
 
 
 class Traces:
@@ -39,7 +43,7 @@ class Traces:
     def run(
         self,
         work: Callable[[], None],
-        operands: object,
+        operands: tuple[object, ...],
         live: Sequence[Callable[..., Any]],
         device: torch.device,
     ) -> None:

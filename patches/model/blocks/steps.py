@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import comfy.ops
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ....kernels_native.linear import Quantized, tile_rows
 from ....kernels_native.runtime import call_live
@@ -216,6 +217,26 @@ class Steps:
             sums.addcmul_(terms, gate[row : row + whole, None])
         if stop < len(out):
             self.ops.add(values[stop:], gate[row + whole], out[stop:])
+
+    def tables(self, timestep: Tensor, *layers: Any) -> list[Tensor]:
+        """Each layer's outputs for the SiLU of a timestep's embedding."""
+        x = functional.silu(timestep)
+        # A 16-bit layer takes less time to call than to borrow.
+        if x.dtype != self.ops.dtype or not all(getattr(y, "quant_format", None) for y in layers):
+            return [layer(x) for layer in layers]
+        rows = x.reshape(-1, x.shape[-1])
+        results = [x.new_empty((*x.shape[:-1], layer.out_features)) for layer in layers]
+
+        def work() -> None:
+            scratch = self.room(self.operand_bytes(*rows.shape))
+            for module, result in zip(layers, results, strict=True):
+                layer = self.lender.linear(module, len(rows), again=False)
+                operand = self.ops.operand(rows, layer, scratch)
+                self.ops.multiply(operand, layer, result.view(len(rows), -1), scratch)
+
+        stream = Stream(rows[None])
+        self.perform(work, (rows, results), [(layer, stream) for layer in layers])
+        return results
 
     def feed_forward(self, stream: Stream, up: Any, activation: ActivationName, down: Any) -> None:
         work = partial(self._feed_forward, stream, up, activation, down)

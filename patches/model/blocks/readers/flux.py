@@ -41,6 +41,14 @@ def _stream(x: Tensor, norm: nn.Module, tables: Any) -> Stream:
     return modulated(x, norm, tables.shift, tables.scale, tables.gate)
 
 
+def _tables(steps: Steps, vec: Tensor, *modulations: Any) -> list[list[Any]]:
+    """What each of ComfyUI's modules would give."""
+    layers = (modulation.lin for modulation in modulations)
+    results = steps.tables(vec[:, None] if vec.dim() == 2 else vec, *layers)
+    parts = (result.split(vec.shape[-1], -1) for result in results)
+    return [[home.ModulationOut(*own[n : n + 3]) for n in range(0, len(own), 3)] for own in parts]
+
+
 def _activation(module: nn.Module) -> ActivationName:
     return "gelu_tanh" if isinstance(module, nn.GELU) else "swiglu"
 
@@ -64,7 +72,9 @@ def _run_double(
     seam = _seam(block, attn_mask, transformer_options, modulation_dims_img, modulation_dims_txt)
     steps.require(img, txt)
     turns = joint_turns(pe, txt, img)
-    img_tables, txt_tables = (block.img_mod(vec), block.txt_mod(vec)) if block.modulation else vec
+    if block.modulation:
+        vec = _tables(steps, vec, block.img_mod, block.txt_mod)
+    img_tables, txt_tables = vec
     firsts = (
         _stream(txt, block.txt_norm1, txt_tables[0]),
         _stream(img, block.img_norm1, img_tables[0]),
@@ -95,7 +105,8 @@ def _run_single(
     seam = _seam(block, attn_mask, transformer_options, modulation_dims)
     steps.require(x)
     (rope,) = joint_turns(pe, x)
-    stream = _stream(x, block.pre_norm, block.modulation(vec)[0] if block.modulation else vec)
+    tables = _tables(steps, vec, block.modulation)[0][0] if block.modulation else vec
+    stream = _stream(x, block.pre_norm, tables)
     norms = block.norm.query_norm, block.norm.key_norm
     queries, keys = from_one_layer(stream, block.linear1, norms, rope, block.linear2, seam)
     beside = Projection(block.linear1, first=3 * block.hidden_size), _activation(block.mlp_act)

@@ -61,8 +61,9 @@ def _run(
         mask[:, 0, : text.shape[1]] = encoder_hidden_states_mask
         seam = seam._replace(mask=mask)
 
-    images = _streams(image, (block.img_norm1, block.img_norm2), block.img_mod(temb), cut)
-    tables = block.txt_mod(temb if cut is None else temb.chunk(2)[0])
+    image_tables, tables = steps.tables(temb, block.img_mod[1], block.txt_mod[1])
+    images = _streams(image, (block.img_norm1, block.img_norm2), image_tables, cut)
+    tables = tables if cut is None else tables.chunk(2)[0]
     texts = _streams(text, (block.txt_norm1, block.txt_norm2), tables, None)
     text_q, text_k = (own.add_q_proj, own.norm_added_q), (own.add_k_proj, own.norm_added_k)
     queries = [
