@@ -1,5 +1,6 @@
 """Whole diffusion models with seeded weights, through ComfyUI's own loader and sampler."""
 
+import functools
 import importlib
 import json
 from typing import Any, NamedTuple
@@ -103,6 +104,13 @@ def seeded_model(
     return model
 
 
+@functools.lru_cache(maxsize=2)
+@torch.inference_mode(False)
+def _embedding(tokens: int, width: int) -> Tensor:
+    """Kept, as a text encoder's result is: drawing it is no part of a sampler's time."""
+    return torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(1), device="cpu")
+
+
 def sample(
     model: Any,
     size: tuple[int, int, int],
@@ -129,7 +137,7 @@ def sample(
         case "QwenImage":
             width = 3584
     noises = [torch.randn(shape, generator=generator) for shape in shapes]
-    prompt = [[torch.randn(1, text, width, generator=generator), conditions or {}]]
+    prompt = [[_embedding(text, width), conditions or {}]]
     noise = noises[0] if len(noises) == 1 else comfy.nested_tensor.NestedTensor(noises)
     settings = {"noise_mask": mask, "disable_pbar": True, "seed": 0}
     result = comfy.sample.sample(
