@@ -97,6 +97,23 @@ class TestBetweenCalls:
         assert played == [True, True, False]
         assert error(result, case.run()) < 1e-5 < error(before, case.run())
 
+    @pytest.mark.parametrize("name", ["qwen-image-edit", "flux-double"])
+    def test_modulation_follows_the_timestep_and_a_later_lora(self, device, played, name):
+        case = Case(name, "fp8", device)
+        patched = patch_model(case.patcher)
+        before = [case.run(patched) for _ in range(3)][-1]
+        key = "vec" if "flux" in name else "temb"
+        later = {key: case.inputs()[key].flip(1)}
+        played.clear()
+        assert error(case.run(patched, **later), case.run(**later)) < 0.01
+        assert played == [True] * 4 and error(before, case.run(**later)) > 0.1
+
+        layer = case.block.img_mod.lin if "flux" in name else case.block.img_mod[1]
+        layer.weight_function = [lambda weight: weight * 2]
+        played.clear()
+        assert error(case.run(patched), case.run()) < 0.01
+        assert played == [False, True, True, True] and error(before, case.run()) > 0.1
+
     def test_another_nodes_attention_is_called_each_time(self, device, played):
         case, factor = Case("wan", None, device), 1
         other = case.patcher.clone()
