@@ -93,7 +93,7 @@ class HaloDecodeToVideo(io.ComfyNode):
                 _frame_count(
                     "trim_start", 0, "Frames to leave out at the start, with their sound."
                 ),
-                _frame_count("trim_end", 0, "Frames to leave out at the end."),
+                _frame_count("trim_end", 0, "Frames to leave out at the end, besides any padding."),
                 _frame_count("last_frames", 1, "How many frames the last_frames output has."),
                 io.Video.Input(
                     "source",
@@ -155,9 +155,10 @@ class HaloDecodeToVideo(io.ComfyNode):
         metadata = {} if args.disable_metadata else metadata
         settings = video.VideoSettings(fps, codec, quality, metadata, encoder)
         footage = None if source is None else video.footage_of(source, warn, sound=False)
-        edit = video.Edit(trim_start, trim_end, last_frames, footage, color_correction)
+        unpadded = video.unpadded(samples, latent, vae, warn)
+        edit = video.Edit(trim_start, trim_end, last_frames, footage, color_correction, unpadded)
         prefix = video.expand(filename_prefix, cls.hidden.prompt or {}, datetime.now())
-        video.check_rate(samples, fps, warn)
+        video.check_rate(samples, fps, warn, unpadded.frames)
         audio = video.audio_for(samples, audio, audio_vae, warn)
         files = video.decode_to_video(vae, latent, prefix, settings, audio, warn, edit)
         shown = [ui.SavedResult(file.name, file.subfolder, io.FolderType.output) for file in files]

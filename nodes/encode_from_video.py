@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..patches.video import UPSCALE_METHODS, encode_from_video, footage_of
+from ..patches.video import UPSCALE_METHODS, encode_from_video, footage_of, latent_of, sized_for
 from ._warnings import Warnings
 
 
@@ -20,7 +20,7 @@ class HaloEncodeFromVideo(io.ComfyNode):
             display_name="Halo Encode from Video",
             category="Halo",
             description="Encodes a video into a latent while it is read, so that the clip is "
-            "never in RAM. It resizes, and pads for SeedVR2, as ComfyUI's own nodes do.",
+            "never in RAM. It pads the clip to a length that the VAE takes, so no frame is lost.",
             search_aliases=["long video", "stream encode", "video to latent", "seedvr2"],
             inputs=[
                 io.Video.Input("video", tooltip="From Load Video, or from Trim Video after it."),
@@ -53,10 +53,10 @@ class HaloEncodeFromVideo(io.ComfyNode):
             outputs=[
                 io.Latent.Output(),
                 io.Audio.Output(display_name="audio", tooltip="The chosen frames' sound, if any."),
-                io.Float.Output(display_name="fps", tooltip="The average frame rate."),
+                io.Float.Output(display_name="fps", tooltip="The frame rate, made constant."),
                 io.Video.Output(
                     display_name="source",
-                    tooltip="The chosen frames at their new size, for Halo Decode to Video.",
+                    tooltip="The chosen frames as they were encoded, for Halo Decode to Video.",
                 ),
             ],
         )
@@ -75,7 +75,7 @@ class HaloEncodeFromVideo(io.ComfyNode):
     ) -> io.NodeOutput:
         warn = Warnings()
         source = footage_of(video, warn, start_frame, frame_count)
-        source = source.resized(width, height, scale_by, upscale_method)
-        latent = {"samples": encode_from_video(vae, source, warn)}
+        source = sized_for(vae, source, width, height, scale_by, upscale_method, warn)
+        latent = latent_of(encode_from_video(vae, source, warn), source)
         shown = {"warnings": list(warn)}
         return io.NodeOutput(latent, source.audio, float(source.rate), source, ui=shown)

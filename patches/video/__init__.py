@@ -2,9 +2,10 @@
 
 from .decode import decode_to_video
 from .edit import COLOR_CORRECTIONS, Edit
-from .encode import encode_from_video
+from .encode import encode_from_video, sized_for
 from .footage import UPSCALE_METHODS, footage_of
 from .formats import CODECS, ENCODERS, VideoSettings
+from .grid import latent_of, unpadded
 from .joint import audio_for, check_rate
 from .names import expand
 
@@ -21,4 +22,7 @@ __all__ = [
     "encode_from_video",
     "expand",
     "footage_of",
+    "latent_of",
+    "sized_for",
+    "unpadded",
 ]

@@ -17,6 +17,7 @@ from .. import records
 from ..vae import decode_stream
 from .edit import Edit, Editor
 from .formats import CODECS, SEQUENCES, VideoSettings
+from .grid import takes_stills
 from .mp4 import check, indexed_copy, salvage
 from .names import portable
 from .sequence import SequenceWriter
@@ -44,11 +45,14 @@ def decode_to_video(
 ) -> list[Saved]:
     """Write a file for each clip. The batch of an image latent counts as the frames of one clip."""
     vae.throw_exception_if_invalid()
-    clips = latent.split(1) if latent.ndim == 5 else (latent,)
+    is_stills = latent.ndim == 4 or (takes_stills(vae) and latent.shape[2] == 1)
+    clips = (latent,) if is_stills else latent.split(1)
     output = folder_paths.get_output_directory()
     prefix = portable(filename_prefix, output, warn)
     sounds = sounds_for(audio, len(clips), warn)
-    height, width = edit.size(*(n * vae.spacial_compression_decode() for n in latent.shape[-2:]))
+    sides = [side * vae.spacial_compression_decode() for side in latent.shape[-2:]]
+    edit = edit.fitted(vae, *sides)
+    height, width = edit.size(*sides)
 
     files = []
     for clip, sound in zip(clips, sounds, strict=True):
@@ -81,7 +85,7 @@ def _write_clip(
             sequence.write(frames)
         writer.write(frames)
 
-    editor = Editor(edit, write, warn)
+    editor = Editor(edit, vae, write, warn)
     try:
         with contextlib.ExitStack() as stopping:
             for stop in (writer.stop, editor.close, *([sequence.stop] if sequence else ())):

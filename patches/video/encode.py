@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,32 +12,59 @@ from torch import Tensor
 from ...engine.execute import read_ahead
 from ..vae import encode_stream
 from .footage import Footage
+from .grid import cropped_for, is_from, padded_length, takes_stills
 from .sound import Warn
 
-#: SeedVR2's sides are multiples of this, and its lengths are one more than a multiple of that.
-SEEDVR2_SIDE, SEEDVR2_FRAMES = 16, 4
+#: SeedVR2's sides are multiples of this.
+SEEDVR2_SIDE = 16
 _BATCH_BYTES = 512 << 20
 
 
-def encode_from_video(vae: Any, footage: Footage, warn: Warn) -> Tensor:
-    """What VAE Encode makes of the frames, after Pre-Process SeedVR2 Input for that VAE."""
+def sized_for(
+    vae: Any, footage: Footage, width: int, height: int, scale_by: float, method: str, warn: Warn
+) -> Footage:
+    """The footage at the size that was asked for, less what the VAE crops."""
     vae.throw_exception_if_invalid()
-    shape = footage.count, footage.height, footage.width, 3
-    if getattr(vae, "latent_dim", 3) == 2 or getattr(vae, "not_video", False):
-        return _frame_by_frame(vae, footage)
-    if not vae.first_stage_model.__class__.__module__.startswith("comfy.ldm.seedvr."):
-        return encode_stream(vae, shape, partial(footage.frames, False), warn)
+    asked = footage.resized(width, height, scale_by, method)
+    kept, size = cropped_for(vae, asked), f"{asked.width}x{asked.height}"
+    if not kept.width or not kept.height:
+        raise ValueError(
+            f"The frames are {size}, and this VAE needs sides of at least "
+            f"{vae.spacial_compression_encode()}. Raise scale_by, width or height."
+        )
+    if asked is not footage and kept is not asked:
+        warn(
+            f"This VAE cannot take {size}, so the frames were cropped to {kept.width}x"
+            f"{kept.height}. Its sides are multiples of {vae.spacial_compression_encode()}."
+        )
+    elif width % 2 or height % 2:
+        warn(
+            f"A video file cannot be {size}, since its sides are even. Halo Decode to Video "
+            f"crops it to {kept.width // 2 * 2}x{kept.height // 2 * 2}."
+        )
+    return kept
 
-    more = -(footage.count - 1) % SEEDVR2_FRAMES
-    below, right = -footage.height % SEEDVR2_SIDE, -footage.width % SEEDVR2_SIDE
+
+def encode_from_video(vae: Any, footage: Footage, warn: Warn) -> Tensor:
+    """What VAE Encode makes of the frames, with the last repeated up to a length that it takes.
+
+    For SeedVR2's VAE the sides are padded too, as in Pre-Process SeedVR2 Input.
+    """
+    vae.throw_exception_if_invalid()
+    if takes_stills(vae):
+        return _frame_by_frame(vae, footage)
+    is_seedvr2 = is_from(vae, "seedvr")
+    side, length = SEEDVR2_SIDE if is_seedvr2 else 1, padded_length(vae, footage.count)
+    below, right = -footage.height % side, -footage.width % side
 
     def padded() -> Generator[Tensor, None, None]:
         with closing(footage.frames(False)) as frames:
             for frame in frames:
-                yield (last := F.pad(frame, (0, 0, 0, right, 0, below)).clamp(0, 1))
-        yield from itertools.repeat(last, more)
+                last = F.pad(frame, (0, 0, 0, right, 0, below)).clamp(0, 1) if is_seedvr2 else frame
+                yield last
+        yield from itertools.repeat(last, length - footage.count)
 
-    shape = footage.count + more, footage.height + below, footage.width + right, 3
+    shape = length, footage.height + below, footage.width + right, 3
     return encode_stream(vae, shape, padded, warn)
 
 

@@ -64,6 +64,16 @@ class Footage(Input.Video):
 
         return replace(self, height=height, width=width, frames=frames)
 
+    def cropped(self, top: int, left: int, height: int, width: int) -> "Footage":
+        if (height, width) == (self.height, self.width):
+            return self
+
+        def frames(alpha: bool) -> Generator[Tensor, None, None]:
+            with closing(self.frames(alpha)) as originals:
+                yield from (frame[top : top + height, left : left + width] for frame in originals)
+
+        return replace(self, height=height, width=width, frames=frames)
+
     def get_components(self) -> Any:
         clip = torch.empty(self.count, self.height, self.width, 3 + self.has_alpha)
         for place, frame in zip(clip, self.frames(self.has_alpha), strict=True):

@@ -37,7 +37,10 @@ def audio_for(samples: dict[str, Any], audio: Any, audio_vae: Any, warn: Warn) -
         return None
 
 
-def check_rate(samples: dict[str, Any], fps: float, warn: Warn) -> None:
+def check_rate(
+    samples: dict[str, Any], fps: float, warn: Warn, unpadded: int | None = None
+) -> None:
+    """`unpadded` is the clip's length before it was padded, which its sound may have."""
     picture, sound = _parts(samples["samples"])
     channels = picture.shape[1] if picture.ndim == 5 else 0
     if channels == _H3_CHANNELS and abs(fps - _H3_FPS) > 0.05:
@@ -45,7 +48,8 @@ def check_rate(samples: dict[str, Any], fps: float, warn: Warn) -> None:
     elif channels == _LTX_CHANNELS and sound is not None and sound.ndim == 4:
         # LTX-2 takes any rate, and was given as much sound as the frames last.
         frames, steps = (picture.shape[2] - 1) * _LTX_FRAMES_A_LATENT + 1, sound.shape[2]
-        if abs(frames / fps * _LTX_SOUND_LATENTS_A_SECOND - steps) > 1.5:
+        lengths = (frames, unpadded or frames)
+        if all(abs(n / fps * _LTX_SOUND_LATENTS_A_SECOND - steps) > 1.5 for n in lengths):
             own = frames * _LTX_SOUND_LATENTS_A_SECOND / steps
             warn(f"fps is {fps:g}, but the latent's sound was made for about {own:.0f}.")
     elif channels == _LTX_CHANNELS and fps == _DEFAULT_FPS:

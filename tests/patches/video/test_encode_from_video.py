@@ -132,14 +132,18 @@ def test_the_latent_is_that_of_comfyuis_nodes(tmp_path, small, machine, family, 
         sides = size.get("width", 0), size.get("height", 0)
         (resized,) = nodes.ImageScale().upscale(parts.images, method, *sides, "disabled")
     pixels = SeedVR2Preprocess.execute(resized)[0] if family == "seedvr2" else resized
+    if family == "wan21":
+        pixels = resized[[*range(11), 10, 10]]
     (expected,) = nodes.VAEEncode().encode(vae, pixels)
 
     output = HaloEncodeFromVideo.execute(video, patch_vae(vae), **size)
     latent, audio, fps, source = output.args
+    kept = vae.vae_encode_crop_pixels(resized)
     torch.testing.assert_close(latent["samples"], expected["samples"], rtol=0, atol=2e-3)
-    torch.testing.assert_close(source.get_components().images, resized, rtol=0, atol=1e-5)
+    torch.testing.assert_close(source.get_components().images, kept, rtol=0, atol=1e-5)
     assert (fps, audio is None) == (float(parts.frame_rate), parts.audio is None)
-    assert output.ui == {"warnings": []} and not records.latest()["ran_stock"]
+    assert len(output.ui["warnings"]) == (bool(size) and family != "seedvr2")  # of the crop
+    assert not records.latest()["ran_stock"]
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])

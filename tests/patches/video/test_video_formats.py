@@ -10,6 +10,7 @@ import folder_paths
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from comfy.nested_tensor import NestedTensor
 from comfy_api.latest import InputImpl, Types
 from halo_support import latent_for, seeded_vae, synthetic_clip, worst_frame_psnr
@@ -34,6 +35,7 @@ class Pictures:
         self.decode = lambda latent: clip[None]
         self.throw_exception_if_invalid = lambda: None
         self.spacial_compression_decode = lambda: 8
+        self.upscale_ratio = (lambda length: 4 * length - 3, 8, 8)
         self.latent = torch.zeros(1, 16, 1, clip.shape[1] // 8, clip.shape[2] // 8)
 
 
@@ -189,7 +191,7 @@ def test_trimming_cuts_picture_and_sound_alike(save, tmp_path):
     parts = video.get_components()
     torch.testing.assert_close(lossless(video), CLIP[5:34], rtol=0, atol=2e-5)
     assert torch.equal(last, CLIP[27:34])
-    sound = torch.nn.functional.pad(TONE["waveform"], (0, 6000))[..., 15000:]
+    sound = F.pad(TONE["waveform"], (0, 6000))[..., 15000:]
     torch.testing.assert_close(parts.audio["waveform"], sound, rtol=0, atol=1e-6)
     assert torch.equal(save(Pictures(CLIP), last_frames=99, **inputs)[1], CLIP[5:34])
     with pytest.raises(ValueError, match="leaves none of the clip's 11"):
@@ -222,6 +224,9 @@ def test_a_source_is_matched_as_in_cores_post_processing(save, method, size):
     original = synthetic_clip(7, *size, seed=1)
     original = torch.cat([original, original[..., 1:2]], -1)
     expected = post_processed(CLIP[:9], original, method)[2:]
+    if size > CLIP.shape[1:3]:  # core resizes the colours, but takes a corner of the alpha
+        alpha = F.interpolate(original[2:, None, ..., 3], (48, 80), mode="bicubic", antialias=True)
+        expected[..., 3] = alpha[:, 0].clamp(0, 1)
     source = video_of(original)
     inputs = {"source": source, "color_correction": method, "trim_start": 2, "last_frames": 9}
     video, last, warnings = save(Pictures(CLIP[:9]), codec="ffv1", **inputs)
@@ -282,6 +287,14 @@ def test_a_rate_that_is_not_the_models_is_noticed(model, steps, own):
     warnings = []
     check_rate(joint(model, steps=steps), 16, warnings.append)
     assert any(f" {rate}" in warnings[0] for rate in (own, own - 1))
+
+
+def test_sound_as_long_as_the_unpadded_clip_fits_its_rate():
+    warnings = []
+    check_rate(joint("ltx", steps=94), 24, warnings.append, 90)
+    assert not warnings
+    check_rate(joint("ltx", steps=94), 24, warnings.append)
+    assert len(warnings) == 1
 
 
 @pytest.mark.gpu
