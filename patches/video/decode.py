@@ -1,11 +1,12 @@
 """Decode a latent into files in ComfyUI's output folder, and keep what a failure leaves."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from .grid import takes_stills
 from .mp4 import check, indexed_copy, salvage
 from .names import portable
 from .sequence import SequenceWriter
-from .sound import Sound, Warn, sounds_for
+from .sound import Sound, Warn, brief, sounds_for
 from .writer import VideoWriter
 
 _logger = logging.getLogger("halo")
@@ -32,6 +33,8 @@ class Saved(NamedTuple):
     subfolder: str
     path: Path
     last_frames: torch.Tensor
+    #: The folder of a PNG or EXR sequence, of which the file is the preview.
+    sequence: Path | None = None
 
 
 def decode_to_video(
@@ -42,8 +45,12 @@ def decode_to_video(
     audio: Any = None,
     warn: Warn = _logger.warning,
     edit: Edit = Edit(),  # noqa: B008
+    on_saved: Callable[[Saved], object] = lambda saved: None,
 ) -> list[Saved]:
-    """Write a file for each clip. The batch of an image latent counts as the frames of one clip."""
+    """Write a file for each clip. The batch of an image latent counts as the frames of one clip.
+
+    `on_saved` is given each clip as soon as it is finished.
+    """
     vae.throw_exception_if_invalid()
     is_stills = latent.ndim == 4 or (takes_stills(vae) and latent.shape[2] == 1)
     clips = (latent,) if is_stills else latent.split(1)
@@ -61,8 +68,9 @@ def decode_to_video(
         )
         stems = (Path(folder, f"{name}_{number:05}_") for number in itertools.count(counter))
         sound = sound and sound.after(edit.trim_start / settings.rate)
-        path, last_frames = _write_clip(vae, clip, stems, settings, sound, warn, edit)
-        files.append(Saved(path.name, subfolder, path, last_frames))
+        path, last_frames, sequence = _write_clip(vae, clip, stems, settings, sound, warn, edit)
+        files.append(Saved(path.name, subfolder, path, last_frames, sequence))
+        on_saved(files[-1])
     return files
 
 
@@ -74,11 +82,15 @@ def _write_clip(
     sound: Sound | None,
     warn: Warn,
     edit: Edit,
-) -> tuple[Path, torch.Tensor]:
+) -> tuple[Path, torch.Tensor, Path | None]:
     for stem in stems:
-        with contextlib.suppress(FileExistsError):
+        try:
             writer, sequence = _writers(stem, settings, sound, warn)
             break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise _write_error(error, stem.parent, "No frame had been written.") from error
 
     def write(frames: torch.Tensor) -> None:
         if sequence:
@@ -103,7 +115,8 @@ def _write_clip(
                 with contextlib.suppress(Exception):
                     stopping.close()
                 raise
-        return _finish(writer, itertools.chain([stem], stems), warn), editor.last_frames
+        path = _finish(writer, itertools.chain([stem], stems), warn)
+        return path, editor.last_frames, sequence.folder if sequence else None
     except BaseException as error:
         outcome = _keep_partial(writer)
         if sequence and sequence.frames:
@@ -111,8 +124,19 @@ def _write_clip(
         _logger.warning("Halo: the video was not finished. %s", outcome)
         _show_partial(writer.path, f"The video was not finished. {outcome}")
         if isinstance(error, OSError):
-            raise OSError(error.errno, f"Could not write the video: {error}. {outcome}") from error
+            raise _write_error(error, stem.parent, outcome) from error
         raise
+
+
+def _write_error(error: OSError, folder: Path, outcome: str) -> OSError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    advice = f"Free some space in {folder}" if is_full else f"Check that {folder} can be written to"
+    worded = OSError(
+        f"Could not write the video: {brief(error)}. {advice}, and run the workflow again. "
+        + outcome
+    )
+    worded.errno = error.errno  # given to the constructor, it would lead the text
+    return worded
 
 
 def _show_partial(path: Path, warning: str) -> None:
@@ -149,8 +173,8 @@ def _finish(writer: VideoWriter, stems: Iterator[Path], warn: Warn) -> Path:
         check(writer.path, writer.contents)
         suffix = writer.path.suffix
         warn(
-            f"The video could not be finished as an ordinary file: {error}. All its frames are in "
-            f"{writer.path.name}, which plays, but which ComfyUI counts as one frame. "
+            f"The video could not be finished as an ordinary file: {brief(error)}. All its frames "
+            f"are in {writer.path.name}, which plays, but which ComfyUI counts as one frame. "
             f"`ffmpeg -i in{suffix} -c copy -movflags use_metadata_tags+faststart out{suffix}` "
             "finishes it."
         )
@@ -188,7 +212,7 @@ def _keep_partial(writer: VideoWriter) -> str:
             path.unlink()
             return "No frame had been written."
     except Exception as error:
-        return f"What was written is in {path}, which could not be checked: {error}"
+        return f"What was written is in {path}, which could not be checked: {brief(error)}"
     # Where there is no room for a copy, the file stays in fragments, and plays as well.
     contents = replace(writer.contents, frames=frames)
     with contextlib.suppress(Exception), indexed_copy(path, contents) as copy:

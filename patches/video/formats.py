@@ -9,7 +9,7 @@ from typing import Any
 import av
 
 from .mp4 import EDITOR_KEYS
-from .sound import Warn
+from .sound import Warn, brief
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def codec_for(settings: VideoSettings, width: int, height: int, warn: Warn) -> C
     except (av.FFmpegError, ValueError) as error:
         warn(
             f"NVENC could not be opened for {settings.codec} at {width}x{height}, so the CPU "
-            f"encoded the video. The card, its driver or PyAV may lack it: {error}"
+            f"encoded the video. The card, its driver or PyAV may lack it: {brief(error)}"
         )
         return codec
     return on_card

@@ -63,7 +63,8 @@ def sounds_for(audio: Any, clips: int, warn: Warn) -> list[Sound | None]:
 
 
 def brief(error: Exception) -> str:
-    return str(error)[:300] or type(error).__name__  # some hold a whole FFmpeg log
+    """The cause in words, without an error number or a whole FFmpeg log."""
+    return str(getattr(error, "strerror", None) or error)[:300] or type(error).__name__
 
 
 def _rate(value: Any) -> int:
@@ -170,7 +171,9 @@ class SoundTrack:
         packets = []
         while (left := round(seconds * _TRACK_RATE) - self._next_pts) > 0:
             length = min(left, _PACKET) if self._name == "PCM" else _PACKET
-            packet = av.Packet(self._silence[: len(self._silence) * length // _PACKET])
+            # Made from bytes, a packet of PyAV 17.0.0 points into them without keeping them alive.
+            packet = av.Packet(size := len(self._silence) * length // _PACKET)
+            packet.update(self._silence[:size])
             packet.stream, packet.time_base = self._stream, Fraction(1, _TRACK_RATE)
             packet.pts = packet.dts = self._next_pts
             packet.duration, packet.is_keyframe = length, True

@@ -64,6 +64,17 @@ def test_each_clip_of_a_batch_gets_a_file(output: Path, stock: Any, patched: boo
         assert worst_frame_psnr(luma(read_frames(output / "sub" / name)), luma(expected)) > 38
 
 
+def test_each_clip_is_reported_as_soon_as_it_is_saved(output: Path, stock: Any) -> None:
+    seen, settings = [], dataclasses.replace(SETTINGS, codec="png_sequence")
+
+    def note(saved: Any) -> None:
+        seen.append((saved.sequence, len(list(output.glob("*.mp4")))))
+
+    latent = seeded_latent(1, 2, 2, batch=2)
+    decode_module.decode_to_video(stock, latent, "a", settings, on_saved=note)
+    assert seen == [(output / "a_00001_", 1), (output / "a_00002_", 2)]
+
+
 @pytest.mark.parametrize("codec", ["h264", "prores_4444", "png_sequence"])
 def test_a_stale_counter_overwrites_nothing(
     output: Path, stock: Any, monkeypatch: pytest.MonkeyPatch, codec: str
@@ -101,7 +112,8 @@ def test_a_full_disk_leaves_a_playable_partial_file(output: Path, stock: Any) ->
         decode_to_video(vae, latent, "clip", SETTINGS)
     kept = read_frames(output / "clip_00002_.partial.mp4")
 
-    assert failure.value.errno == errno.EFBIG
+    assert failure.value.errno == errno.EFBIG and "Errno" not in str(failure.value)
+    assert f"Free some space in {output}" in str(failure.value)
     assert f"first {len(kept)} frames" in str(failure.value)
     assert 16 <= len(kept) < 81
     # x264 now and then codes one frame another way, from the same input.
