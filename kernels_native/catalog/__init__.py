@@ -1,6 +1,6 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, int8_attention, norm_conv, sources, token_abi, wide_attention
+from . import abi, int8_attention, linear_abi, norm_conv, sources, token_abi, wide_attention
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -10,10 +10,9 @@ from .abi import (
     CONV_TILE_COLUMNS,
     EMIT_MAX_FRAME_TAPS,
     FRAME_IO_MAX_FRAMES,
-    LINEAR_TILE_ROWS,
     NORM_MAX_FRAMES,
-    PIECE_COLUMNS,
 )
+from .linear_abi import LINEAR_TILE_ROWS, PIECE_COLUMNS
 from .params import Struct
 from .variants import (
     ATTENTION_KERNELS,
@@ -28,14 +27,15 @@ from .variants import (
     LINEAR_TILES,
     MODULATE,
     NORMS,
+    QK_NORM_ROPE,
     QUANTIZE_KERNELS,
     STATS_FINISH,
     STATS_PARTIAL,
     TOKEN_MAP,
     TOKEN_NORMS,
     TOKEN_ROPE,
-    TOKEN_TURN,
     VARIANTS,
+    WEIGHT_CAST,
     ConvTile,
     LinearTile,
     Variant,
@@ -66,20 +66,22 @@ __all__ = [
     "NORMS",
     "NORM_MAX_FRAMES",
     "PIECE_COLUMNS",
+    "QK_NORM_ROPE",
     "QUANTIZE_KERNELS",
     "STATS_FINISH",
     "STATS_PARTIAL",
     "TOKEN_MAP",
     "TOKEN_NORMS",
     "TOKEN_ROPE",
-    "TOKEN_TURN",
     "VARIANTS",
+    "WEIGHT_CAST",
     "ConvTile",
     "LinearTile",
     "Struct",
     "Variant",
     "abi",
     "int8_attention",
+    "linear_abi",
     "norm_conv",
     "sources",
     "token_abi",

@@ -26,12 +26,6 @@ from .params import (
 DTYPES = {"float16": "kHalf", "bfloat16": "kBFloat", "float32": "kFloat"}
 NORM_KINDS = {"none": "kNoNorm", "group": "kGroupNorm", "rms": "kRmsNorm"}
 BORDERS = {"zero": "kZeroBorder", "reflect": "kReflect", "replicate": "kReplicate"}
-ACTIVATIONS = {
-    "none": "kNoActivation",
-    "gelu_tanh": "kGelu",
-    "swiglu": "kSwiGlu",
-    "rms_norm": "kRowNorm",
-}
 
 
 def codes(enumeration: dict[str, str]) -> dict[str, int]:
@@ -263,79 +257,4 @@ COPY = Struct(
     outputs=Array(POINTER, FRAME_IO_MAX_FRAMES),
     inputs=Array(POINTER, FRAME_IO_MAX_FRAMES),
     bytes=Array(I64, FRAME_IO_MAX_FRAMES),
-)
-
-# csrc/linear/
-LINEAR_TILE_ROWS = 128
-OPERAND_TYPES = {
-    "int8": "kInt8Operands",
-    "fp8": "kFp8Operands",
-    "fp16": "kHalfOperands",
-    "bf16": "kBFloatOperands",
-}
-#: The column tables, the barriers, and the alignment of the stages.
-LINEAR_WGMMA_EXTRA_BYTES = 4 * 2048 + 128 + 1024
-#: The columns of a row that one thread quantizes, or dequantizes, at a time.
-PIECE_COLUMNS = 64
-
-LINEAR = Struct(
-    "LinearParams",
-    input_map=TENSOR_MAP,
-    weight_map=TENSOR_MAP,
-    up_map=TENSOR_MAP,
-    input=POINTER,
-    weight=POINTER,
-    out=POINTER,
-    residual=POINTER,
-    input_stride=I64,
-    weight_stride=I64,
-    out_stride=I64,
-    residual_stride=I64,
-    row_scales=POINTER,
-    weight_scales=POINTER,
-    bias=POINTER,
-    gate=POINTER,
-    up_weight=POINTER,
-    up_bias=POINTER,
-    up_scales=POINTER,
-    rows=I32,
-    columns=I32,
-    depth=I32,
-    weight_scale_step=I32,
-    out_dtype=I32,
-    bias_dtype=I32,
-    gate_dtype=I32,
-    row_tiles=I32,
-    column_tiles=I32,
-    band=I32,
-    cluster=I32,
-)
-QUANTIZE = Struct(
-    "QuantizeParams",
-    x=POINTER,
-    norm_weight=POINTER,
-    out=POINTER,
-    x_stride=I64,
-    out_stride=I64,
-    scales=POINTER,
-    fp8_scale=POINTER,
-    rows=I32,
-    columns=I32,
-    dtype=I32,
-    activation=I32,
-    group=I32,
-    rows_ahead=I32,
-    eps=F32,
-)
-DEQUANTIZE = Struct(
-    "DequantizeParams",
-    weight=POINTER,
-    out=POINTER,
-    weight_stride=I64,
-    out_stride=I64,
-    scales=POINTER,
-    columns=I32,
-    scale_step=I32,
-    dtype=I32,
-    group=I32,
 )

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from .abi import TENSOR_MAP
+from .linear_abi import GATED_PRODUCT
 from .params import F32, I32, I64, POINTER, Array, Struct
 
-FUNCTIONS = {"gelu_tanh": "kGeluOf", "swiglu": "kSwiGluOf", "add": "kGatedSum"}
 #: By what the norm writes: the header's name for that, and the channels that a thread holds.
 NORM_OUTPUTS = {"values": ("kValues", 32), "int8": ("kInt8Codes", 32), "fp8": ("kFp8Codes", 32)}
 NORM_MAX_CHANNELS = 16384
 MAP_TOKENS = 4
-ROPE_HEADS, ROPE_MAX_AXES, ROPE_MAX_WIDTH = 4, 3, 256
-TURN_THREADS, TURN_HEADS = 512, 2
+ROPE_HEADS, ROPE_MAX_AXES, MAX_HEAD_DIM = 4, 3, 256
+QK_HEADS, CAST_ROWS = 4, 4
+QK_NORM_KINDS = {"none": "kNoQKNorm", "rms": "kRmsQKNorm", "layer": "kLayerQKNorm"}
 
 TABLE = Struct("ChannelTable", base=POINTER, row_stride=I32, dtype=I32)
+RESIDUAL_GATE = Struct("ResidualGate", table=TABLE, first_token=I32, group_tokens=I32)
 NORM = Struct(
     "TokenNormParams",
     x=POINTER,
     out=POINTER,
+    residual=POINTER,
     x_stride=I64,
     out_stride=I64,
+    residual_stride=I64,
     gain=TABLE,
     bias=TABLE,
     scale=TABLE,
     shift=TABLE,
+    gate=RESIDUAL_GATE,
     scales=POINTER,
     fp8_scale=POINTER,
     tokens=I32,
@@ -41,17 +46,28 @@ NORM = Struct(
 )
 MAP = Struct(
     "TokenMapParams",
-    a=POINTER,
-    b=POINTER,
+    of=GATED_PRODUCT,
     out=POINTER,
-    a_stride=I64,
-    b_stride=I64,
     out_stride=I64,
-    gate=TABLE,
+    gate=RESIDUAL_GATE,
     tokens=I32,
     channels=I32,
     dtype=I32,
-    function=I32,
+    is_residual=I32,
+)
+CAST = Struct(
+    "WeightCastParams",
+    codes=POINTER,
+    out=POINTER,
+    scales=POINTER,
+    codes_stride=I64,
+    out_stride=I64,
+    rows=I32,
+    columns=I32,
+    dtype=I32,
+    scale_step=I32,
+    scale_dtype=I32,
+    is_e4m3=I32,
 )
 ROPE_AXIS = Struct(
     "RopeAxis",
@@ -72,7 +88,7 @@ ROPE = Struct(
     axes=Array(ROPE_AXIS, ROPE_MAX_AXES),
     tokens=I32,
     heads=I32,
-    width=I32,
+    head_dim=I32,
     dtype=I32,
     log2_head_threads=I32,
     pairs=I32,
@@ -80,20 +96,31 @@ ROPE = Struct(
     normalised=I32,
     eps=F32,
 )
-TURN = Struct(
-    "TokenTurnParams",
-    x=POINTER,
-    matrices=POINTER,
-    token_stride=I64,
-    matrices_token_stride=I64,
+STRIDED_HEADS = Struct("StridedHeads", base=POINTER, token_stride=I64, head_stride=I64)
+QK_NORM_ROPE = Struct(
+    "QKNormRopeParams",
+    x=STRIDED_HEADS,
+    out=STRIDED_HEADS,
+    matrices=STRIDED_HEADS,
     gain=TABLE,
-    head_stride=I32,
-    matrices_head_stride=I32,
-    heads=I32,
-    width=I32,
-    dtype=I32,
+    bias=TABLE,
+    pair_stride=I32,
+    row_stride=I32,
+    column_stride=I32,
+    packed=I32,
+    positions=I32,
+    pairs=I32,
     matrices_dtype=I32,
     split=I32,
+    tokens=I32,
+    heads=I32,
+    head_dim=I32,
+    dtype=I32,
+    log2_head_threads=I32,
+    groups=I32,
+    tokens_ahead=I32,
+    norm=I32,
+    across_heads=I32,
     eps=F32,
 )
 

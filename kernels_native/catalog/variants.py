@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi, int8_attention, norm_conv, token_abi, wide_attention, window
+from . import abi, int8_attention, linear_abi, norm_conv, token_abi, wide_attention, window
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
-from .abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .conv_tiles import CONV_TILES as CONV_TILES
 from .conv_tiles import ConvTile as ConvTile
+from .linear_abi import LINEAR_TILE_ROWS as LINEAR_TILE_ROWS
 from .params import Struct, checks
 
 
@@ -191,7 +191,7 @@ class LinearTile:
     """The work of one thread block of a GEMM, and its ring of stages."""
 
     instruction: str  #: "wgmma" or "mma"
-    operands: str  #: a key of ``abi.OPERAND_TYPES``
+    operands: str  #: a key of ``linear_abi.OPERAND_TYPES``
     columns: int
     depth: int  #: in bytes
     stages: int
@@ -208,7 +208,7 @@ class LinearTile:
 
     @cached_property
     def shared_bytes(self) -> int:
-        extra = abi.LINEAR_WGMMA_EXTRA_BYTES if self.instruction == "wgmma" else 0
+        extra = linear_abi.LINEAR_WGMMA_EXTRA_BYTES if self.instruction == "wgmma" else 0
         return extra + self.stages * self.depth * (LINEAR_TILE_ROWS + self.columns)
 
     def __str__(self) -> str:
@@ -232,10 +232,12 @@ FUSED_TILES = (
 
 def _linear_variant(tile: LinearTile) -> Variant:
     sizes = f"{tile.columns}, {tile.depth}, {tile.stages}"
-    shape = f"halo::{abi.OPERAND_TYPES[tile.operands]}, {sizes}, {str(tile.swiglu).lower()}"
+    shape = f"halo::{linear_abi.OPERAND_TYPES[tile.operands]}, {sizes}, {str(tile.swiglu).lower()}"
     constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
     group = f"{'token' if tile in FUSED_TILES else 'linear'}_{tile.instruction}"
-    make = partial(Variant, tile.name, params=abi.LINEAR, constants=constants, recordable=True)
+    make = partial(
+        Variant, tile.name, params=linear_abi.LINEAR, constants=constants, recordable=True
+    )
     if tile.instruction == "wgmma":
         header, kernel = "linear/sm90_wgmma.cuh", f"halo::LinearWgmma<{shape}>"
         return make(group, header, kernel, 90, True, threads=_WGMMA_THREADS)
@@ -260,10 +262,13 @@ def _quantize_variant(is_fp8: bool, vectorised: bool) -> Variant:
         "linear/quantize.cuh",
         f"halo::LinearQuantize<{str(is_fp8).lower()}, {str(vectorised).lower()}>",
         capability,
-        params=abi.QUANTIZE,
+        params=linear_abi.QUANTIZE,
         recordable=True,
         threads=512 if vectorised else 256,
-        constants={"RowPiece::kColumns": abi.PIECE_COLUMNS, **_enumerators(abi.ACTIVATIONS)},
+        constants={
+            "RowPiece::kColumns": linear_abi.PIECE_COLUMNS,
+            **_enumerators(linear_abi.ACTIVATIONS),
+        },
     )
 
 
@@ -273,9 +278,9 @@ DEQUANTIZE = Variant(
     "linear/quantize.cuh",
     "halo::LinearDequantize",
     80,
-    params=abi.DEQUANTIZE,
+    params=linear_abi.DEQUANTIZE,
     threads=64,
-    constants={"RowPiece::kColumns": abi.PIECE_COLUMNS},
+    constants={"RowPiece::kColumns": linear_abi.PIECE_COLUMNS},
 )
 
 
@@ -306,7 +311,7 @@ TOKEN_MAP = Variant(
     params=token_abi.MAP,
     recordable=True,
     threads=256,
-    constants={"Kernel::kTokens": token_abi.MAP_TOKENS, **_enumerators(token_abi.FUNCTIONS)},
+    constants={"Kernel::kTokens": token_abi.MAP_TOKENS, **_enumerators(linear_abi.ACTIVATIONS)},
 )
 TOKEN_ROPE = Variant(
     "halo_token_rope",
@@ -319,16 +324,27 @@ TOKEN_ROPE = Variant(
     threads=128,
     constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
 )
-TOKEN_TURN = Variant(
-    "halo_token_turn",
+QK_NORM_ROPE = Variant(
+    "halo_token_qk_norm_rope",
     "token_passes",
-    "token_passes/turn.cuh",
-    "halo::TokenTurn",
+    "token_passes/qk_norm_rope.cuh",
+    "halo::QKNormRope",
     80,
-    params=token_abi.TURN,
+    params=token_abi.QK_NORM_ROPE,
     recordable=True,
-    threads=token_abi.TURN_THREADS,
-    constants={"Kernel::kHeads": token_abi.TURN_HEADS},
+    threads=768,
+    constants={"Kernel::kHeads": token_abi.QK_HEADS, **_enumerators(token_abi.QK_NORM_KINDS)},
+)
+WEIGHT_CAST = Variant(
+    "halo_token_weight_cast",
+    "token_passes",
+    "token_passes/cast.cuh",
+    "halo::WeightCast",
+    80,
+    params=token_abi.CAST,
+    recordable=True,
+    threads=256,
+    constants={"Kernel::kRows": token_abi.CAST_ROWS},
 )
 #: By dtype.
 HEAD_ATTENTION_KERNELS = {dtype: f"halo_attention_heads_{dtype}" for dtype in ("fp16", "bf16")}
@@ -375,7 +391,8 @@ VARIANTS: dict[str, Variant] = {
         *TOKEN_NORMS.values(),
         TOKEN_MAP,
         TOKEN_ROPE,
-        TOKEN_TURN,
+        QK_NORM_ROPE,
+        WEIGHT_CAST,
         *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
         *(Variant(**fields) for fields in (*window.KERNELS, *int8_attention.KERNELS)),
     )

@@ -1,6 +1,7 @@
 """Quantized linear layers: quantizing, and int8 and fp8 GEMMs."""
 
 from .fused import FUSED_LINEARS, FusedKernels
+from .gated_product import GatedProduct
 from .op import FP8_LINEAR, INT8_LINEAR, LinearKernels
 from .reference import activate, rotate
 from .selftest import quantized_output
@@ -11,7 +12,9 @@ from .spec import (
     GROUPS,
     TORCH_ACTIVATIONS,
     Activation,
+    ActivationName,
     Dense,
+    Gate,
     Layer,
     Linear,
     Operand,
@@ -31,8 +34,11 @@ __all__ = [
     "INT8_LINEAR",
     "TORCH_ACTIVATIONS",
     "Activation",
+    "ActivationName",
     "Dense",
     "FusedKernels",
+    "Gate",
+    "GatedProduct",
     "Layer",
     "Linear",
     "LinearKernels",

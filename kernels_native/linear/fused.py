@@ -16,7 +16,7 @@ from ..selftest_case import BF16, FP16, FP32, Case, Trial
 from . import reference
 from .launch import is_aligned, launch_product
 from .selftest import random_codes, random_scales
-from .spec import Dense, Layer, Linear, Operand, Quantized
+from .spec import Dense, Layer, Linear, Operand, Quantized, Residual
 
 _OPERANDS = {FP16: "fp16", BF16: "bf16", torch.int8: "int8"}
 
@@ -46,20 +46,19 @@ class FusedKernels(Kernels):
     product: LinearTile | None = None
     gated: LinearTile | None = None
 
-    def takes(self, x: Tensor, layer: Dense, gate: Tensor | None, out: Tensor) -> bool:
+    def takes(self, x: Tensor, layer: Dense, residual: Residual, out: Tensor) -> bool:
         return (
             self.product is not None
-            and x.dtype == layer.weight.dtype == out.dtype
+            and x.dtype == layer.weight.dtype == out.dtype == residual.values.dtype
             and all(map(_is_matrix, (x, layer.weight, out)))
+            and is_aligned(residual.values, 8)
             and _is_vector(layer.bias)
-            and _is_vector(gate)
+            and _is_vector(residual.gate)
         )
 
-    def multiply(
-        self, x: Tensor, layer: Dense, out: Tensor, add: bool, gate: Tensor | None
-    ) -> None:
+    def multiply(self, x: Tensor, layer: Dense, residual: Residual, out: Tensor) -> None:
         assert self.product
-        launch_product(self.product, x, layer, out, out if add else None, gate)
+        launch_product(self.product, x, layer, out, *residual)
 
     def takes_swiglu(self, x: Operand, gate: Linear, up: Linear, out: Tensor) -> bool:
         matrix = x.codes if isinstance(x, Quantized) else x

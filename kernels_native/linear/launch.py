@@ -12,14 +12,15 @@ from ..catalog import (
     QUANTIZE_KERNELS,
     VARIANTS,
     LinearTile,
-    abi,
+    linear_abi,
 )
 from ..log import warn_once
 from ..runtime import DTYPE_CODES, address, card, launch, tensor_map
 from ..util import ceil_div, round_up
+from . import reference
+from .gated_product import GatedProduct
 from .spec import Activation, Layer, Linear, Operand, Quantized, Residual
 
-_ACTIVATIONS = abi.codes(abi.ACTIVATIONS)
 #: Rows of the output that the tiles in flight stay within.
 _BAND_ROWS = 2048
 #: How far ahead of its own row a quantizing block has L2 fetch.
@@ -70,26 +71,31 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
     if x.stride(1) != 1 and x.shape[1] > 1:
         _announce_copy("x, whose last axis is not dense")
         x = x.contiguous()
-    norm_weight = None if activation.weight is None else activation.weight.to(x.dtype).contiguous()
-    vectorised = (
-        x.element_size() == 2
-        and is_aligned(x, 8 * activation.width)
-        and address(norm_weight) % 16 == 0
+    if activation.weight is None:
+        product = GatedProduct.of(x, activation)
+    else:
+        product = GatedProduct(
+            x, activation.weight.to(x.dtype).contiguous().as_strided(x.shape, (0, 1))
+        )
+    vectorised = product is not None and all(
+        each.element_size() == 2 and is_aligned(each, 8) for each in product.matrices
     )
-    params = abi.QUANTIZE.pack(
-        x=x.data_ptr(),
-        norm_weight=address(norm_weight),
+    if product is None or (product.head_dim and not vectorised):
+        warn_once("a linear layer's input is gated on torch, because no kernel takes such a gate")
+        reference.quantize(x, activation, layer, out)
+        return
+    params = linear_abi.QUANTIZE.pack(
+        of=product.pack(),
         out=out.codes.data_ptr(),
-        x_stride=_row_bytes(x),
         out_stride=out.codes.stride(0),
         scales=out.scales.data_ptr(),
         fp8_scale=address(layer.input_scale),
         rows=rows,
         columns=columns,
         dtype=DTYPE_CODES[x.dtype],
-        activation=_ACTIVATIONS[activation.name],
         group=layer.group,
-        rows_ahead=_PREFETCH_BYTES // (2 * x.shape[1]),
+        rows_ahead=_PREFETCH_BYTES // (2 * columns * len(product.matrices)),
+        normalised=activation.weight is not None,
         eps=activation.eps,
     )
     variant = VARIANTS[QUANTIZE_KERNELS[layer.is_fp8, vectorised]]
@@ -152,7 +158,7 @@ def launch_product(
         maps["weight_map"] = _map_arguments(weight, depth, tile.columns // 2)
         if up is not None:
             maps["up_map"] = _map_arguments(up.weight, depth, tile.columns // 2)
-    params = abi.LINEAR.pack(
+    params = linear_abi.LINEAR.pack(
         **_NO_MAPS | {name: tensor_map(*arguments) for name, arguments in maps.items()},
         input=matrix.data_ptr(),
         weight=weight.data_ptr(),
@@ -188,14 +194,14 @@ def launch_product(
         params,
         shared_bytes=tile.shared_bytes,
         cluster=cluster,
-        maps=[(abi.LINEAR.offsets[name], arguments) for name, arguments in maps.items()],
+        maps=[(linear_abi.LINEAR.offsets[name], arguments) for name, arguments in maps.items()],
     )
 
 
 def dequantize(layer: Layer, out: Tensor) -> None:
     rows, columns = out.shape
     target = out if is_aligned(out, 8) else _padded_like(out, out.dtype)
-    params = abi.DEQUANTIZE.pack(
+    params = linear_abi.DEQUANTIZE.pack(
         weight=layer.weight.data_ptr(),
         out=target.data_ptr(),
         weight_stride=layer.weight.stride(0),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +13,15 @@ from .spec import FP8, Activation, Layer, Quantized, Residual
 
 #: fp32 sums this many int8 products exactly.
 _EXACT_RUN = 1024
+_ELEMENTWISE: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu().square(),
+}
 
 
 def rotate(values: Tensor, group: int) -> Tensor:
@@ -27,8 +39,14 @@ def _soft_cap(x: Tensor, limit: float) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.name == "gelu_tanh":
-        return functional.gelu(x, approximate="tanh")
+    values = _ungated(x, activation)
+    if (gate := activation.gate) is None:
+        return values
+    factors = gate.scale * _ELEMENTWISE[gate.activation](gate.values.to(x.dtype))
+    return (values.unflatten(1, (factors.shape[1], -1)) * factors[:, :, None]).flatten(1)
+
+
+def _ungated(x: Tensor, activation: Activation) -> Tensor:
     if activation.name == "swiglu":
         gate, up = x.chunk(2, dim=-1)
         return functional.silu(gate) * up
@@ -38,7 +56,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         return _soft_cap(gate, 4) * gate.sigmoid() * _soft_cap(up, 25)
     if activation.weight is not None:
         return x * activation.weight * (x.square().mean(-1, keepdim=True) + activation.eps).rsqrt()
-    return x
+    return _ELEMENTWISE[activation.name](x)
 
 
 def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:

@@ -15,7 +15,7 @@ from ..catalog import LINEAR_TILES, QUANTIZE_KERNELS, LinearTile
 from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
 from ..util import round_up
 from . import launch, reference
-from .spec import CODE_ALIGNMENT, FP8, Activation, Layer, Quantized, Residual
+from .spec import CODE_ALIGNMENT, FP8, Activation, ActivationName, Gate, Layer, Quantized, Residual
 
 _ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
 _GROUPS = (64, 256)
@@ -82,6 +82,8 @@ class _Rows(NamedTuple):
     dtype: torch.dtype
     rows: int
     columns: int
+    #: A gate's activation and its columns.
+    gate: tuple[ActivationName, int] | None = None
 
 
 @contextmanager
@@ -98,9 +100,10 @@ def quantized_output(trial: Trial, rows: int, layer: Layer) -> Iterator[Quantize
 
 
 def _quantize(is_fp8: bool, aligned: bool, form: _Rows, trial: Trial) -> None:
-    name, group, dtype, rows, columns = form
+    name, group, dtype, rows, columns, gated = form
     weight = trial.random(columns, dtype=dtype) if name == "rms_norm" else None
-    activation = Activation(name, weight, eps=0.5)
+    gate = gated and Gate(trial.random(rows, gated[1], dtype=dtype, deviation=2), gated[0], -1.5)
+    activation = Activation(name, weight, eps=0.5, gate=gate)
     x = trial.random(rows, activation.width * columns + (not aligned), dtype=dtype, deviation=2)
     # Small enough that the largest values saturate fp8.
     input_scale = random_scales(trial, 1, 0.013) if is_fp8 and group else None
@@ -128,11 +131,15 @@ def _quantize_cases(is_fp8: bool, aligned: bool) -> Iterator[Case]:
     # With enough rows that a block prefetches a later one.
     forms.append(_Rows("swiglu", 256, BF16, 17 if aligned else 2, _LONG_ROW))
     forms.append(_Rows("rms_norm", 0, FP16, 2, _LONG_ROW))
+    forms += [_Rows(name, 0, next(dtypes), 2, ragged) for name in ("sigmoid", "relu2")]
+    forms.append(_Rows("none", 64, next(dtypes), 2, 320, ("gelu", 320)))
+    if aligned:
+        forms.append(_Rows("none", 64, BF16, 2, 320, ("sigmoid", 8)))
     for form in forms:
         label = f"{form.columns} {dtype_name(form.dtype)} columns, activation {form.activation}"
         yield Case(
             (QUANTIZE_KERNELS[is_fp8, aligned],),
-            f"{label}, ConvRot {form.group or 'off'}",
+            f"{label}, gate {form.gate or 'off'}, ConvRot {form.group or 'off'}",
             partial(_quantize, is_fp8, aligned, form),
             tolerance=1e-3,
         )

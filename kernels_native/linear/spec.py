@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from torch import Tensor
 from ..util import round_up
 
 FP8 = torch.float8_e4m3fn
-#: In the order of the kernels' codes, under comfy-kitchen's names.
+#: "gelu" is the exact one, and "relu2" is ReLU squared. "swiglu" takes twice the channels that it
+#: gives, with the gate first.
+ActivationName = Literal["none", "gelu_tanh", "gelu", "silu", "sigmoid", "relu", "relu2", "swiglu"]
+#: What the torch operators take and the kernels apply, under comfy-kitchen's names.
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
 #: Taken by the ops, and applied by torch.
 TORCH_ACTIVATIONS = ("situ",)
@@ -41,12 +44,22 @@ class Layer(NamedTuple):
         return self.weight.dtype == FP8
 
 
+class Gate(NamedTuple):
+    """Multiplies a matrix by ``scale * activation(values)``."""
+
+    #: ``[tokens, channels]``, or ``[tokens, heads]``, where a column serves one head's channels.
+    values: Tensor
+    activation: ActivationName = "none"
+    scale: float = 1.0
+
+
 class Activation(NamedTuple):
     """What is applied to the input before it is quantized."""
 
     name: str = "none"
     weight: Tensor | None = None
     eps: float = 0.0
+    gate: Gate | None = None
 
     @property
     def width(self) -> int:

@@ -1,16 +1,18 @@
 """The elementwise passes of a transformer block: norms, activations, residuals and RoPE."""
 
 from .op import FP8_TOKEN_PASSES, TOKEN_PASSES, TokenPasses
-from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope, RopeAxis
+from .spec import GatedResidual, HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
 
 __all__ = [
     "FP8_TOKEN_PASSES",
     "TOKEN_PASSES",
-    "ActivationName",
+    "GatedResidual",
     "HeadNorm",
     "Norm",
     "NormedTurn",
+    "QKNorm",
     "Rope",
     "RopeAxis",
+    "RopeMatrices",
     "TokenPasses",
 ]

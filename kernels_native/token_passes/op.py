@@ -9,10 +9,10 @@ from types import ModuleType
 from torch import Tensor
 
 from ..catalog import variants_in
-from ..linear import Layer, Quantized
+from ..linear import Activation, Layer, Quantized
 from ..op import Kernels, Op
 from . import launch, reference, selftest
-from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope
+from .spec import GatedResidual, HeadNorm, Norm, QKNorm, Rope, RopeMatrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,21 +21,22 @@ class TokenPasses(Kernels):
 
     normalise: Callable[[Tensor, Norm, Tensor], None]
     normalise_and_quantize: Callable[[Tensor, Norm, Layer, Quantized], None]
-    activate: Callable[[Tensor, ActivationName, Tensor], None]
-    #: ``out += gate * values``, given values, gate and out.
-    add: Callable[[Tensor, Tensor | None, Tensor], None]
-    #: In place, on q and k as ``[tokens, heads, width]``.
+    activate: Callable[[Tensor, Activation, Tensor], None]
+    add_residual: Callable[[Tensor, Norm | None, GatedResidual, Tensor], None]
+    #: Takes fp8 weights and their scale.
+    cast: Callable[[Tensor, Tensor | None, Tensor], None]
+    #: Works in place, on q and k as ``[tokens, heads, head_dim]``.
     norm_rope: Callable[[Tensor, Tensor, HeadNorm | None, Rope | None], None]
-    #: In place, on q or k as ``[tokens, heads, width]``.
-    norm_turn: Callable[[Tensor, NormedTurn], None]
+    #: Takes q or k as ``[tokens, heads, head_dim]``.
+    qk_norm_rope: Callable[[Tensor, QKNorm | None, RopeMatrices | None, Tensor], None]
     #: What a pass takes from torch's allocator while it runs.
     transient_bytes: int
 
 
 def _passes(tier: str, variants: tuple[str, ...], of: ModuleType) -> TokenPasses:
-    functions = of.normalise, of.normalise_and_quantize, of.activate, of.add, of.norm_rope
+    functions = of.normalise, of.normalise_and_quantize, of.activate, of.add_residual, of.cast
     transient_bytes = 0 if variants else reference.TRANSIENT_BYTES
-    return TokenPasses(tier, variants, *functions, of.norm_turn, transient_bytes)
+    return TokenPasses(tier, variants, *functions, of.norm_rope, of.qk_norm_rope, transient_bytes)
 
 
 def _op(name: str, *groups: str) -> Op[TokenPasses]:

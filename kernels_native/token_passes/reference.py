@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..linear import INT8_LINEAR, Activation, Layer, Quantized
 from ..linear import activate as activated
-from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope
+from .spec import GatedResidual, HeadNorm, Norm, QKNorm, Rope, RopeMatrices
 
 _QUANTIZE = INT8_LINEAR.reference.quantize  # for fp8 too
 _CHUNK_VALUES = 1 << 21
@@ -22,29 +22,31 @@ def _chunks(x: Tensor) -> Iterator[slice]:
     return (slice(first, min(first + step, len(x))) for first in range(0, len(x), step))
 
 
-def _rms_norm(x: Tensor, eps: float) -> Tensor:
+def _standardised(x: Tensor, kind: str, eps: float) -> Tensor:
+    if kind == "layer":
+        x = x - x.mean(-1, keepdim=True)
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def _normalised(x: Tensor, norm: Norm, rows: slice) -> Tensor:
-    def of_rows(table: Tensor) -> Tensor:
-        if table.dim() == 1:
-            return table.float()
-        tokens = torch.arange(rows.start, rows.stop, device=x.device) + norm.first_token
-        return table[tokens // norm.group_tokens].float()
+def _of_rows(table: Tensor, groups: Norm | GatedResidual, rows: slice) -> Tensor:
+    if table.dim() == 1:
+        return table.float()
+    tokens = torch.arange(rows.start, rows.stop, device=table.device) + groups.first_token
+    return table[tokens // groups.group_tokens].float()
 
-    values = x[rows].float()
-    if norm.kind == "layer":
-        values = values - values.mean(-1, keepdim=True)
-    values = _rms_norm(values, norm.eps)
+
+def _normalised(x: Tensor, norm: Norm | None, rows: slice) -> Tensor:
+    if norm is None:
+        return x[rows].float()
+    values = _standardised(x[rows].float(), norm.kind, norm.eps)
     if norm.gain is not None:
-        values *= norm.gain
+        values *= norm.gain.float()
     if norm.bias is not None:
-        values += norm.bias
+        values += norm.bias.float()
     if norm.scale is not None:
-        values *= 1 + of_rows(norm.scale)
+        values *= 1 + _of_rows(norm.scale, norm, rows)
     if norm.shift is not None:
-        values += of_rows(norm.shift)
+        values += _of_rows(norm.shift, norm, rows)
     return values
 
 
@@ -59,14 +61,24 @@ def normalise_and_quantize(x: Tensor, norm: Norm, layer: Layer, out: Quantized) 
         _QUANTIZE(_normalised(x, norm, rows), Activation(), layer, part)
 
 
-def activate(x: Tensor, activation: ActivationName, out: Tensor) -> None:
+def activate(x: Tensor, activation: Activation, out: Tensor) -> None:
     for rows in _chunks(x):
-        out[rows] = activated(x[rows].float(), Activation(activation))
+        gate = activation.gate and activation.gate._replace(values=activation.gate.values[rows])
+        out[rows] = activated(x[rows].float(), activation._replace(gate=gate))
 
 
-def add(values: Tensor, gate: Tensor | None, out: Tensor) -> None:
-    for rows in _chunks(out):
-        out[rows] += values[rows].float() if gate is None else values[rows].float() * gate
+def add_residual(x: Tensor, norm: Norm | None, residual: GatedResidual, out: Tensor) -> None:
+    for rows in _chunks(x):
+        values = _normalised(x, norm, rows)
+        if residual.gate is not None:
+            values = values * _of_rows(residual.gate, residual, rows)
+        out[rows] = values + residual.hidden[rows]
+
+
+def cast(weight: Tensor, scale: Tensor | None, out: Tensor) -> None:
+    scales = None if scale is None else scale.float().reshape(-1, 1).expand(len(weight), 1)
+    for rows in _chunks(weight):
+        out[rows] = weight[rows] if scales is None else weight[rows].float() * scales[rows]
 
 
 def _pairs(values: Tensor, pairing: str) -> tuple[Tensor, ...]:
@@ -86,7 +98,9 @@ def norm_rope(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) ->
     gains = (None, None) if norm is None else (norm.q_gain, norm.k_gain)
     for x, gain in zip((q, k), gains, strict=True):
         for rows in _chunks(x):
-            values = x[rows].float() if norm is None else _rms_norm(x[rows].float(), norm.eps)
+            values = x[rows].float()
+            if norm is not None:
+                values = _standardised(values, "rms", norm.eps)
             if gain is not None:
                 values *= gain
             if rope is not None:
@@ -94,12 +108,24 @@ def norm_rope(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) ->
             x[rows] = values
 
 
-def norm_turn(x: Tensor, turn: NormedTurn) -> None:
+def _qk_normalised(x: Tensor, norm: QKNorm) -> Tensor:
+    values = _standardised(x.flatten(1) if norm.across_heads else x, norm.kind, norm.eps)
+    values = values.reshape(x.shape)
+    if norm.gain is not None:
+        values *= norm.gain.float().reshape(-1, x.shape[2])
+    if norm.bias is not None:
+        values += norm.bias.float().reshape(-1, x.shape[2])
+    return values
+
+
+def qk_norm_rope(x: Tensor, norm: QKNorm | None, rope: RopeMatrices | None, out: Tensor) -> None:
     for rows in _chunks(x):
-        values = _rms_norm(x[rows].float().flatten(1), turn.eps)
-        if turn.gain is not None:
-            values *= turn.gain
-        values, m = values.unflatten(1, x.shape[1:]), turn.matrices[rows]
-        a, b = _pairs(values, turn.pairing)
-        a[:], b[:] = a * m[..., 0, 0] + b * m[..., 0, 1], a * m[..., 1, 0] + b * m[..., 1, 1]
-        x[rows] = values
+        values = x[rows].to(torch.float32, copy=True)
+        if norm is not None:
+            values = _qk_normalised(values, norm)
+        if rope is not None:
+            positions = torch.arange(rows.start, rows.stop, device=x.device) % len(rope.matrices)
+            m = rope.matrices[positions].float()
+            a, b = _pairs(values[..., : 2 * m.shape[2]], rope.pairing)
+            a[:], b[:] = a * m[..., 0, 0] + b * m[..., 0, 1], a * m[..., 1, 0] + b * m[..., 1, 1]
+        out[rows] = values

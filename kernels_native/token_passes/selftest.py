@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..catalog import TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE, TOKEN_TURN
-from ..linear import FP8, Layer, quantized_output
+from ..catalog import QK_NORM_ROPE, TOKEN_MAP, TOKEN_NORMS, TOKEN_ROPE, WEIGHT_CAST
+from ..linear import FP8, Activation, ActivationName, Gate, Layer, quantized_output
 from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
 from . import launch, reference
-from .spec import ActivationName, HeadNorm, Norm, NormedTurn, Rope, RopeAxis
+from .spec import GatedResidual, HeadNorm, Norm, QKNorm, Rope, RopeAxis, RopeMatrices
 
 _Kind = Literal["rms", "layer"]
 _TOKENS, _GROUP_TOKENS = 35, 8
@@ -69,55 +69,85 @@ def _norm_cases(output: str) -> Iterator[Case]:
 def _activate(activation: ActivationName, dtype: torch.dtype, trial: Trial) -> None:
     x = trial.random(_TOKENS, 328 * (1 + (activation == "swiglu")), dtype=dtype, deviation=2)
     out = trial.output(_TOKENS, 328, dtype=dtype)
-    (launch if trial.native else reference).activate(x, activation, out)
+    (launch if trial.native else reference).activate(x, Activation(activation), out)
 
 
-def _add(gate: torch.dtype | None, dtype: torch.dtype, trial: Trial) -> None:
-    values, out = trial.random(_TOKENS, 328, dtype=dtype), trial.output(_TOKENS, 328, dtype=dtype)
-    out.copy_(trial.random(_TOKENS, 328, dtype=dtype))
-    factors = trial.random(328, dtype=gate) if gate else None
-    (launch if trial.native else reference).add(values, factors, out)
+def _gate(activation: ActivationName, columns: int, dtype: torch.dtype, trial: Trial) -> None:
+    x, gate = trial.random(_TOKENS, 328, dtype=dtype), trial.random(_TOKENS, columns, dtype=dtype)
+    gated, out = Activation(gate=Gate(gate, activation, 2)), trial.output(*x.shape, dtype=dtype)
+    (launch if trial.native else reference).activate(x, gated, out)
+
+
+def _add(kind: _Kind | None, gate: tuple[int, ...], dtype: torch.dtype, trial: Trial) -> None:
+    x, hidden = trial.random(2, _TOKENS, 328, dtype=dtype)
+    factors = trial.random(*gate, dtype=FP32 if dtype == FP16 else dtype) if gate else None
+    norm, residual = kind and _norm(trial, kind, 328, dtype), GatedResidual(hidden, factors, 9, 2)
+    out = trial.output(*x.shape, dtype=dtype)
+    (launch if trial.native else reference).add_residual(x, norm, residual, out)
+
+
+def _cast(codes: torch.dtype, scales: int, dtype: torch.dtype, trial: Trial) -> None:
+    weight = trial.random(_TOKENS, 328, dtype=FP32).cpu().to(codes).to(trial.device)
+    scale = trial.random(scales, dtype=FP32) if scales else None
+    out = trial.output(*weight.shape, dtype=dtype)
+    (launch if trial.native else reference).cast(weight, scale, out)
 
 
 def _rope(
-    pairing: Literal["split", "adjacent"], width: int, dtype: torch.dtype, trial: Trial
+    pairing: Literal["split", "adjacent"], head_dim: int, dtype: torch.dtype, trial: Trial
 ) -> None:
     def axis(positions: int, pairs: int, repeat: int, table: torch.dtype) -> RopeAxis:
         cos, sin = trial.random(positions, pairs, 2, dtype=table).unbind(2)
         return RopeAxis(cos, sin, repeat)
 
-    both = trial.output(_TOKENS, 5, 2 * width, dtype=dtype)
+    both = trial.output(_TOKENS, 5, 2 * head_dim, dtype=dtype)
     both.copy_(trial.random(*both.shape, dtype=dtype, deviation=2))
     gains: list[Tensor | None] = [None, None]
     axes = [axis(7, 24, 1, dtype)]
     if pairing == "adjacent":
-        gains = [trial.random(width, dtype=dtype), trial.random(width, dtype=FP32)]
+        gains = [trial.random(head_dim, dtype=dtype), trial.random(head_dim, dtype=FP32)]
         axes = [axis(3, 6, 12, FP32), axis(4, 13, 3, FP32), axis(3, 13, 1, FP32)]
     norm, rope = HeadNorm(0.5, *gains), Rope(pairing, tuple(axes))
     (launch if trial.native else reference).norm_rope(
-        both[..., :width], both[..., width:], norm, rope
+        both[..., :head_dim], both[..., head_dim:], norm, rope
     )
 
 
-def _turn(
-    pairing: Literal["split", "adjacent"], dtype: torch.dtype, table: torch.dtype, trial: Trial
+def _qk_norm_rope(
+    pairing: Literal["split", "adjacent"], across_heads: bool, dtype: torch.dtype, trial: Trial
 ) -> None:
-    heads, width = (11, 96) if pairing == "split" else (6, 32)
-    x = trial.output(_TOKENS, heads, width, dtype=dtype)
-    x.copy_(trial.random(*x.shape, dtype=dtype, deviation=2))
-    matrices = trial.random(_TOKENS, heads if table != FP32 else 1, width // 2, 2, 2, dtype=table)
-    turn = NormedTurn(0.5, trial.random(heads * width, dtype=table), matrices, pairing)
-    (launch if trial.native else reference).norm_turn(x, turn)
+    heads, head_dim, table = (11, 96, dtype) if across_heads else (6, 72, FP32)
+    x = trial.random(_TOKENS, heads, head_dim, dtype=dtype, deviation=2, mean=1)
+    gain, bias = trial.random(2, heads * head_dim if across_heads else head_dim, dtype=table)
+    if pairing == "split":
+        norm, pairs = QKNorm("rms", 0.5, gain, None, across_heads), 28
+    else:
+        norm, pairs = QKNorm("layer", 0.5, gain, bias, across_heads), 30 + across_heads
+    matrices = trial.random(7, heads if across_heads else 1, pairs, 2, 2, dtype=table)
+    rope, out = RopeMatrices(matrices, pairing), trial.output(*x.shape, dtype=dtype)
+    (launch if trial.native else reference).qk_norm_rope(x, norm, rope, out)
 
+
+_MAP, _NORM, _QK = (TOKEN_MAP.name,), (TOKEN_NORMS["values"].name,), (QK_NORM_ROPE.name,)
+_ACTIVATIONS: tuple[ActivationName, ...] = ("gelu_tanh", "gelu", "sigmoid", "relu2")
 
 CASES = [
     *(case for output in TOKEN_NORMS for case in _norm_cases(output)),
-    Case((TOKEN_MAP.name,), "GELU in bf16", partial(_activate, "gelu_tanh", BF16)),
-    Case((TOKEN_MAP.name,), "SwiGLU in fp16", partial(_activate, "swiglu", FP16)),
-    Case((TOKEN_MAP.name,), "a gated residual in fp16", partial(_add, FP32, FP16)),
-    Case((TOKEN_MAP.name,), "a residual in bf16", partial(_add, None, BF16)),
+    *(Case(_MAP, f"{name} in bf16", partial(_activate, name, BF16)) for name in _ACTIVATIONS),
+    Case(_MAP, "SwiGLU in fp16", partial(_activate, "swiglu", FP16)),
+    Case(_MAP, "a gate for each channel in bf16", partial(_gate, "relu", 328, BF16)),
+    Case(_MAP, "a gate for each head in fp16", partial(_gate, "sigmoid", 41, FP16)),
+    Case(_MAP, "a gated residual in fp16", partial(_add, None, (328,), FP16)),
+    Case(_MAP, "a residual gated by group in bf16", partial(_add, None, (5, 328), BF16)),
+    Case(_MAP, "a residual in bf16", partial(_add, None, (), BF16)),
+    Case(_NORM, "a gated residual in fp16", partial(_add, "layer", (5, 328), FP16)),
+    Case(_NORM, "a residual in bf16", partial(_add, "rms", (), BF16)),
+    Case((WEIGHT_CAST.name,), "scaled e4m3 to bf16", partial(_cast, FP8, _TOKENS, BF16)),
+    Case((WEIGHT_CAST.name,), "e5m2 to fp16", partial(_cast, torch.float8_e5m2, 0, FP16)),
     Case((TOKEN_ROPE.name,), "split pairs in fp16", partial(_rope, "split", 64, FP16)),
     Case((TOKEN_ROPE.name,), "adjacent pairs in bf16", partial(_rope, "adjacent", 80, BF16)),
-    Case((TOKEN_TURN.name,), "split pairs in bf16", partial(_turn, "split", BF16, BF16)),
-    Case((TOKEN_TURN.name,), "adjacent pairs in fp16", partial(_turn, "adjacent", FP16, FP32)),
+    Case(_QK, "split pairs, by head", partial(_qk_norm_rope, "split", False, FP16)),
+    Case(_QK, "split pairs, across heads", partial(_qk_norm_rope, "split", True, BF16)),
+    Case(_QK, "adjacent pairs, by head", partial(_qk_norm_rope, "adjacent", False, BF16)),
+    Case(_QK, "adjacent pairs, across heads", partial(_qk_norm_rope, "adjacent", True, FP16)),
 ]

@@ -1,7 +1,7 @@
 """The steps of a transformer block, for any model. ``select_tokens`` gives them for a device."""
 
-from ..linear import Dense, Layer, Linear, Operand
-from ..token_passes import ActivationName, HeadNorm, Norm, NormedTurn, Rope, RopeAxis
+from ..linear import ActivationName, Dense, Gate, Layer, Linear, Operand, Quantized
+from ..token_passes import HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
 from .attention import attention_bytes, describe_sdpa, fastest_sdpa
 from .ops import CONVERTED_GROUP, TokenOps, select_tokens
 from .scratch import (
@@ -19,6 +19,7 @@ __all__ = [
     "ActivationName",
     "Dense",
     "FeedForward",
+    "Gate",
     "HeadNorm",
     "Layer",
     "Linear",
@@ -26,8 +27,11 @@ __all__ = [
     "Norm",
     "NormedTurn",
     "Operand",
+    "QKNorm",
+    "Quantized",
     "Rope",
     "RopeAxis",
+    "RopeMatrices",
     "TokenOps",
     "attention_bytes",
     "describe_sdpa",

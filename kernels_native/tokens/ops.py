@@ -21,8 +21,10 @@ from ..linear import (
     GROUPS,
     INT8_LINEAR,
     Activation,
+    ActivationName,
     Dense,
     FusedKernels,
+    Gate,
     Layer,
     Linear,
     LinearKernels,
@@ -34,18 +36,30 @@ from ..log import warn_once
 from ..token_passes import (
     FP8_TOKEN_PASSES,
     TOKEN_PASSES,
-    ActivationName,
+    GatedResidual,
     HeadNorm,
     Norm,
     NormedTurn,
+    QKNorm,
     Rope,
+    RopeMatrices,
     TokenPasses,
 )
 from . import attention
-from .checks import check_heads, check_layer, check_norm, check_size, check_turn
+from .checks import (
+    check_activation,
+    check_cast,
+    check_heads,
+    check_layer,
+    check_norm,
+    check_qk,
+    check_residual,
+    check_size,
+)
 from .scratch import (
     feed_forward_bytes,
     linear_bytes,
+    matrix_bytes,
     operand_bytes,
     take_matrix,
     take_operand,
@@ -126,24 +140,68 @@ class TokenOps:
         if len(x):
             self._passes.normalise(x, norm, out)
 
+    def activate(
+        self,
+        x: Tensor,
+        out: Tensor,
+        *,
+        activation: ActivationName = "none",
+        gate: Gate | None = None,
+    ) -> None:
+        """Writes ``activation(x) * gate`` to ``out``, which may be ``x`` or the gate's values."""
+        function = Activation(activation, gate=gate)
+        check_activation(x, function, out)
+        if out.numel():
+            self._passes.activate(x, function, out)
+
+    def add_residual(
+        self,
+        values: Tensor,
+        residual: Tensor,
+        out: Tensor,
+        *,
+        gate: Tensor | None = None,
+        norm: Norm | None = None,
+        group_tokens: int = 1,
+        first_token: int = 0,
+    ) -> None:
+        """Writes ``residual + gate * norm(values)`` to ``out``, which may be either input. The gate
+        is ``[channels]``, or ``[groups, channels]`` with its rows taken as a ``Norm``'s are."""
+        gated = GatedResidual(residual, gate, group_tokens, first_token)
+        check_residual(values, gated, out)
+        if norm is not None:
+            check_norm(values, norm)
+        if out.numel():
+            self._passes.add_residual(values, norm, gated, out)
+
     def add(self, values: Tensor, gate: Tensor | None, out: Tensor) -> None:
-        """``out += gate * values``, where ``gate`` is ``[channels]``."""
-        check_size("what is added", values, out, *out.shape)
-        check_size("a gate", gate, out, out.shape[1])
-        if len(out):
-            self._passes.add(values, gate, out)
+        self.add_residual(values, out, out, gate=gate)
+
+    def cast(self, weight: Tensor, out: Tensor, scale: Tensor | None = None) -> None:
+        """Writes e4m3 or e5m2 weights to ``out``, times one scale or one for each row."""
+        check_cast(weight, scale, out)
+        if out.numel():
+            self._passes.cast(weight, scale, out)
+
+    def qk_norm_rope(
+        self, x: Tensor, out: Tensor, norm: QKNorm | None, rope: RopeMatrices | None
+    ) -> None:
+        """Writes q or k, after its norm and RoPE, to ``out``, which may be ``x``. Both are
+        ``[tokens, heads, head_dim]`` views."""
+        check_qk(x, norm, rope, out)
+        if out.numel():
+            self._passes.qk_norm_rope(x, norm, rope, out)
 
     def norm_rope(self, q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) -> None:
-        """In place, on ``[tokens, heads, width]`` views of one shape."""
+        """Applies an RMS norm by head and RoPE by a grid's axes, in place, to q and k, which are
+        ``[tokens, heads, head_dim]`` views of one shape."""
         check_heads(q, k, norm, rope)
         if len(q):
             self._passes.norm_rope(q, k, norm, rope)
 
     def norm_turn(self, x: Tensor, turn: NormedTurn) -> None:
-        """In place, on q or k as a ``[tokens, heads, width]`` view."""
-        check_turn(x, turn)
-        if len(x):
-            self._passes.norm_turn(x, turn)
+        norm = QKNorm("rms", turn.eps, turn.gain, across_heads=True)
+        self.qk_norm_rope(x, x, norm, RopeMatrices(turn.matrices, turn.pairing))
 
     def attention(
         self,
@@ -155,7 +213,7 @@ class TokenOps:
         scale: float | None = None,
         finite: bool = False,
     ) -> None:
-        """Unmasked, on ``[batch, tokens, heads, width]`` views; ``out`` may be ``q``. ``finite``
+        """Unmasked, on ``[batch, tokens, heads, head_dim]`` views; ``out`` may be ``q``. ``finite``
         is ``nan_to_num`` on the result. It allocates ``attention_bytes``."""
         check_size("attention's output", out, q, *q.shape)
         if not out.numel():
@@ -175,13 +233,14 @@ class TokenOps:
         *,
         norm: Norm | None = None,
         activation: ActivationName = "none",
+        gate: Gate | None = None,
     ) -> Operand:
-        """``x`` after a norm or an activation, as the layer's GEMM reads it, in the first
-        ``operand_bytes`` of the scratch. Layers that quantize alike can share it."""
-        if isinstance(layer, Dense) and norm is None and activation == "none":
+        """Returns what ``fill`` makes, in the first ``operand_bytes`` of the scratch, or ``x`` if
+        the GEMM can read that. Layers that quantize alike can share it."""
+        if isinstance(layer, Dense) and norm is None and activation == "none" and gate is None:
             return x
         operand = take_operand(scratch, len(x), layer)
-        self.fill(x, layer, operand, norm=norm, activation=activation)
+        self.fill(x, layer, operand, norm=norm, activation=activation, gate=gate)
         return operand
 
     def fill(
@@ -192,32 +251,30 @@ class TokenOps:
         *,
         norm: Norm | None = None,
         activation: ActivationName = "none",
+        gate: Gate | None = None,
     ) -> None:
-        """As ``operand``, into what ``take_operand`` gave, or into some of its rows."""
+        """Writes ``norm(x)``, or else ``activation(x) * gate``, as the layer's GEMM reads it.
+        ``out`` is what ``take_operand`` gave, or some of its rows."""
         matrix = out.codes if isinstance(out, Quantized) else out
-        tokens, channels = len(matrix), layer.weight.shape[1]
-        check_size("a layer's input", x, matrix, tokens, Activation(activation).width * channels)
+        function = Activation(activation, gate=gate)
+        check_size("a layer's operand", matrix, x, len(x), layer.weight.shape[1])
+        check_activation(x, function, matrix)
         if norm is not None:
-            if activation != "none":
-                raise ValueError("a layer's input takes a norm or an activation, and not both")
+            if activation != "none" or gate is not None:
+                raise ValueError("a layer's input takes a norm, or else an activation and a gate")
             check_norm(x, norm)
-        if not tokens:
+        if not len(x):
             return
         if isinstance(out, Quantized):
             assert isinstance(layer, Layer)
-            self._quantize(x, norm, activation, layer, out)
+            self._quantize(x, norm, function, layer, out)
         elif norm is not None:
             self._passes.normalise(x, norm, out)
         else:
-            self._passes.activate(x, activation, out)
+            self._passes.activate(x, function, out)
 
     def _quantize(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        activation: ActivationName,
-        layer: Layer,
-        out: Quantized,
+        self, x: Tensor, norm: Norm | None, activation: Activation, layer: Layer, out: Quantized
     ) -> None:
         if norm is not None:
             passes = self.backend.select(FP8_TOKEN_PASSES if layer.is_fp8 else TOKEN_PASSES).kernels
@@ -227,7 +284,7 @@ class TokenOps:
         if kernels.is_native and layer.group and layer.group not in GROUPS:
             warn_once(f"ConvRot groups of {layer.group} are rotated by torch: no kernel takes them")
             kernels = INT8_LINEAR.reference
-        kernels.quantize(x, Activation(activation), kernels.prepare(layer), out)
+        kernels.quantize(x, activation, kernels.prepare(layer), out)
 
     def to_int8(self, layer: Dense) -> Layer:
         """The layer in ConvRot's form, in new memory. Its rows are quantized as tokens are."""
@@ -237,6 +294,18 @@ class TokenOps:
         self.fill(layer.weight, result, Quantized(codes, scales))
         return result
 
+    def multiply_bytes(
+        self, tokens: int, shape: LinearShape, dtype: torch.dtype, residual: bool
+    ) -> int:
+        """Returns the scratch that ``multiply`` needs, for weights of this dtype. It is zero where
+        the GEMM's epilogue adds the residual."""
+        if not residual or shape.quantized:
+            return 0
+        is_aligned = (shape.in_channels | shape.out_channels) % 8 == 0
+        if is_aligned and self._fused(self.dtype).product:
+            return 0
+        return matrix_bytes(tokens, shape.out_channels, self.dtype)
+
     def multiply(
         self,
         x: Operand,
@@ -244,30 +313,49 @@ class TokenOps:
         out: Tensor,
         scratch: Tensor,
         *,
-        add: bool = False,
+        residual: Tensor | None = None,
         gate: Tensor | None = None,
+        activation: ActivationName = "none",
+        add: bool = False,
     ) -> None:
-        """The GEMM of ``linear``, on what ``operand`` gave."""
-        if gate is not None and not add:
-            raise ValueError("a gate scales what is added to a residual, so it needs add=True")
+        """Writes ``activation(layer(x))``, or else ``residual + gate * layer(x)``, to ``out``,
+        which may be the residual. ``x`` is what ``fill`` made, the gate is ``[out_channels]``, and
+        scratch is ``multiply_bytes``."""
+        residual = out if add else residual
+        if gate is not None and residual is None:
+            raise ValueError("a gate scales what is added to a residual, and there is no residual")
+        if activation != "none" and residual is not None:
+            raise ValueError("a layer's output takes an activation or a residual, and not both")
         check_layer(x.codes if isinstance(x, Quantized) else x, layer, gate, out)
+        check_size("the residual", residual, out, *out.shape)
         if not len(out):
             return
+        added = None if residual is None else Residual(residual, gate)
         if isinstance(x, Quantized) and isinstance(layer, Layer):
             kernels = self._eight_bit(layer.weight.dtype)
-            kernels.multiply(x, kernels.prepare(layer), Residual(out, gate) if add else None, out)
-            return
-        assert isinstance(x, Tensor) and isinstance(layer, Dense)
-        if not add:
+            kernels.multiply(x, kernels.prepare(layer), added, out)
+        else:
+            assert isinstance(x, Tensor) and isinstance(layer, Dense)
+            self._multiply_dense(x, layer, added, out, scratch)
+        if activation != "none":
+            self.activate(out, out, activation=activation)
+
+    def _multiply_dense(
+        self, x: Tensor, layer: Dense, residual: Residual | None, out: Tensor, scratch: Tensor
+    ) -> None:
+        if residual is None:
             _library_product(x, layer, out)
-        elif (fused := self._fused(x.dtype)).takes(x, layer, gate, out):
-            fused.multiply(x, layer, out, add, gate)
-        elif gate is None and layer.bias is None:
+        elif (fused := self._fused(x.dtype)).takes(x, layer, residual, out):
+            fused.multiply(x, layer, residual, out)
+        elif residual.values is out and residual.gate is None and layer.bias is None:
             out.addmm_(x, layer.weight.T)
         else:
+            if fused.product and scratch.numel() < out.nbytes:
+                warn_once("a linear layer's residual takes memory, because a view is not aligned")
+                scratch = scratch.new_empty(out.nbytes)
             product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
             _library_product(x, layer, product)
-            self._passes.add(product, gate, out)
+            self._passes.add_residual(product, None, GatedResidual(*residual), out)
 
     def linear(
         self,
@@ -293,7 +381,9 @@ class TokenOps:
             part, own_norm = x[rows], norm and norm.from_token(rows.start)
             operand = self.operand(part, layer, scratch, norm=own_norm, activation=activation)
             used = 0 if operand is part else operand_bytes(len(part), shape, x.dtype)
-            self.multiply(operand, layer, out[rows], scratch[used:], add=add, gate=gate)
+            result = out[rows]
+            residual = result if add else None
+            self.multiply(operand, layer, result, scratch[used:], residual=residual, gate=gate)
 
     def feed_forward(
         self,
@@ -331,8 +421,14 @@ class TokenOps:
                 hidden, layers.down, out[rows], rest, activation=activation, add=add, gate=gate
             )
 
+    def fuses_swiglu(self, weights: torch.dtype) -> bool:
+        """Says whether ``swiglu`` has a kernel for aligned weights of this dtype."""
+        return self._fused(weights).gated is not None
+
     def swiglu(self, x: Operand, layers: Sequence[Linear], room: Tensor) -> Tensor | None:
-        """The activated values, in the first half of ``room``, if one kernel can make them."""
+        """Returns ``silu(gate(x)) * up(x)``, or None if one kernel cannot make it. ``layers`` is
+        the gate and up, or one layer with the gate's rows first. The result is ``room`` if that has
+        its shape, and otherwise lies in the first half of it."""
         first, last = layers[0], layers[-1]
         fused = self._fused(first.weight.dtype)
         if not fused.gated or not share_operand(first, last):
@@ -342,12 +438,15 @@ class TokenOps:
             prepare = self._eight_bit(first.weight.dtype).prepare
             factors = [prepare(layer) for layer in factors if isinstance(layer, Layer)]
         gate, up = factors if len(factors) == 2 else swiglu_factors(*factors)
-        out = room.view(-1)[: room.numel() // 2].view(len(room), -1)
+        out = room
+        if room.shape[1] != len(gate.weight):
+            out = room.view(-1)[: room.numel() // 2].view(len(room), -1)
         if not fused.takes_swiglu(x, gate, up, out):
             return None
         for layer in (gate, up):
             check_layer(x.codes if isinstance(x, Quantized) else x, layer, None, out)
-        fused.swiglu(x, gate, up, out)
+        if len(out):
+            fused.swiglu(x, gate, up, out)
         return out
 
 

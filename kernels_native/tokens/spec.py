@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..linear import Dense, Layer, Linear
-from ..token_passes import ActivationName
+from ..linear import ActivationName, Dense, Layer, Linear
 
 
 class LinearShape(NamedTuple):

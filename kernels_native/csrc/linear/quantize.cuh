@@ -4,7 +4,7 @@
 // (run, thread, i / 4, i % 4), the rotation is one 4 x 4 butterfly on each digit, and only one of
 // the four crosses threads.
 #pragma once
-#include "elements.cuh"
+#include "linear/activation.cuh"
 
 namespace halo {
 
@@ -83,33 +83,21 @@ struct RowPiece {
   }
 };
 
-// x / (1 + 2^exponent).
-HALO_DEVICE float times_sigmoid(float x, float exponent) {
-  return x * rcp_approx(1.f + exp2_approx(exponent));
-}
-
-HALO_DEVICE float silu(float x) { return times_sigmoid(x, -1.442695041f * x); }
-
-// (1 + tanh(u)) / 2 is sigmoid(2 u).
-HALO_DEVICE float gelu_tanh(float x) {
-  return times_sigmoid(x, x * fmaf(x * x, -0.1029432397f, -2.302208198f));
-}
-
-// kRowNorm is an RMS norm over the row.
-enum Activation : i32 { kNoActivation = 0, kGelu = 1, kSwiGlu = 2, kRowNorm = 3 };
-
 struct QuantizeParams {
-  u64 x, norm_weight, out;   // norm_weight has x's dtype
-  i64 x_stride, out_stride;  // bytes between rows; out's have room for columns rounded up to 16
+  GatedProduct of;
+  u64 out;
+  i64 out_stride;  // bytes between rows, which have room for columns rounded up to 16
   float* scales;
   const float* fp8_scale;  // null for 1
-  i32 rows, columns, dtype, activation, group;
+  i32 rows, columns, dtype, group;
   i32 rows_ahead;  // how far on the row is that this block asks L2 to fetch
+  i32 normalised;  // the product is divided by the root mean square of `a`
   float eps;
 };
 
 // A block a row: activation, rotation, the row's scale, rounding. A row that the block's registers
-// hold is read once. kVectorised rows are 16-bit, and aligned multiples of 8 columns.
+// hold is read once. kVectorised rows are 16-bit, and aligned multiples of 8 columns; only they
+// may have a gate for each head.
 template <bool kIsFp8, bool kVectorised>
 struct LinearQuantize {
   using Params = QuantizeParams;
@@ -138,25 +126,33 @@ struct LinearQuantize {
     }
   }
 
-  // Fills a piece, short of the norm's and the rotation's scales. Returns x's sum of squares.
-  HALO_DEVICE static float produce(const Params& p, u64 row, int first, RowPiece& piece) {
+  // Fills a piece, short of the product's, the norm's and the rotation's scales. Returns the sum of
+  // squares that the norm needs.
+  HALO_DEVICE static float produce(const Params& p, int first, RowPiece& piece) {
+    const GatedProduct& of = p.of;
     float squares = 0;
-    read(p, row, first, piece, [](float& value, float x) { value = x; });
-    HALO_UNROLL for (int run = 0; run < 4; ++run) {
-      float(&v)[16] = piece.value[run];
-      if (p.activation == kGelu) {
-        HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
-      } else if (p.activation == kSwiGlu) {
-        HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = silu(v[i]);
-      } else if (p.activation == kRowNorm) {
-        HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
+    if (kVectorised && of.head_dim) {
+      float heads[8];
+      HALO_UNROLL for (int i = 0; i < 8; ++i) {
+        const int column = first + i / 2 * 64 + i % 2 * 8;
+        heads[i] = of.load_head(blockIdx.x, column, column < p.columns);
+      }
+      activate<8>(of.activation, heads);
+      HALO_UNROLL for (int i = 0; i < 64; ++i) piece.value[i / 16][i % 16] = heads[i / 8];
+    } else {
+      read(p, of.a + blockIdx.x * of.a_stride, first, piece, [](float& value, float a) { value = a; });
+      HALO_UNROLL for (int run = 0; run < 4; ++run) {
+        float(&v)[16] = piece.value[run];
+        activate<16>(of.activation, v);
+        if (p.normalised) {
+          HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
+        } else if (of.activation == kSigmoid) {  // which alone does not leave the padding zero
+          HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = 64 * run + i < p.columns - first ? v[i] : 0;
+        }
       }
     }
-    if (p.activation >= kSwiGlu) {
-      const u64 multiplicands = row + i64(p.columns) * (p.dtype == kFloat ? 4 : 2);
-      read(p, p.activation == kSwiGlu ? multiplicands : p.norm_weight, first, piece,
-           [](float& value, float factor) { value *= factor; });
-    }
+    if (of.b)
+      read(p, of.b + blockIdx.x * of.b_stride, first, piece, [](float& value, float b) { value *= b; });
     if (p.group) piece.rotate(p.group);
     return squares;
   }
@@ -177,12 +173,13 @@ struct LinearQuantize {
   }
 
   HALO_DEVICE static void run(const Params& p) {
-    const u64 row = p.x + blockIdx.x * p.x_stride;
     // Loads and arithmetic alternate in a block, so this is what keeps memory busy.
     if (kVectorised && p.rows_ahead && blockIdx.x + p.rows_ahead < p.rows) {
-      const int bytes = p.columns * (p.activation == kSwiGlu ? 4 : 2);
-      HALO_NO_UNROLL for (int i = 128 * threadIdx.x; i < bytes; i += 128 * blockDim.x)
-        prefetch_l2(row + p.rows_ahead * p.x_stride + i);
+      const u32 later = blockIdx.x + p.rows_ahead;
+      HALO_NO_UNROLL for (int i = 128 * threadIdx.x; i < 2 * p.columns; i += 128 * blockDim.x) {
+        if (!p.of.head_dim || !i) prefetch_l2(p.of.a + later * p.of.a_stride + i);
+        if (p.of.b_stride) prefetch_l2(p.of.b + later * p.of.b_stride + i);
+      }
     }
 
     // Up the row to find its peak, then back down to round it: the last sweep serves both.
@@ -191,18 +188,18 @@ struct LinearQuantize {
     HALO_NO_UNROLL for (int step = -last; step <= last; ++step) {
       const int first = RowPiece::first_column((last - abs(step)) * blockDim.x + threadIdx.x);
       RowPiece piece;
-      squares += produce(p, row, first, piece);
+      squares += produce(p, first, piece);
       if (step <= 0 && !kIsFp8) peak = piece.peak(peak);
       if (step < 0) continue;
 
       if (step == 0) {
-        float factor = RowPiece::rotation_scale(p.group), scale;
-        if (!kIsFp8 || p.activation == kRowNorm) reduce(peak, squares);
-        if (p.activation == kRowNorm) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
+        float factor = RowPiece::rotation_scale(p.group) * p.of.scale, scale;
+        if (!kIsFp8 || p.normalised) reduce(peak, squares);
+        if (p.normalised) factor *= rsqrtf(__fdividef(squares, p.columns) + p.eps);
         if constexpr (kIsFp8) {
           scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
         } else {
-          scale = int8_scale(peak * factor);
+          scale = int8_scale(peak * fabsf(factor));
         }
         multiplier = __fdividef(factor, scale);
         if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;

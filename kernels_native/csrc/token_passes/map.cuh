@@ -1,19 +1,18 @@
-// What follows a library's GEMM, value by value: an activation, or a gated residual. It is fp32,
-// rounded once. Channels are a multiple of 8, and rows start on 16 bytes.
+// The passes that need no statistics: a gated activation, or a gated residual. Each is fp32, rounded
+// once. Channels are a multiple of 8, and rows start on 16 bytes.
 #pragma once
-#include "linear/quantize.cuh"
+#include "linear/activation.cuh"
 #include "token_passes/table.cuh"
 
 namespace halo {
 
-// gelu(a), silu(a) * b, and b + gate * a.
-enum TokenFunction : i32 { kGeluOf = 0, kSwiGluOf = 1, kGatedSum = 2 };
-
 struct TokenMapParams {
-  u64 a, b, out;                       // out may be either input
-  i64 a_stride, b_stride, out_stride;  // bytes between tokens
-  ChannelTable gate;
-  i32 tokens, channels, dtype, function;
+  GatedProduct of;
+  u64 out;         // may be either input
+  i64 out_stride;  // bytes between tokens
+  ResidualGate gate;
+  i32 tokens, channels, dtype;
+  i32 is_residual;  // the result is b + gate * a, instead of the product
 };
 
 // A thread takes the same eight channels of kTokens tokens.
@@ -23,30 +22,42 @@ struct TokenMap {
 
   HALO_DEVICE static void run(const Params& p) {
     const u32 index = blockIdx.x * kThreads + threadIdx.x, vectors = p.channels / 8;
-    const u32 first = index / vectors * kTokens, offset = index % vectors * 16;
+    const u32 first = index / vectors * kTokens, channel = index % vectors * 8;
+    const GatedProduct& of = p.of;
 
     Vector as[kTokens], bs[kTokens];
     HALO_UNROLL for (u32 n = 0; n < kTokens; ++n) {
       const u32 token = first + n;
-      as[n] = load_vector(p.a + token * p.a_stride + offset, token < p.tokens);
-      bs[n] = load_vector(p.b + token * p.b_stride + offset, token < p.tokens && p.b);
+      const bool valid = token < p.tokens;
+      as[n] = load_vector(of.a + token * of.a_stride + 2 * channel, valid && !of.head_dim);
+      bs[n] = load_vector(of.b + token * of.b_stride + 2 * channel, valid && of.b);
     }
-    float gate[8];
-    p.gate.load_factors(offset / 2, p.channels, gate);
+    float heads[kTokens] = {}, gate[8];
+    if (of.head_dim) {
+      HALO_UNROLL for (u32 n = 0; n < kTokens; ++n)
+        heads[n] = of.load_head(first + n, channel, first + n < p.tokens);
+      activate<kTokens>(of.activation, heads);
+    }
 
     HALO_UNROLL for (u32 n = 0; n < kTokens; ++n) {
+      const u32 token = first + n;
+      if (token >= p.tokens) return;
       float a[8], b[8];
       unpack(as[n], p.dtype, a);
       unpack(bs[n], p.dtype, b);
-      if (p.function == kGeluOf) {
-        HALO_UNROLL for (int i = 0; i < 8; ++i) a[i] = gelu_tanh(a[i]);
-      } else if (p.function == kSwiGluOf) {
-        HALO_UNROLL for (int i = 0; i < 8; ++i) a[i] = silu(a[i]) * b[i];
-      } else {
+      if (p.is_residual) {
+        if (n == 0 || p.gate.table.row_stride)
+          p.gate.table.load_factors(p.gate.row(token), channel, p.channels, gate);
         HALO_UNROLL for (int i = 0; i < 8; ++i) a[i] = fmaf(gate[i], a[i], b[i]);
+      } else if (of.head_dim) {
+        HALO_UNROLL for (int i = 0; i < 8; ++i) a[i] = of.scale * heads[n] * b[i];
+      } else {
+        activate<8>(of.activation, a);
+        if (of.b) {
+          HALO_UNROLL for (int i = 0; i < 8; ++i) a[i] *= of.scale * b[i];
+        }
       }
-      const u32 token = first + n;
-      store_vector(p.out + token * p.out_stride + offset, pack(a, p.dtype), token < p.tokens);
+      store_vector(p.out + token * p.out_stride + 2 * channel, pack(a, p.dtype), true);
     }
   }
 };

@@ -1,6 +1,8 @@
-// An RMS or layer norm over each token's channels, with its gain and modulation, to 16 or 8 bits.
+// An RMS or layer norm over each token's channels, with its gain and AdaLN, to 16 or 8 bits.
 //
 //   out = (normalised(x) * gain + bias) * (1 + scale) + shift
+//
+// A 16-bit result may instead be residual + gate * that.
 //
 // A token stays in fp32 registers from its one read to its one rounding. It is held by a power of
 // two of a warp's threads, or else by a whole block. Channels are a multiple of 8, and rows start
@@ -14,9 +16,10 @@ namespace halo {
 enum TokenOutput : i32 { kValues = 0, kInt8Codes = 1, kFp8Codes = 2 };
 
 struct TokenNormParams {
-  u64 x, out;
-  i64 x_stride, out_stride;  // bytes between tokens
+  u64 x, out, residual;                       // residual may be null, and out may be either input
+  i64 x_stride, out_stride, residual_stride;  // bytes between tokens
   ChannelTable gain, bias, scale, shift;
+  ResidualGate gate;
   float* scales;           // of the codes
   const float* fp8_scale;  // null for 1
   i32 tokens, channels, dtype;
@@ -135,8 +138,11 @@ struct TokenNorm {
     HALO_UNROLL for (int i = 0; i < kVectors; ++i)
       packed[i] = load_vector(p.x + token * p.x_stride + 2 * first + 2 * offset(i), offset(i) < left);
     // Loads and arithmetic alternate in a block, so this is what keeps memory busy.
-    if (p.tokens_ahead && token + p.tokens_ahead < p.tokens && 64 * thread < p.channels)
+    if (p.tokens_ahead && token + p.tokens_ahead < p.tokens && 64 * thread < p.channels) {
       prefetch_l2(p.x + (token + p.tokens_ahead) * p.x_stride + 128 * thread);
+      if (kOutput == kValues && p.residual)
+        prefetch_l2(p.residual + (token + p.tokens_ahead) * p.residual_stride + 128 * thread);
+    }
     Values values;
     HALO_UNROLL for (int i = 0; i < kVectors; ++i) {
       float eight[8];
@@ -157,7 +163,7 @@ struct TokenNorm {
     HALO_UNROLL for (int i = 0; i < kColumns; ++i) values[i] *= factor;
 
     const bool has_groups = p.scale.row_stride | p.shift.row_stride;
-    const u32 group = has_groups ? (p.first_token + token) / p.group_tokens : 0;
+    u32 group = has_groups ? (p.first_token + token) / p.group_tokens : 0;
     auto apply = [&](const ChannelTable& table, auto use) {
       // In halves, since registers would not hold a whole table's share beside the values.
       HALO_UNROLL for (int half = 0; half < kVectors; half += 2)
@@ -170,6 +176,13 @@ struct TokenNorm {
     apply(p.shift, [](float& value, float shift) { value += shift; });
 
     if constexpr (kOutput == kValues) {
+      if (p.residual) {
+        group = p.gate.row(token);
+        apply(p.gate.table, [](float& value, float gate) { value *= gate; });
+        group = 0;
+        apply(ChannelTable{p.residual + token * p.residual_stride, 0, p.dtype},
+              [](float& value, float residual) { value += residual; });
+      }
       HALO_UNROLL for (int i = 0; i < kVectors; ++i) {
         float eight[8];
         HALO_UNROLL for (int j = 0; j < 8; ++j) eight[j] = values[8 * i + j];

@@ -1,4 +1,5 @@
-// An RMS norm over each head of q and k, then RoPE, in place. It is fp32, rounded once.
+// An RMS norm over each head of q and k, then RoPE by the angles of a grid's axes, in place. It is
+// fp32, rounded once.
 //
 // Neighbouring threads, a power of two of them, hold a head in runs of eight values. A thread takes
 // the same run of kHeads heads of q and of k, which all share its angles.
@@ -23,7 +24,7 @@ struct RopeHeads {
 struct TokenRopeParams {
   RopeHeads q, k;
   RopeAxis axes[3];
-  i32 tokens, heads, width, dtype;
+  i32 tokens, heads, head_dim, dtype;
   i32 log2_head_threads;
   i32 pairs;
   i32 split;  // pair i is values i and i + pairs, which is a multiple of 8; else 2 i and 2 i + 1
@@ -73,7 +74,7 @@ struct TokenRope {
     HALO_UNROLL for (int i = 0; i < 8; ++i) squares = fmaf(values[i], values[i], squares);
     HALO_UNROLL for (int bit = 0; bit < 5; ++bit)
       if (bit < p.log2_head_threads) squares += __shfl_xor_sync(kFullWarp, squares, 1 << bit);
-    const float factor = rsqrtf(__fdividef(squares, p.width) + p.eps);
+    const float factor = rsqrtf(__fdividef(squares, p.head_dim) + p.eps);
     HALO_UNROLL for (int i = 0; i < 8; ++i) values[i] *= factor * gain[i];
   }
 
@@ -83,7 +84,7 @@ struct TokenRope {
     const u32 token = unit / groups, first_head = unit % groups * kHeads;
     const int first = 8 * (index - (unit << p.log2_head_threads));
     // Threads with nothing to do take part in the shuffles, with no heads.
-    const int heads = token < p.tokens && first < p.width ? p.heads - first_head : 0;
+    const int heads = token < p.tokens && first < p.head_dim ? p.heads - first_head : 0;
     auto address = [&](const RopeHeads& of, int head) {
       return of.base + token * of.token_stride + (first_head + head) * of.head_stride + 2 * first;
     };
@@ -99,7 +100,7 @@ struct TokenRope {
     HALO_UNROLL for (int which = 0; which < 2; ++which) {
       const RopeHeads& of = which ? p.k : p.q;
       float gain[8];
-      of.gain.load_factors(first, p.width, gain);
+      of.gain.load_factors(0, first, p.head_dim, gain);
       HALO_UNROLL for (int head = 0; head < kHeads; ++head) {
         float values[8], partners[8];
         unpack(packed[which][head], p.dtype, values);

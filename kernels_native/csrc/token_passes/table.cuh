@@ -4,6 +4,25 @@
 
 namespace halo {
 
+struct alignas(8) Quad {
+  u32 pair[2];
+};
+
+// Two runs of four 16-bit values, which start at these places of a row; zeros when not `valid`.
+HALO_DEVICE Vector load_quads(u64 row, const int (&places)[2], bool valid) {
+  Vector both{};
+  HALO_UNROLL for (int i = 0; i < 2; ++i) {
+    const Quad quad = valid ? *reinterpret_cast<const Quad*>(row + 2 * u32(places[i])) : Quad{};
+    both.pair[2 * i] = quad.pair[0], both.pair[2 * i + 1] = quad.pair[1];
+  }
+  return both;
+}
+
+HALO_DEVICE void store_quads(u64 row, const int (&places)[2], const Vector& both) {
+  HALO_UNROLL for (int i = 0; i < 2; ++i)
+    *reinterpret_cast<Quad*>(row + 2 * u32(places[i])) = {both.pair[2 * i], both.pair[2 * i + 1]};
+}
+
 struct ChannelTable {
   u64 base;        // on 16 bytes, or null where there is no such parameter
   i32 row_stride;  // in bytes; 0 for one row
@@ -40,12 +59,39 @@ struct ChannelTable {
     if (base) read<kVectors>(row, first, left, offset, values, use);
   }
 
-  // Eight factors from `channel` on; ones where there is no such parameter.
-  HALO_DEVICE void load_factors(int channel, int channels, float (&factors)[8]) const {
+  // As `apply`, for two runs of four values that start at these places.
+  template <class Use>
+  HALO_DEVICE void apply_quads(u32 row, const int (&places)[2], float (&values)[8], Use use) const {
+    if (!base) return;
+    const u64 start = base + row * u32(row_stride);
+    float parameters[8];
+    if (dtype == kFloat) {
+      HALO_UNROLL for (int i = 0; i < 2; ++i) {
+        const Vector bits = load_vector(start + 4 * u32(places[i]), true);
+        HALO_UNROLL for (int j = 0; j < 4; ++j) parameters[4 * i + j] = __uint_as_float(bits.pair[j]);
+      }
+    } else {
+      unpack(load_quads(start, places, true), dtype, parameters);
+    }
+    HALO_UNROLL for (int i = 0; i < 8; ++i) use(values[i], parameters[i]);
+  }
+
+  // Eight factors of a row from `channel` on; ones where there is no such parameter.
+  HALO_DEVICE void load_factors(u32 row, int channel, int channels, float (&factors)[8]) const {
     HALO_UNROLL for (int i = 0; i < 8; ++i) factors[i] = 1;
     apply<1>(
-        0, channel, channels - channel, [](int) { return 0; }, factors,
+        row, channel, channels - channel, [](int) { return 0; }, factors,
         [](float& factor, float parameter) { factor = parameter; });
+  }
+};
+
+// What a branch is multiplied by before it is added to the hidden states: AdaLN's gate.
+struct ResidualGate {
+  ChannelTable table;
+  i32 first_token, group_tokens;
+
+  HALO_DEVICE u32 row(u32 token) const {
+    return table.row_stride ? (first_token + token) / group_tokens : 0;
   }
 };
 

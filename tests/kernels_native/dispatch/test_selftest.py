@@ -110,6 +110,7 @@ accumulate, finish = (norm_reference, "accumulate"), (norm_reference, "finish")
 ingest, emit = (frame_io_reference, "ingest"), (frame_io_reference, "emit")
 quantize, multiply = (linear_reference, "quantize"), (linear_reference, "multiply")
 token_norm, norm_rope = (token_reference, "normalise"), (token_reference, "norm_rope")
+add_residual, qk_norm_rope = (token_reference, "add_residual"), (token_reference, "qk_norm_rope")
 
 FAULTS = {
     "residual": (CONV, convolve, in_jobs(lambda job: {"residuals": ()})),
@@ -156,7 +157,16 @@ FAULTS = {
         (token_reference, "normalise_and_quantize"),
         setting(2, group=0),
     ),
-    "residual's gate": ("halo_token_map", (token_reference, "add"), changing(1, lambda _: None)),
+    "residual's gate": ("halo_token_map", add_residual, setting(2, gate=None)),
+    "gate's first token": ("halo_token_norm_values", add_residual, setting(2, first_token=0)),
+    "heads' gate": (INT8, quantize, setting(1, gate=None)),
+    "cast's scale": (
+        "halo_token_weight_cast",
+        (token_reference, "cast"),
+        changing(1, lambda _: None),
+    ),
+    "q's norm": ("halo_token_qk_norm_rope", qk_norm_rope, setting(1, across_heads=False)),
+    "q's pairing": ("halo_token_qk_norm_rope", qk_norm_rope, setting(2, pairing="split")),
     "pairing": ("halo_token_rope", norm_rope, setting(3, pairing="adjacent")),
     "k's gain": ("halo_token_rope", norm_rope, setting(2, k_gain=None)),
 }

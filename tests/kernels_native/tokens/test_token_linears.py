@@ -124,6 +124,25 @@ def test_a_feed_forward_in_place(
     assert_rounded(x, exact, noise(kind, dtype, gemms=2))
 
 
+@pytest.mark.parametrize("step", ["residual", "gated residual", "gelu_tanh"])
+def test_what_follows_a_gemm(ops, poisoned, device, dtype, kind, step):
+    layer, function = random_layer(kind, 72, 128, dtype, device)
+    x = torch.randn(21, 128, device=device).to(dtype)
+    residual, gate = torch.randn(21, 80, device=device).to(dtype)[:, 8:], 1 + torch.rand(72).to(x)
+    exact, options = {
+        "residual": (residual + function(x), {"residual": residual}),
+        "gated residual": (residual + gate * function(x), {"residual": residual, "gate": gate}),
+        "gelu_tanh": (ACTIVATIONS["gelu_tanh"](function(x)), {"activation": "gelu_tanh"}),
+    }[step]
+    operand = ops.operand(x, layer, guarded_scratch(1 << 13, device)[1])
+    size = ops.multiply_bytes(21, LinearShape.of(layer), layer.weight.dtype, "residual" in step)
+    (guard, scratch), (whole, out) = guarded_scratch(size, device), poisoned(21, 72)
+    ops.multiply(operand, layer, out, scratch, **options)
+    assert_only_view_written(whole, out)
+    assert (guard == 255).all()
+    assert_rounded(out, exact, noise(kind, dtype, gemms=2 if step == "gelu_tanh" else 1))
+
+
 def test_an_int8_layer_takes_fp32_activations(backend, device):
     ops = select_tokens(device, torch.float32, (torch.int8,))
     layer, function = random_layer("int8", 72, 128, torch.float32, device)
@@ -141,7 +160,7 @@ def test_bad_arguments_are_refused():
         ops.linear(x, layer, x.clone(), scratch, norm=Norm("rms", 0.1))
     with pytest.raises(ValueError, match=r"output is \[3, 16\], and must be \[4, 16\]"):
         ops.linear(x, layer, x[:3].clone(), scratch)
-    with pytest.raises(ValueError, match="needs add=True"):
+    with pytest.raises(ValueError, match="there is no residual"):
         ops.linear(x, layer, x.clone(), scratch, gate=x[0])
     with pytest.raises(ValueError, match=r"weight is torch\.float16"):
         ops.linear(x, Dense(layer.weight.half()), x.clone(), scratch)

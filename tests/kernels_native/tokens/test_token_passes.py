@@ -7,13 +7,16 @@ from halo_support.tensors import assert_only_view_written, assert_rounded
 from torch.nn import functional
 
 from comfy_halo.kernels_native.tokens import (
+    Dense,
+    Gate,
     HeadNorm,
     Layer,
     LinearShape,
     Norm,
-    NormedTurn,
+    QKNorm,
     Rope,
     RopeAxis,
+    RopeMatrices,
     operand_bytes,
     select_tokens,
 )
@@ -55,6 +58,27 @@ def test_a_norm_in_place_with_one_modulation_off_alignment(ops, device, dtype):
     assert_rounded(x, exact)
 
 
+def assert_quantized(ops, x, weights, group, exact, **options):
+    (tokens, channels), device = x.shape, x.device
+    if group:
+        hadamard = _build_hadamard(group, device, torch.float64)
+        exact = (exact.unflatten(1, (-1, group)) @ hadamard).flatten(1)
+    scale = torch.tensor(0.25, device=device)
+    weight = torch.empty(8, channels, dtype=weights, device=device)
+    layer = Layer(weight, scale, None, group, scale if weights == FP8 else None)
+    size = operand_bytes(tokens, LinearShape.of(layer), x.dtype)
+    scratch = torch.full((size,), 255, dtype=torch.uint8, device=device)
+    codes, scales = ops.operand(x, layer, scratch, **options)
+    if weights == FP8:
+        assert (scales == 0.25).all()
+        exact = (exact * 4).clamp(-448, 448)
+        half_a_step = (exact.abs() / 16).clamp(min=2**-10)  # the least is that of subnormals
+        assert ((codes.double() - exact).abs() <= 1.02 * half_a_step + 1e-4).all()
+    else:
+        assert_rounded(scales, exact.abs().amax(1) / 127)
+        assert ((codes - exact / scales[:, None]).abs() <= 0.501).all()
+
+
 @pytest.mark.parametrize("weights", [torch.int8, FP8], ids=["int8", "fp8"])
 @pytest.mark.parametrize(
     ("kind", "channels", "group"),
@@ -62,21 +86,7 @@ def test_a_norm_in_place_with_one_modulation_off_alignment(ops, device, dtype):
 )
 def test_a_norm_quantizes_in_the_same_pass(ops, device, dtype, weights, kind, channels, group):
     x, norm, exact = modulated_norm(kind, 7, channels, dtype, device)
-    if group:
-        hadamard = _build_hadamard(group, device, torch.float64)
-        exact = (exact.unflatten(1, (-1, group)) @ hadamard).flatten(1)
-    scale = torch.tensor(0.25, device=device)
-    weight = torch.empty(8, channels, dtype=weights, device=device)
-    layer = Layer(weight, scale, None, group, scale if weights == FP8 else None)
-    size = operand_bytes(7, LinearShape.of(layer), dtype)
-    scratch = torch.full((size,), 255, dtype=torch.uint8, device=device)
-    codes, scales = ops.operand(x, layer, scratch, norm=norm)
-    if weights == FP8:
-        assert (scales == 0.25).all()
-        assert_rounded(codes, exact * 4, noise=2e-4)
-    else:
-        assert_rounded(scales, exact.abs().amax(1) / 127)
-        assert ((codes - exact / scales[:, None]).abs() <= 0.501).all()
+    assert_quantized(ops, x, weights, group, exact, norm=norm)
 
 
 def turned(values, angles, pairing):
@@ -132,51 +142,179 @@ def test_adjacent_rope_on_blocks_of_a_grid(ops, device, dtype, step):
     assert torch.equal(qkv[:, 2].double(), before[:, 2])
 
 
-def normed_turn(x, tables, table_dtype, pairing, gain):
-    """Every other token's rotations, and their exact result on ``x``."""
-    tokens, _, width = x.shape
-    angles = torch.rand(2 * tokens, tables, width // 2, device=x.device) * 6
-    elements = [angles.cos(), -angles.sin(), angles.sin(), angles.cos()]
-    matrices = torch.stack(elements, 3).to(table_dtype).unflatten(3, (2, 2))[::2]
-    exact = functional.rms_norm(x.double().flatten(1), (x[0].numel(),), eps=0.1)
-    exact = (exact if gain is None else exact * gain).view(tokens * tables, -1, width)
-    cos, sin = matrices[..., 0].double().flatten(0, 1).unbind(2)
-    exact = turned(exact, torch.complex(cos, sin), pairing).view(x.shape)
-    return NormedTurn(0.1, gain, matrices, pairing), exact
+def exact_qk(x, norm, rope):
+    values, (tokens, heads, head_dim) = x.double(), x.shape
+    if norm:
+        normalise = functional.rms_norm if norm.kind == "rms" else functional.layer_norm
+        values = normalise(values, x.shape[1 if norm.across_heads else 2 :], eps=norm.eps)
+        values = values * (1 if norm.gain is None else norm.gain.view(-1, head_dim))
+        values = values + (0 if norm.bias is None else norm.bias.view(-1, head_dim))
+    if rope:
+        m = rope.matrices.double().repeat(tokens // len(rope.matrices), 1, 1, 1, 1)
+        places = torch.arange(2 * m.shape[2])
+        places = places.view(-1, 2) if rope.pairing == "adjacent" else places.view(2, -1).T
+        values[..., places] = (m.expand(-1, heads, -1, -1, -1) @ values[..., places, None])[..., 0]
+    return values
 
 
 @pytest.mark.parametrize("pairing", ["split", "adjacent"])
 @pytest.mark.parametrize(
-    ("heads", "width", "tables", "in_fp32"),
-    [(40, 128, 1, True), (32, 64, 32, False), (5, 48, 5, True), (1, 16, 1, False)],
+    ("heads", "head_dim", "pairs", "norm", "tables", "in_fp32"),
+    [
+        (40, 128, 64, "rms across", 1, True),
+        (32, 64, 32, "rms across", 32, False),
+        (5, 72, 36, "layer across", 5, True),
+        (6, 128, 48, "rms", 1, False),
+        (3, 120, 20, "layer", 1, True),
+        (2, 256, 128, None, 2, False),
+        (1, 8, 4, "rms", 1, False),
+        (9, 40, 0, "layer", 1, False),
+    ],
 )
-def test_rope_after_a_norm_over_all_heads(
-    ops, poisoned, device, dtype, pairing, heads, width, tables, in_fp32
+def test_the_norm_and_rope_of_q_or_k(
+    ops, poisoned, device, dtype, pairing, heads, head_dim, pairs, norm, tables, in_fp32
 ):
-    whole, matrix = poisoned(5, heads * width)
-    x = matrix.unflatten(1, (heads, width))
-    x.copy_(torch.randn(x.shape, device=device) * torch.arange(1, heads + 1).to(device)[:, None])
-    gain = torch.randn(heads * width, device=device).to(FP32 if tables == 5 else dtype)
-    table_dtype = FP32 if in_fp32 else dtype
-    turn, exact = normed_turn(x, tables, table_dtype, pairing, gain if heads > 1 else None)
-    ops.norm_turn(x, turn)
-    assert_only_view_written(whole, matrix)
+    sizes = torch.arange(1, heads + 1, device=device)[:, None, None]
+    x = (torch.randn(6, heads, 3, head_dim, device=device) * sizes + 1).to(dtype)[:, :, 1]
+    table = FP32 if in_fp32 else dtype
+    if norm:
+        kind, *across = norm.split()
+        gain = torch.randn(heads * head_dim if across or heads == 3 else head_dim, device=device)
+        bias = torch.randn(head_dim, device=device).to(dtype) if kind == "layer" else None
+        norm = QKNorm(kind, 0.1, gain.to(table) if heads > 1 else None, bias, bool(across))
+    matrices = torch.randn(6, tables, pairs, 2, 2, device=device).to(table)[::2]
+    rope = RopeMatrices(matrices, pairing) if pairs else None
+    whole, out = poisoned(6, heads * head_dim)
+    ops.qk_norm_rope(x, out.view(x.shape), norm, rope)
+    assert_only_view_written(whole, out)
+    assert_rounded(out.view(x.shape), exact_qk(x, norm, rope))
+
+
+@pytest.mark.parametrize(("pairing", "pairs"), [("adjacent", 63), ("split", 64)])
+def test_rope_in_place_by_matrices_of_any_strides(ops, device, dtype, pairing, pairs):
+    x = torch.randn(5, 7, 128, device=device).to(dtype).transpose(0, 1)
+    matrices = torch.randn(2, 2, pairs, 1, 7, device=device).permute(4, 3, 2, 1, 0)
+    exact = exact_qk(x, None, rope := RopeMatrices(matrices, pairing))
+    ops.qk_norm_rope(x, x, None, rope)
     assert_rounded(x, exact)
 
 
 @pytest.mark.parametrize(
-    ("heads", "width", "reason"),
-    [(3, 24, "multiple of 16"), (130, 128, "thread block"), (2, 32, "one aligned run")],
+    ("heads", "head_dim", "pairs", "reason"),
+    [(3, 24, 10, "multiple of 4"), (200, 128, 64, "thread block"), (1, 264, 4, "wider than")],
 )
-def test_heads_that_no_kernel_turns_run_on_torch(ops, device, dtype, caplog, heads, width, reason):
-    x = torch.randn(3, heads, width, device=device).to(dtype)
-    turn, exact = normed_turn(x, 1, FP32, "split", None)
-    if heads == 2:
-        turn = turn._replace(matrices=turn.matrices.mT.contiguous().mT)
-    ops.norm_turn(x, turn)
+def test_heads_that_no_kernel_takes_run_on_torch(
+    ops, device, dtype, caplog, heads, head_dim, pairs, reason
+):
+    x = torch.randn(3, heads, head_dim, device=device).to(dtype)
+    norm = QKNorm("rms", 0.1, across_heads=True)
+    rope = RopeMatrices(torch.randn(3, 1, pairs, 2, 2, device=device), "split")
+    exact = exact_qk(x, norm, rope)
+    ops.qk_norm_rope(x, x, norm, rope)
     assert_rounded(x, exact)
     assert (reason in caplog.text) == ops.is_native
     caplog.clear()
+
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu() ** 2,
+}
+
+
+def gated(activation, gate_activation, columns, dtype, device):
+    """An input of 320 channels, its gate, and their exact result."""
+    x = (3 * torch.randn(9, 328, device=device)).to(dtype)[:, 8:]
+    exact = ACTIVATIONS[activation](x.double())
+    if gate_activation is None:
+        return x, None, exact
+    values = (3 * torch.randn(9, 2, columns, device=device)).to(dtype)[:, 1]
+    factors = ACTIVATIONS[gate_activation](values.double()).repeat_interleave(320 // columns, 1)
+    return x, Gate(values, gate_activation, -2.0), -2 * exact * factors
+
+
+GATED = [
+    *((name, None, 0) for name in ACTIVATIONS),
+    ("none", "silu", 320),
+    ("gelu", "none", 320),
+    ("none", "sigmoid", 5),
+    ("none", "none", 1),
+]
+
+
+def test_activations_and_gates(ops, poisoned, device, dtype):
+    for activation, *form in GATED:
+        x, gate, exact = gated(activation, *form, dtype, device)
+        whole, out = poisoned(*x.shape)
+        ops.fill(x, Dense(x), out, activation=activation, gate=gate)
+        assert_only_view_written(whole, out)
+        assert_rounded(out, exact)
+        ops.activate(x, x, activation=activation, gate=gate)
+        assert torch.equal(x, out)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_of_every_finite_value(ops, device, dtype, name):
+    x = torch.arange(-(2**15), 2**15, 7, device=device).short().view(dtype)[:9360].view(-1, 8)
+    x = x.where(x.abs() < (200 if name == "relu2" else torch.inf), 0)
+    exact, out = ACTIVATIONS[name](x.double()), torch.empty_like(x)
+    ops.activate(x, out, activation=name)
+    if not ops.is_native:  # torch's own GELU overflows for the very largest values
+        out = out.where(x.abs() < 1e38, exact)
+    assert ((out - exact).abs() <= 0.51 * torch.finfo(dtype).eps * exact.abs() + 5e-6).all()
+
+
+@pytest.mark.parametrize(("weights", "group"), [(torch.int8, 64), (torch.int8, 0), (FP8, 0)])
+def test_a_gate_quantizes_in_the_same_pass(ops, device, dtype, weights, group):
+    for activation, *form in GATED:
+        x, gate, exact = gated(activation, *form, dtype, device)
+        assert_quantized(ops, x, weights, group, exact, activation=activation, gate=gate)
+
+
+def test_two_activations_run_on_torch(ops, device, dtype, caplog):
+    x, gate, exact = gated("gelu", "sigmoid", 320, dtype, device)
+    assert_quantized(ops, x, torch.int8, 64, exact, activation="gelu", gate=gate)
+    ops.activate(x, x, activation="gelu", gate=gate)
+    assert_rounded(x, exact)
+    assert caplog.text.count("no kernel takes such a gate") == 2 * ops.is_native
+    caplog.clear()
+
+
+@pytest.mark.parametrize("kind", [None, "layer"])
+@pytest.mark.parametrize(("tokens", "channels", "groups"), [(37, 264, 8), (5, 3840, 1), (6, 8, 0)])
+def test_a_gated_residual(ops, poisoned, device, dtype, kind, tokens, channels, groups):
+    x, norm, exact = modulated_norm("layer", tokens, channels, dtype, device)
+    exact, gate = exact if kind else x.double(), None
+    if groups:
+        gate = torch.randn(groups, 2, channels, device=device).to(dtype)[:, 1].squeeze(0)
+        exact = exact * (gate if groups == 1 else gate.repeat_interleave(5, 0)[2 : 2 + tokens])
+    residual = torch.randn(tokens, channels, device=device).to(dtype)
+    exact = exact + residual
+    whole, out = poisoned(tokens, channels)
+    options = {"gate": gate, "norm": norm if kind else None, "group_tokens": 5, "first_token": 2}
+    ops.add_residual(x, residual, out, **options)
+    assert_only_view_written(whole, out)
+    assert_rounded(out, exact)
+    ops.add_residual(x, residual, residual, **options)
+    assert torch.equal(residual, out)
+
+
+@pytest.mark.parametrize("codes", [FP8, torch.float8_e5m2])
+def test_every_fp8_code_is_cast(ops, poisoned, device, dtype, codes):
+    weight = torch.arange(7 * 264, device=device).byte().view(codes).view(7, 264)[:, 8:]
+    scales = torch.rand(7, 1, device=device)
+    for scale in (None, scales, scales[0, 0]):
+        whole, out = poisoned(7, 256)
+        ops.cast(weight, out, scale)
+        exact = (weight.float() * (1 if scale is None else scale)).to(dtype)
+        torch.testing.assert_close(out, exact, rtol=0, atol=0, equal_nan=True)
+        out.zero_()
+        assert_only_view_written(whole, out)
 
 
 def test_a_layout_that_no_kernel_reads_runs_on_torch_and_says_so(ops, device, dtype, caplog):
@@ -197,4 +335,14 @@ def test_sizes_that_disagree_are_refused():
     with pytest.raises(ValueError, match="16 pairs, and a head has 16 values"):
         ops.norm_rope(x[:, None], x[:, None], None, Rope("split", (RopeAxis(x, x),)))
     with pytest.raises(ValueError, match=r"is \[8, 1, 8, 2, 2\], and must be \[9, 1, 8, 2, 2\]"):
-        ops.norm_turn(x[:, None], NormedTurn(0.1, None, torch.zeros(8, 1, 8, 2, 2), "split"))
+        ops.qk_norm_rope(
+            x[:, None], x[:, None], None, RopeMatrices(torch.zeros(8, 1, 8, 2, 2), "split")
+        )
+    with pytest.raises(ValueError, match="5 columns, which must divide 16"):
+        ops.activate(x, x, gate=Gate(x[:, :5]))
+    with pytest.raises(ValueError, match="the activation is 'mish'"):
+        ops.activate(x, x, activation="mish")
+    with pytest.raises(ValueError, match=r"gate is \[2, 16\], and must be \[3, 16\]"):
+        ops.add_residual(x, x, x, gate=x[:2], group_tokens=4)
+    with pytest.raises(ValueError, match=r"scale is \[16\], and must be \[9\]"):
+        ops.cast(x.to(FP8), x, x[0])
