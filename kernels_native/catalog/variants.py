@@ -332,7 +332,7 @@ QK_NORM_ROPE = Variant(
     80,
     params=token_abi.QK_NORM_ROPE,
     recordable=True,
-    threads=768,
+    threads=640,
     constants={"Kernel::kHeads": token_abi.QK_HEADS, **_enumerators(token_abi.QK_NORM_KINDS)},
 )
 WEIGHT_CAST = Variant(

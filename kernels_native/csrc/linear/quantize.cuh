@@ -131,28 +131,29 @@ struct LinearQuantize {
   HALO_DEVICE static float produce(const Params& p, int first, RowPiece& piece) {
     const GatedProduct& of = p.of;
     float squares = 0;
-    if (kVectorised && of.head_dim) {
-      float heads[8];
-      HALO_UNROLL for (int i = 0; i < 8; ++i) {
-        const int column = first + i / 2 * 64 + i % 2 * 8;
-        heads[i] = of.load_head(blockIdx.x, column, column < p.columns);
-      }
-      activate<8>(of.activation, heads);
-      HALO_UNROLL for (int i = 0; i < 64; ++i) piece.value[i / 16][i % 16] = heads[i / 8];
-    } else {
-      read(p, of.a + blockIdx.x * of.a_stride, first, piece, [](float& value, float a) { value = a; });
-      HALO_UNROLL for (int run = 0; run < 4; ++run) {
-        float(&v)[16] = piece.value[run];
+    const bool by_head = kVectorised && of.head_dim;
+    const u64 b = of.b + blockIdx.x * of.b_stride;
+    read(p, by_head ? b : of.a + blockIdx.x * of.a_stride, first, piece,
+         [](float& value, float x) { value = x; });
+    HALO_UNROLL for (int run = 0; run < 4; ++run) {
+      float(&v)[16] = piece.value[run];
+      const int left = p.columns - first - 64 * run;
+      if (by_head) {
+        float heads[2];
+        HALO_UNROLL for (int i = 0; i < 2; ++i)
+          heads[i] = of.load_head(blockIdx.x, first + 64 * run + 8 * i, 8 * i < left);
+        activate<2>(of.activation, heads);
+        HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] *= heads[i / 8];
+      } else if (p.normalised) {
+        HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
+      } else {
         activate<16>(of.activation, v);
-        if (p.normalised) {
-          HALO_UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(v[i], v[i], squares);
-        } else if (of.activation == kSigmoid) {  // which alone does not leave the padding zero
-          HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = 64 * run + i < p.columns - first ? v[i] : 0;
+        if (of.activation == kSigmoid) {  // which alone does not leave the padding zero
+          HALO_UNROLL for (int i = 0; i < 16; ++i) v[i] = i < left ? v[i] : 0;
         }
       }
     }
-    if (of.b)
-      read(p, of.b + blockIdx.x * of.b_stride, first, piece, [](float& value, float b) { value *= b; });
+    if (of.b && !by_head) read(p, b, first, piece, [](float& value, float x) { value *= x; });
     if (p.group) piece.rotate(p.group);
     return squares;
   }

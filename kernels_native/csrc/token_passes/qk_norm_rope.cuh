@@ -34,7 +34,7 @@ struct QKNormRopeParams {
 
 struct QKNormRope {
   using Params = QKNormRopeParams;
-  static constexpr int kThreads = 768, kMinBlocks = 1, kHeads = 4;
+  static constexpr int kThreads = 640, kMinBlocks = 1, kHeads = 4;
 
   HALO_DEVICE static float warp_sum(float value) {
     HALO_UNROLL for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(kFullWarp, value, bit);
