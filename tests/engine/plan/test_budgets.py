@@ -132,3 +132,12 @@ def test_the_collector_waits_for_the_last_of_overlapping_pauses():
     paused = not gc.isenabled()
     second.__exit__(None, None, None)
     assert paused and gc.isenabled()
+
+
+def test_a_pause_leaves_other_objects_in_their_generation():
+    """Garbage that is moved to the oldest one keeps its VRAM until a full collection."""
+    gc.collect(0)
+    young = [[]]
+    with collector_paused():
+        pass
+    assert any(each is young for each in gc.get_objects(0))
