@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,10 +91,18 @@ def _release(missing: int) -> None:
     weights that it can read from their files again."""
     if not _may_release.get():
         return
-    # Its target is in terms of the whole machine, whatever a container allows.
-    freed = comfy.memory_management.extra_ram_release(psutil.virtual_memory().available + missing)
+    freed = comfy.memory_management.extra_ram_release(_available_to_comfyui() + missing)
     if management.free_pins(missing - freed) > 0:
         time.sleep(_SETTLING_SECONDS)
+
+
+def _available_to_comfyui() -> int:
+    """ComfyUI drops outputs until its own measure reaches the target, so the target must be in that
+    measure: the container's in versions that have ``system_memory``, and before them the machine's.
+    """
+    if system_memory := sys.modules.get("comfy.system_memory"):
+        return system_memory.virtual_memory_available()
+    return psutil.virtual_memory().available
 
 
 def _container_limits() -> Iterator[Ram]:

@@ -1,5 +1,8 @@
 """The RAM that a call may count on."""
 
+import sys
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
@@ -43,6 +46,40 @@ def test_a_containers_limit_counts(
     monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
     machine.swap = 16 * GIB
     assert ram.measure() == tuple(GIB * n for n in expected)
+
+
+@pytest.mark.parametrize("knows_containers", [False, True])
+def test_a_container_loses_only_the_cached_outputs_that_are_needed(
+    machine, monkeypatch, tmp_path, knows_containers
+):
+    """The cache is as ComfyUI's: it drops outputs until its own measure reaches the target."""
+    cached = 6
+
+    def account():
+        (tmp_path / "memory.current").write_text(f"{(1 + cached) * GIB}")
+        machine.ram = (63 - cached) * GIB
+
+    def available():
+        return (7 - cached) * GIB if knows_containers else machine.ram
+
+    def release(target):
+        nonlocal cached
+        before = cached
+        while available() < target and cached:
+            cached -= 1
+            account()
+        return (before - cached) * GIB
+
+    account()
+    (tmp_path / "memory.max").write_text(f"{8 * GIB}")
+    (tmp_path / "self").write_text("0::/")
+    monkeypatch.setattr(ram, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("comfy.memory_management.extra_ram_release", release)
+    module = SimpleNamespace(virtual_memory_available=available) if knows_containers else None
+    monkeypatch.setitem(sys.modules, "comfy.system_memory", module)
+    assert ram.shortfall(ram.Need(resident=3 * GIB, pageable=0)) == 0
+    assert cached == 4
 
 
 def test_swap_that_windows_cannot_measure_is_not_counted_on(machine, monkeypatch):
