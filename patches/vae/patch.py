@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...kernels_native import settings
 from ..families import Unrecognised
-from ..memory import vram
+from ..memory import allocation_graph, vram
 from ..records import AUTOMATIC, CallRecord, Picture, StrictError, publish
 from . import reading, targets, wrapper_checks
 from .options import Options
@@ -117,7 +117,8 @@ class Patch:
         """``ours()``, or else ``stock()`` with a record of why. Cancel is not an Exception."""
         final, is_strange = None, False
         try:
-            return ours()
+            with allocation_graph.paused():  # a preview may decode in the middle of a sampling
+                return ours()
         except Final as carrier:
             final = carrier.error
         except (Declined, Unrecognised, settings.SettingError) as declined:
