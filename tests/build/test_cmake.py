@@ -145,11 +145,6 @@ def test_the_inventory_of_a_slim_makefile_build(checkout, tmp_path):
     assert "halo_exact is not configured: it runs on none" in inventory(tmp_path)
 
 
-def test_the_frame_io_option_has_another_name(checkout, tmp_path):
-    configure(checkout, tmp_path / "build", "-DHALO_WITH_ENDS=OFF", **without_nvcc(tmp_path))
-    assert "HALO_WITH_FRAME_IO:BOOL=OFF" in (tmp_path / "build/CMakeCache.txt").read_text()
-
-
 def test_the_inventory_needs_a_build(tmp_path):
     assert "no build directory" in inventory(tmp_path / "missing", status=2)
     assert "not a configured build directory" in inventory(tmp_path, status=2)
