@@ -3,8 +3,8 @@
 set -euo pipefail
 source "$(dirname "$0")/_setup.sh"
 
-# An existing Python needs only the first: without Playwright, the editor's tests are skipped.
-set_up pytest playwright
+# An existing Python needs only the first: tests that need one of the others are skipped.
+set_up pytest playwright scikit-image huggingface_hub
 cd "$root"
 # The tests run several processes that use torch, whose idle threads would otherwise spin.
 export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-PASSIVE}
