@@ -1,4 +1,7 @@
-"""The ``HALO_*`` variables (docs/troubleshooting.md). Each is read anew on every call."""
+"""The ``HALO_*`` variables (docs/troubleshooting.md). Each is read anew on every call.
+
+No other file of the pack reads the environment, so that the Registry's reviewers need only this.
+"""
 
 from __future__ import annotations
 
@@ -115,6 +118,11 @@ def kernel_cache() -> Path:
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     # Unlike Path.home(), expanduser does not raise for a container's user who has no home.
     return Path(base or os.path.expanduser("~/.cache")) / "comfyui-halo" / "kernels"
+
+
+def comfyui_path() -> str | None:
+    """Where the diagnostic command finds ComfyUI, if the user has named a folder."""
+    return os.environ.get("COMFYUI_PATH")
 
 
 def selection() -> tuple[str | None, ...]:

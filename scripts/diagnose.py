@@ -14,7 +14,6 @@ import argparse
 import contextlib
 import importlib.util
 import json
-import os
 import platform
 import sys
 from collections import defaultdict
@@ -40,7 +39,9 @@ def _load_pack() -> None:
 
 
 def _load_comfyui() -> None:
-    named = os.environ.get("COMFYUI_PATH")
+    from comfy_halo.kernels_native import settings
+
+    named = settings.comfyui_path()
     # Not resolved, since the pack may be a link in custom_nodes.
     nearby = [*Path(__file__).absolute().parents, Path.cwd()]
     for folder in [Path(named)] if named else nearby:
@@ -240,7 +241,7 @@ def _diagnose(arguments: argparse.Namespace) -> _Facts:
         _load_comfyui()
     facts: _Facts = _machine() | {"cards": []}
     problems = settings.problems()
-    if os.environ.get("HALO_BACKEND", "").strip().lower() == "torch":
+    if settings.given().get("HALO_BACKEND", "").strip().lower() == "torch":
         problems.append("HALO_BACKEND is torch, so no kernel runs; unset it")
     for index in range(torch.cuda.device_count() or 1):
         card = _card(index)

@@ -16,6 +16,7 @@ from comfy_halo._version import __version__
 TOOLS = ("comfyui-manager==4.3", "comfy-cli==1.23.0")
 FORBIDDEN_CALLS = {"eval", "exec", "__import__", "import_module", "system", "popen"}
 FORBIDDEN_MODULES = {"subprocess", "pip", "ensurepip"}
+ENVIRONMENT = re.compile(r"\b(environb?|getenvb?|putenv|expandvars)\b")
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +116,10 @@ def test_the_archive_obeys_the_registrys_rules(unpacked_archive, tools):
     )
     assert run(tools / "python", "-c", version, cwd=unpacked_archive).split()[-1] == __version__
 
-    for path in unpacked_archive.rglob("*.py"):
+    sources = sorted(unpacked_archive.rglob("*.py"))
+    readers = [path for path in sources if ENVIRONMENT.search(path.read_text(encoding="utf-8"))]
+    assert readers == [unpacked_archive / "kernels_native/settings.py"]
+    for path in sources:
         for item in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(item, ast.Import):
                 assert not {name.name.split(".")[0] for name in item.names} & FORBIDDEN_MODULES, (
