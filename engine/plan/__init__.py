@@ -2,7 +2,7 @@
 
 from .cost_model import cost
 from .overhead import DEVICE_SLOTS, HOST_SLOTS, Staging
-from .placement import Handover, Moves, Placement, Space
+from .placement import Handover, Liveness, Moves, Placement, Space, place
 from .plan import Plan, Problem
 from .search import BudgetTooSmall, fit, least_budget
 
@@ -11,6 +11,7 @@ __all__ = [
     "HOST_SLOTS",
     "BudgetTooSmall",
     "Handover",
+    "Liveness",
     "Moves",
     "Placement",
     "Plan",
@@ -20,4 +21,5 @@ __all__ = [
     "cost",
     "fit",
     "least_budget",
+    "place",
 ]

@@ -6,17 +6,26 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import add, attrgetter, sub
+from typing import Any, Protocol
 
 from ...interrupts import polled
-from ...ir import Buffer, Convolve, Normalise, Step, StepBehaviour, View
+from ...ir import Buffer, Convolve, Normalise, View
 
 bytes_of = attrgetter("bytes")
 _NOTHING: dict[Buffer, Buffer] = {}
 
 
+class _Accesses(Protocol):
+    def reads(self) -> list[Buffer]: ...
+
+    def writes(self) -> list[Buffer]: ...
+
+
 class Liveness:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps = steps
+    """Takes steps of any kind that say which buffers they read and write."""
+
+    def __init__(self, steps: Sequence[_Accesses]) -> None:
+        self.steps: Sequence[Any] = steps
         #: For each step, the buffers that it writes, and all that it names.
         self.written: list[list[Buffer]] = []
         self.operands: list[dict[Buffer, int]] = []
@@ -24,7 +33,6 @@ class Liveness:
         self.last: dict[Buffer, int] = {}
         self.first: dict[Buffer, int] = {}
         reads = []
-        step: StepBehaviour
         for index, step in enumerate(polled(steps)):
             reads.append(read := step.reads())
             self.written.append(written := step.writes())
@@ -76,7 +84,7 @@ class Liveness:
         }
 
 
-def _pointwise_pairs(step: Step) -> list[tuple[View | None, View | None]] | None:
+def _pointwise_pairs(step: _Accesses) -> list[tuple[View | None, View | None]] | None:
     """Pairs (output, input) where each value is read before the one at its place is written. A kind
     of step that is not named here never works in place, which is always safe."""
     if type(step) is Convolve and (step.jobs[0].residuals or step.ahead):
