@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels_native import tokens
-from ...kernels_native.dispatch import best_seconds
-from ...kernels_native.runtime import disk_cache
+from ...kernels_native.dispatch import choose
 from .operands import split_heads
 from .session import Session
 from .stages import Attention, FeedForward, Rotation
@@ -22,7 +21,6 @@ _Tile = tuple[int, Place]
 
 # Int8 attention is the less exact, so it has to win clearly.
 _INT8_MARGIN = 0.9
-_int8_wins: dict[tuple[object, ...], bool] = {}
 
 
 def execute(plan: TiledPlan, session: Session, clips: int) -> None:
@@ -105,16 +103,8 @@ def _is_faster(
     in_int8: Callable[[], None], exact: Callable[[], None], ops: tokens.TokenOps, q: Tensor
 ) -> bool:
     """Timed once for each size of tile, and remembered, so that a latent keeps its picture."""
-    if not q.is_cuda:
-        return False
-    if (question := (q.device, ops.name, q.dtype, *q.shape[1:])) not in _int8_wins:
-        card = torch.cuda.get_device_name(q.device)
-        key = f"int8 attention wins/{card}/torch {torch.__version__}/{question[1:]}"
-        if (answer := disk_cache.recall(key)) is None:
-            challenger, holder = (best_seconds(f, q.device) for f in (in_int8, exact))
-            disk_cache.remember(key, answer := challenger < _INT8_MARGIN * holder)
-        _int8_wins[question] = answer
-    return _int8_wins[question]
+    key = "tile attention", ops.name, q.dtype, *q.shape[1:]
+    return choose(key, {"exact": exact, "int8": in_int8}, q.device, margin=_INT8_MARGIN) == "int8"
 
 
 def _feed_forward(session: Session, stage: FeedForward, x: Tensor) -> None:

@@ -7,7 +7,6 @@ known. A timing that runs out of memory raises, and is taken again the next time
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -26,8 +25,8 @@ from ..conv import (
     tiles,
 )
 from ..norm import NORM
-from ..runtime import disk_cache, index_of, loader, usable_card
-from . import stopwatch, trial_layer
+from ..runtime import index_of, loader, usable_card
+from . import trial_layer, tuner
 from .backend import Backend
 from .selection import select
 from .selftest import TESTED_CAPABILITIES
@@ -40,61 +39,33 @@ _CUDNN_MARGIN = 0.9
 _FP16_MARGIN = 0.85
 _TILE_MARGIN = 0.97
 
-#: The first holds the title, and the others have to beat it by a margin.
+#: The first is the usual choice, which the others have to beat by a margin.
 _Contenders = tuple[ConvConfig, ...]
-_Question = tuple[object, ...]
-#: The winner's place among its contenders.
-_answers: dict[_Question, int] = {}
-#: Timed while cuDNN was refused a workspace. torch keeps the slower algorithm that it then took
-#: until the process exits, so no later answer to these is stored.
-_starved: set[_Question] = set()
 
 
-def _refusals(device: torch.device) -> int:
-    """How often torch's allocator has run out, whether or not the error reached Python."""
-    return int(torch.cuda.memory_stats(device).get("num_ooms", 0))
-
-
-def _key(contenders: _Contenders, index: int) -> str:
+def _kernels_identity(contenders: _Contenders, index: int) -> str:
     backend = select(torch.device("cuda", index))
     ours = backend.select(CONVOLUTION, ConvProblem(contenders[0].shape)), backend.select(NORM)
-    names = [name for each in ours for name in each.kernels.variants]
-    cudnn = None
-    with contextlib.suppress(RuntimeError):  # raised when it is not the one torch was built with
-        cudnn = torch.backends.cudnn.version()
-    rival = f"cuDNN {cudnn} {_cudnn_switches()}"
-    return f"fastest/{loader.identity(names, index)}/{rival}/{contenders!r}"
-
-
-def _cudnn_switches() -> tuple[object, ...]:
-    return torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark
+    return loader.identity([name for each in ours for name in each.kernels.variants], index)
 
 
 def _winner(contenders: _Contenders, margin: float, index: int, room: int | None) -> int | None:
-    question = (contenders, index, settings.compile_route(), _cudnn_switches())
-    if question in _answers:
-        return _answers[question]
-    key, device = _key(contenders, index), torch.device("cuda", index)
-    with disk_cache.lock(key):
-        if question in _answers:
-            return _answers[question]
-        if (answer := disk_cache.recall(key)) not in range(len(contenders)):
-            if room is not None and trial_layer.bytes_for(contenders, index) > room:
-                return None
-            frame = trial_layer.frame_for(contenders, index)
-            timings = [partial(trial_layer.seconds, each, frame, device) for each in contenders]
-            refusals = _refusals(device)
-            if (race := stopwatch.race(timings, device)) is None:
-                return None
-            to_beat = [margin * race.seconds[0], *race.seconds[1:]]
-            answer = to_beat.index(min(to_beat))
-            if _refusals(device) != refusals:
-                _starved.add(question)
-                return answer
-            # An answer from timings that never agreed lasts only until a restart.
-            if race.agrees and question not in _starved:
-                disk_cache.remember(key, answer)
-        return _answers.setdefault(question, answer)
+    """Returns the fastest contender's place among them."""
+    device, cudnn = torch.device("cuda", index), torch.backends.cudnn
+
+    def prepare() -> tuner.Timings | None:
+        if room is not None and trial_layer.bytes_for(contenders, index) > room:
+            return None
+        frame = trial_layer.frame_for(contenders, index)
+        return {
+            str(place): partial(trial_layer.seconds, each, frame, device)
+            for place, each in enumerate(contenders)
+        }
+
+    key = contenders, settings.compile_route(), cudnn.enabled, cudnn.benchmark
+    version = partial(_kernels_identity, contenders, index)
+    seconds = tuner.measure(key, prepare, device, version=version)
+    return None if seconds is None else int(tuner.ranked(seconds, margin)[0])
 
 
 def _is_measured(device: torch.device) -> bool:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..conv import ConvConfig, FilterShape
-from ..runtime import disk_cache, index_of, loader
-from . import stopwatch, trial_layer
+from ..conv import FilterShape
+from ..runtime import index_of
+from . import stopwatch, trial_layer, tuner
 from .selection import select
 
 _LAYER = FilterShape(256, 256, (3, 3, 3), torch.float16, winograd_m=4)
@@ -27,10 +27,6 @@ class Rates(NamedTuple):
     memory_bytes: float
     #: Each way between RAM and VRAM.
     bus_bytes: float
-
-
-#: Also those from timings that never agreed, which are not stored.
-_known: dict[tuple[int, ConvConfig], Rates] = {}
 
 
 def _copy_seconds(device: torch.device) -> float:
@@ -50,21 +46,22 @@ def measured_rates(device: torch.device, room: int) -> Rates | None:
     config, index = select(device).convolution(_LAYER), index_of(device)
     if not config.is_native:
         return None
-    if known := _known.get((index, config)):
-        return known
-    key = f"rates/{loader.identity((), index)}/{config!r}"
-    with disk_cache.lock(key):
-        if stored := disk_cache.recall(key):
-            return _known.setdefault((index, config), Rates(*stored))
+
+    def prepare() -> tuner.Timings | None:
         if max(_NEEDED_BYTES, trial_layer.bytes_for([config], index)) > room:
             return None
-        frame = trial_layer.frame_for([config], index)
-        timings = partial(trial_layer.seconds, config, frame), _copy_seconds, _bus_seconds
-        if (race := stopwatch.race([partial(each, device) for each in timings], device)) is None:
-            return None
-        pixel = _LAYER.input_tile * _LAYER.in_channels * _LAYER.out_channels * 9
-        work = math.prod(frame) * pixel, 2 * _COPIED_BYTES, _SENT_BYTES
-        rates = Rates(*(each / seconds for each, seconds in zip(work, race.seconds, strict=True)))
-        if race.agrees:
-            disk_cache.remember(key, rates)
-        return _known.setdefault((index, config), rates)
+        return {
+            "convolution": partial(trial_layer.seconds, config, frame, device),
+            "copy": partial(_copy_seconds, device),
+            "bus": partial(_bus_seconds, device),
+        }
+
+    frame = trial_layer.frame_for([config], index)
+    if (seconds := tuner.measure(("rates", config), prepare, device)) is None:
+        return None
+    pixel = _LAYER.input_tile * _LAYER.in_channels * _LAYER.out_channels * 9
+    return Rates(
+        math.prod(frame) * pixel / seconds["convolution"],
+        2 * _COPIED_BYTES / seconds["copy"],
+        _SENT_BYTES / seconds["bus"],
+    )

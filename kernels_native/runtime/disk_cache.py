@@ -95,12 +95,14 @@ def _replace(draft: Path, path: Path) -> None:
 
 
 def _package_digest(member: Path) -> str:
-    """Of all the Python and device source in the package, however deep in it ``member`` lies."""
-    root = next(folder for folder in member.parents if folder.name == _PACKAGE)
+    """Digests the Python and device source of the package that ``member`` lies in, and of the
+    packages beside it, whose code is timed too."""
+    own = next(folder for folder in member.parents if folder.name == _PACKAGE)
+    packages = {own, *(face.parent for face in own.parent.glob("*/__init__.py"))}
     digest = hashlib.sha256()
-    for path in sorted(root.rglob("[!.]*")):
+    for path in sorted(path for package in packages for path in package.rglob("[!.]*")):
         if path.suffix in _SOURCE_SUFFIXES:
-            digest.update(path.relative_to(root).as_posix().encode(errors="replace"))
+            digest.update(path.relative_to(own.parent).as_posix().encode(errors="replace"))
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
@@ -114,7 +116,7 @@ def _finding_key(key: str) -> str:
 
 
 def remember(key: str, value: Any) -> None:
-    """Keeps a JSON value until the package's source changes. ``key`` has all else it depends on."""
+    """Keeps a JSON value until the pack's source changes. ``key`` has all else it depends on."""
     keep(_finding_key(key), json.dumps(value).encode())
 
 

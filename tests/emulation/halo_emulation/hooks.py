@@ -11,7 +11,7 @@ import torch
 from comfy_halo.engine.execute import replay
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, selection, selftest
+from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, tuner
 from comfy_halo.kernels_native.runtime import driver, launcher, loader
 
 from .card import EmulatedCard, expose
@@ -111,7 +111,7 @@ def _take_cpu_for_card(patch: pytest.MonkeyPatch) -> None:
 
 def _forget_cards(patch: pytest.MonkeyPatch) -> None:
     """Empties the private dicts and cached functions in which a process keeps what it has found."""
-    for module in (launcher, loader, selftest, autotune, selection, replay):
+    for module in (launcher, loader, selftest, tuner, selection, replay):
         for name, value in list(vars(module).items()):
             if re.match("_[a-z]", name) and isinstance(value, dict | set):
                 patch.setattr(module, name, type(value)())

@@ -8,7 +8,13 @@ import torch
 
 from comfy_halo.kernels_native import dispatch
 from comfy_halo.kernels_native.conv import tiles
-from comfy_halo.kernels_native.dispatch import autotune, rates, selection, selftest, trial_layer
+from comfy_halo.kernels_native.dispatch import (
+    autotune,
+    selection,
+    selftest,
+    trial_layer,
+    tuner,
+)
 from comfy_halo.kernels_native.runtime import disk_cache
 
 pytestmark = pytest.mark.gpu
@@ -21,8 +27,7 @@ def findings(monkeypatch):
     found = {}
     monkeypatch.setenv("HALO_BACKEND", "mma")
     monkeypatch.setattr(autotune, "TESTED_CAPABILITIES", ())
-    monkeypatch.setattr(autotune, "_answers", {})
-    monkeypatch.setattr(rates, "_known", {})
+    monkeypatch.setattr(tuner, "_known", {})
     monkeypatch.setattr(disk_cache, "remember", found.__setitem__)
     monkeypatch.setattr(disk_cache, "recall", found.get)
     return found

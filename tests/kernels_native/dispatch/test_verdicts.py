@@ -15,7 +15,14 @@ from halo_support.kernels import linears_on
 from comfy_halo.kernels_native import settings
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import KERNEL_GROUPS, QUANTIZE_KERNELS, VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, rates, selection, selftest, trial_layer
+from comfy_halo.kernels_native.dispatch import (
+    autotune,
+    rates,
+    selection,
+    selftest,
+    trial_layer,
+    tuner,
+)
 from comfy_halo.kernels_native.norm import NORM
 from comfy_halo.kernels_native.runtime import disk_cache, loader, nvrtc, prebuilt
 from comfy_halo.kernels_native.runtime import driver as driver_module
@@ -71,9 +78,8 @@ class Machine:
         self.patch.setattr(loader, "_devices", {})
         self.patch.setattr(selection, "_backends", {})
         self.patch.setattr(selftest, "_verdicts", {})
-        self.patch.setattr(autotune, "_answers", {})
-        self.patch.setattr(autotune, "_starved", set())
-        self.patch.setattr(rates, "_known", {})
+        self.patch.setattr(tuner, "_known", {})
+        self.patch.setattr(tuner, "_starved", set())
         self.checked.clear()
         self.timed.clear()
 
@@ -263,6 +269,30 @@ def test_the_cards_rates_are_measured_once_and_stored_if_they_agree(machine, agr
     assert found[1:] == (192 << 30, 8 << 30) and rates.measured_rates(CARD, 0) == found
     machine.restart()
     assert rates.measured_rates(CARD, 0) == (found if agrees else None)
+
+
+@pytest.mark.parametrize(
+    ("rival", "drift", "winner"), [(0.8, 1, "rival"), (0.95, 1, "usual"), (0.1, 1.2, "rival")]
+)
+def test_a_choice_is_stored_for_its_version_if_its_timings_agree(machine, rival, drift, winner):
+    def seconds(work, device):
+        machine.timed.append(device)
+        return work() * drift ** len(machine.timed)
+
+    def choose(version):
+        contenders = {"usual": lambda: 1, "rival": lambda: rival}
+        return tuner.choose("work", contenders, CARD, margin=0.9, version=version)
+
+    machine.patch.setattr(tuner.stopwatch, "best_seconds", seconds)
+    machine.patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert choose("0.30") == "usual" and not machine.timed
+    machine.patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    assert choose("0.30") == winner
+    machine.timed.clear()
+    assert choose("0.30") == winner and not machine.timed
+    for version, is_timed in (("0.30", drift != 1), ("0.33", True)):
+        machine.restart()
+        assert choose(version) == winner and bool(machine.timed) == is_timed
 
 
 def test_a_timing_beside_other_work_waits_for_a_quiet_card(machine):

@@ -32,7 +32,8 @@ def test_a_finding_lasts_until_the_source_changes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "edited", ["runtime/launcher.py", "conv/launch.py", "csrc/conv/params.cuh"]
+    "edited",
+    ["runtime/launcher.py", "conv/launch.py", "csrc/conv/params.cuh", "../patches/__init__.py"],
 )
 def test_any_source_in_the_package_counts_wherever_the_cache_module_lies(tmp_path, edited):
     package = tmp_path / "kernels_native"

@@ -4,6 +4,7 @@ import pytest
 import torch
 from halo_support.tensors import assert_only_view_written, assert_rounded
 
+from comfy_halo.kernels_native.dispatch import tuner
 from comfy_halo.kernels_native.log import warn_once
 from comfy_halo.kernels_native.tokens import attention
 
@@ -22,13 +23,13 @@ def assert_attended(out, q, k, v, scale=None):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "scale"),
+    ("queries", "keys", "head_dim", "scale"),
     [(261, 261, 64, None), (1, 128, 64, 0.5), (193, 33, 64, None), (37, 70, 128, 0.05)],
 )
-def test_interleaved_heads(ops, poisoned, device, dtype, queries, keys, width, scale):
-    q, k, v = torch.randn(2, max(queries, keys), 3, 3, width, device=device).to(dtype).unbind(3)
+def test_interleaved_heads(ops, poisoned, device, dtype, queries, keys, head_dim, scale):
+    q, k, v = torch.randn(2, max(queries, keys), 3, 3, head_dim, device=device).to(dtype).unbind(3)
     q, k, v = q[:, :queries], k[:, :keys], v[:, :keys]
-    whole, out = poisoned(2 * queries, 3 * width)
+    whole, out = poisoned(2 * queries, 3 * head_dim)
     ops.attention(q, k, v, out.view(q.shape), scale=scale)
     assert_only_view_written(whole, out)
     assert_attended(out.view(q.shape), q, k, v, scale)
@@ -52,53 +53,81 @@ def test_what_is_not_finite_can_be_replaced(ops, device, dtype):
     assert torch.equal(finite, plain.nan_to_num(0))
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 20])
+def test_grouped_heads(ops, device, dtype, head_dim):
+    q, k, v = torch.randn(2, 300, 10, head_dim, device=device).to(dtype).split([6, 2, 2], 2)
+    out = torch.empty_like(q)
+    ops.attention(q, k, v, out)
+    assert_attended(out, q, k.repeat_interleave(3, 2), v.repeat_interleave(3, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", attention._BACKENDS)
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_each_of_torchs_back_ends_is_called_rightly(name, key_heads):
+    qkv = torch.randn(2, 300, 6 + 2 * key_heads, 128, device="cuda").bfloat16()
+    q, k, v = qkv.split([6, key_heads, key_heads], 2)
+    by_head = [each.transpose(1, 2) for each in (q, k, v)]
+    if (attend := attention._function(name, *by_head)) is None:
+        pytest.skip(f"this torch has no {name} attention for the card")
+    k, v = (each.repeat_interleave(6 // key_heads, 2) for each in (k, v))
+    assert_attended(attend(*by_head, 0.05).transpose(1, 2), q, k, v, 0.05)
+
+
 @pytest.fixture
 def card(monkeypatch, kernel_cache):
     """Each of torch's back ends takes some seconds, or is "absent" or "wrong"."""
-    behaviour, sdpa, cuda = {}, attention._sdpa, torch.backends.cuda
+    behaviour, ran = {}, []
 
-    def current():
-        if cuda.cudnn_sdp_enabled():
-            return behaviour["cuDNN"]
-        return behaviour["flash" if cuda.flash_sdp_enabled() else "memory-efficient"]
+    def function(name, *tensors):
+        def attend(*arguments):
+            ran.append(name)
+            return attention._math(*arguments) + (behaviour[name] == "wrong")
 
-    def on_card(*arguments):
-        if (does := current()) == "absent":
-            raise RuntimeError("No available kernel")
-        with attention.sdpa_kernel(attention.SDPBackend.MATH):
-            return sdpa(*arguments) + (does == "wrong")
+        return None if behaviour[name] == "absent" else attend
 
-    monkeypatch.setattr(attention, "_sdpa", on_card)
-    monkeypatch.setattr(attention, "_rankings", {})
-    monkeypatch.setattr(attention, "best_seconds", lambda work, device: current())
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    def seconds(work, device):
+        work()
+        return behaviour[ran[-1]]
+
+    def runs(q, k, v):
+        """Returns the back ends that one call ran, with the one that served it last."""
+        ran.clear()
+        attention._fastest(q, k, v, None)(q, k, v, None)
+        return ran
+
+    monkeypatch.setattr(attention, "_function", function)
+    monkeypatch.setattr(attention, "_chosen", {})
+    monkeypatch.setattr(attention, "best_seconds", seconds)
+    monkeypatch.setattr(tuner, "_known", {})
+    monkeypatch.setattr(tuner, "_machine", lambda index: "a card")
+    monkeypatch.setattr(tuner, "_refusals", lambda device: 0)
+    for name in ("current_stream", "default_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     warn_once.cache_clear()
-    return behaviour
+    return behaviour, runs
 
 
 @pytest.mark.parametrize(
-    ("cudnn", "flash", "ranking"),
-    [
-        (1, 2, ["cuDNN", "flash", "memory-efficient"]),
-        (4, "absent", ["memory-efficient", "cuDNN"]),
-        ("wrong", 2, ["flash", "memory-efficient"]),
-    ],
+    ("cudnn", "flash", "fastest"),
+    [(1, 2, "cuDNN"), (1.99, 2, "flash"), (4, "absent", "memory-efficient"), ("wrong", 2, "flash")],
 )
-def test_back_ends_are_ranked_once_and_remembered(card, caplog, cudnn, flash, ranking):
-    q, k, v = torch.randn(3, 1, 20, 2, 16, device="cpu")
-    card |= {"cuDNN": cudnn, "flash": flash, "memory-efficient": 3}
-    assert attention._ranking(q, k, v, None) == ranking
+def test_back_ends_are_ranked_once_and_remembered(card, caplog, cudnn, flash, fastest):
+    (behaviour, runs), (q, k, v) = card, torch.randn(3, 1, 2, 20, 16, device="cpu")
+    behaviour |= {"cuDNN": cudnn, "flash": flash, "memory-efficient": 3}
+    assert runs(q, k, v)[-1] == fastest
     assert ("cuDNN attention is not used" in caplog.text) == (cudnn == "wrong")
-    assert ranking[0] in attention.describe_sdpa(q.device)
-    card.clear()
-    attention._rankings.clear()
-    assert attention._ranking(q, k, v, None) == ranking
+    assert fastest in attention.describe_sdpa(q.device)
+    tuner._known.clear()
+    attention._chosen.clear()
+    assert runs(q, k, v) == [fastest]
 
 
-def test_values_that_show_nothing_decide_nothing(card):
-    q, k, v = torch.randn(3, 1, 20, 2, 16, device="cpu")
-    card |= {"cuDNN": 1, "flash": 2, "memory-efficient": 3}
+@pytest.mark.parametrize(("flash", "untimed"), [(2, "flash"), ("absent", "cuDNN")])
+def test_values_that_show_nothing_decide_nothing(card, flash, untimed):
+    (behaviour, runs), (q, k, v) = card, torch.randn(3, 1, 2, 20, 16, device="cpu")
+    behaviour |= {"cuDNN": 3, "flash": flash, "memory-efficient": 1}
     for useless in (v * 0, v * torch.nan):
-        assert "cuDNN" not in attention._ranking(q, k, useless, None)
-    assert attention._ranking(q, k, v, None)[0] == "cuDNN"
+        assert runs(q, k, useless) == [untimed]
+    assert runs(q, k, v)[-1] == "memory-efficient"
