@@ -1,6 +1,6 @@
 """Compiles every variant for every architecture with NVRTC, and checks what it needs. No GPU.
 
-    python scripts/build_check.py [--nvrtc MAJOR DIR] [--caps LIST] [--match TEXT]
+    python scripts/build_check.py [--nvrtc MAJOR DIR] [--caps LIST] [--match TEXT] [--sample LIST]
 
 It exits with 1 if a kernel does not compile, spills registers, or is too large for a card.
 """
@@ -23,18 +23,15 @@ import halo_support  # noqa: E402
 
 halo_support.load_pack()
 
-from comfy_halo.kernels_native.catalog.variants import (  # noqa: E402
-    VARIANTS,
-    Variant,
-)
+from comfy_halo.kernels_native.catalog import VARIANTS, Variant, sources  # noqa: E402
 from comfy_halo.kernels_native.conv import tiles as conv_tiles  # noqa: E402
 from comfy_halo.kernels_native.runtime import loader  # noqa: E402
 from comfy_halo.kernels_native.runtime.nvrtc import Nvrtc, NvrtcError, locate  # noqa: E402
 
 #: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
 _SMALLEST_SHARED_BYTES = 99 * 1024
-#: Bytes that these may spill, and no others. One has all 255 registers, and the other has 64.
-_ALLOWED_SPILLS = {"halo_window_feed_forward": 16, "halo_token_turn": 8}
+#: Bytes that these may spill, and no others. They use every register that they may have.
+_ALLOWED_SPILLS = {"halo_window_feed_forward": 16}
 
 
 def _number(pattern: str, log: str) -> int:
@@ -68,6 +65,19 @@ def _check(nvrtc: Nvrtc, variant: Variant, architecture: str) -> tuple[str, list
     return f"{label} {registers:>3} registers {seconds:>5.1f} s", problems
 
 
+def _sampled(variant: Variant, capabilities: list[int], sample: list[int]) -> list[int]:
+    """Returns the sample, with the kernel's lowest architecture for any that it cannot run on.
+
+    A kernel whose code differs between architectures gets them all. The shared headers in ``ptx/``
+    tell only Turing apart, so that is always kept.
+    """
+    headers = sources.headers(variant.source()).items()
+    if any("__CUDA_ARCH__" in text for name, text in headers if not name.startswith("ptx/")):
+        return capabilities
+    chosen = {each if variant.runs_on(each) else variant.min_capability for each in sample}
+    return [each for each in capabilities if each in chosen or each == architectures.ALL[0]]
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
@@ -78,6 +88,9 @@ def _main() -> int:
     )
     parser.add_argument("--caps", default="all", metavar="LIST", help="default: all")
     parser.add_argument("--match", default="", metavar="TEXT", help="only variants with this name")
+    parser.add_argument(
+        "--sample", metavar="LIST", help="of kernels with the same code for all, check only these"
+    )
     arguments = parser.parse_args()
     try:
         if arguments.nvrtc:
@@ -86,13 +99,16 @@ def _main() -> int:
         else:
             nvrtc = loader.compiler()
         capabilities = architectures.parse(arguments.caps, nvrtc.capabilities, "--caps")
+        sample = architectures.parse(arguments.sample or "all", nvrtc.capabilities, "--sample")
     except (NvrtcError, architectures.ArchitectureError) as error:
         parser.error(str(error))
 
     jobs = [
         (variant, architecture)
         for variant in VARIANTS.values()
-        for capability in capabilities
+        for capability in (
+            _sampled(variant, capabilities, sample) if arguments.sample else capabilities
+        )
         if arguments.match in variant.name
         and (architecture := nvrtc.architecture(variant, capability))
     ]

@@ -2,8 +2,10 @@
 
 import re
 
+import architectures
 import pytest
 import torch
+from build_support import NVCC, needs_nvcc, run
 
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import VARIANTS, Variant
@@ -41,3 +43,20 @@ def test_all_headers_compile_in_one_unit(monkeypatch):
     variant = Variant("together", "test", "all.cuh", "halo::Copy", 90, True)
     compiled = loader.compiler().compile(variant, "sm_90a")
     assert compiled.image and not compiled.log
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_nvcc_compiles_every_kernel(tmp_path):
+    """Each kernel alone, and optimised, is for scripts/build_check.py and `.ci/run --all`."""
+    if "-Ofc" not in run(NVCC, "--help"):
+        pytest.skip("needs the fast compilation of nvcc 12.9 or later")
+    units = {}
+    for variant in VARIANTS.values():
+        architecture = f"sm_{max(variant.min_capability, 90)}a"
+        units[architecture] = units.get(architecture, "") + variant.source()
+    for architecture, unit in units.items():
+        (tmp_path / "unit.cu").write_text(unit)
+        target = architectures.gencode(architecture)
+        options = *sources.OPTIONS, target, "-Ofc=max", f"-I{sources.DIRECTORY}"
+        run(NVCC, *options, "-c", "unit.cu", cwd=tmp_path)
