@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import halo_emulation
 import pytest
@@ -22,7 +23,7 @@ from halo_support.kernels import linears_on
 
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
 from comfy_halo.kernels_native.conv.spec import FilterShape
-from comfy_halo.kernels_native.dispatch import autotune
+from comfy_halo.kernels_native.dispatch import autotune, trial_layer
 from comfy_halo.kernels_native.dispatch.selection import select
 from comfy_halo.kernels_native.runtime import loader, nvrtc
 from comfy_halo.patches import patch_vae, records
@@ -33,6 +34,24 @@ LAYER = FilterShape(32, 32, (3, 3, 3), HALF, winograd_m=4)
 
 def image_of(name, architecture):
     return f"\x7fELF {name} {architecture}".encode()
+
+
+def run_timed_launches_once(patch, card):
+    """A timing repeats its launches, and here a repeat only has to move the clock."""
+    best_seconds, launch, seen = trial_layer.best_seconds, card.launch, set()
+
+    def timed_launch(variant, grid, *rest):
+        if (variant.name, grid) in seen:
+            card.clock += card.milliseconds_for(variant.name)
+        else:
+            launch(variant, grid, *rest)
+            seen.add((variant.name, grid))
+
+    def timing(work, device):
+        with mock.patch.object(card, "launch", timed_launch):
+            return best_seconds(work, device)
+
+    patch.setattr(trial_layer, "best_seconds", timing)
 
 
 @contextlib.contextmanager
@@ -57,6 +76,7 @@ def restarted(capability, ours=100, fp16_sums=100, cudnn=100):
         patch.setattr(F, "conv3d", timed_conv3d)
         patch.setattr(nvrtc.Nvrtc, "compile", noted_compile)
         patch.setattr(autotune, "FP16_ACCUMULATE_SHAPE", LAYER)
+        run_timed_launches_once(patch, card)
         yield card
 
 

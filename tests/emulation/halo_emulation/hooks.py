@@ -11,7 +11,7 @@ import torch
 from comfy_halo.engine.execute import replay
 from comfy_halo.kernels_native.catalog import sources
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
-from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, tuner
+from comfy_halo.kernels_native.dispatch import autotune, selection, selftest, trial_layer, tuner
 from comfy_halo.kernels_native.runtime import driver, launcher, loader
 
 from .card import EmulatedCard, expose
@@ -41,6 +41,7 @@ def skip_first_use(patch: pytest.MonkeyPatch, card: EmulatedCard) -> None:
         image=lambda variant, architecture: (b"", False),
     )
     patch.setattr(loader, "compiler", lambda: compiler)
+    patch.setattr(trial_layer, "seconds", lambda config, frame, device: 1.0)
     for module in (selftest, autotune):
         patch.setattr(module, "TESTED_CAPABILITIES", (card.capability,))
 
