@@ -14,13 +14,14 @@ import torch
 from aiohttp import web
 
 from ..kernels_native import dispatch, settings
+from ..patches import automatic
 
 #: A timing takes a moment, in which the running prompt may ask for more.
 _LEFT_FOR_THE_PROMPT = 3 << 30
 
 
 def install(server: Any) -> None:
-    """Call it after automatic mode's, whose nodes are then in the prompt."""
+    """Call it after automatic mode's, whose mark is then on the prompt."""
 
     async def add_handler(app: web.Application) -> None:
         server.add_on_prompt_handler(_on_prompt)
@@ -30,7 +31,7 @@ def install(server: Any) -> None:
 
 def _on_prompt(body: Any) -> Any:
     match body:
-        case {"prompt": dict(graph)} if any(map(_is_ours, graph.values())):
+        case {"prompt": dict(graph)} if _uses_halo(graph, body.get("extra_data")):
             with contextlib.suppress(settings.SettingError):  # the node reports it
                 device = management.get_torch_device()
                 dispatch.warm_up(device, partial(_spare_bytes, device))
@@ -39,6 +40,10 @@ def _on_prompt(body: Any) -> Any:
 
 def _spare_bytes(device: torch.device) -> int:
     return int(management.get_free_memory(device)) - _LEFT_FOR_THE_PROMPT
+
+
+def _uses_halo(graph: dict[str, Any], extra_data: Any) -> bool:
+    return automatic.is_marked(extra_data) or any(map(_is_ours, graph.values()))
 
 
 def _is_ours(node: Any) -> bool:

@@ -1,12 +1,14 @@
 """What each patched call did: one log line, a bounded history, and a message to the editor."""
 
 import logging
+import re
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from comfy_execution.utils import get_executing_context
 
@@ -17,16 +19,17 @@ EVENT = "halo.record"
 MODEL_EVENT = "halo.model"
 MAX_PROMPTS = 64
 MAX_RECORDS_PER_PROMPT = 64
-#: The owner of what automatic mode has patched, and how the ids of its nodes begin.
+#: The owner of what automatic mode has patched, and the running node's id while it patches.
 AUTOMATIC = "halo-auto"
 
 _History = dict[str, deque[dict[str, Any]]]
+_Entry = TypeVar("_Entry")
 
 _logger = logging.getLogger("halo")
 _lock = threading.Lock()  # calls run on ComfyUI's worker thread, and the route on its event loop
 _history: _History = {}
 _model_history: _History = {}
-_output_history: _History = {}
+_output_history: dict[str, dict[str, dict[str, list[Any]]]] = {}
 _called: set[tuple[object, ...]] = set()
 _last_model_summary = ""
 
@@ -113,6 +116,7 @@ class ModelRecord:
     active: bool
     fallbacks: tuple[str, ...]  #: why ComfyUI's own code runs quantized layers
     has_run: bool  #: False for what patching has planned
+    notices: tuple[str, ...] = ()  #: further lines of the summary that the editor shows in amber
 
 
 def publish(record: CallRecord, owner: str | None, is_warning: bool = False) -> None:
@@ -130,7 +134,7 @@ def publish_model(record: ModelRecord, owner: str | None) -> None:
     """Report a model, when it is patched and after each sampling."""
     global _last_model_summary
     context = get_executing_context()
-    if context and context.node_id.startswith(AUTOMATIC):
+    if context and context.node_id == AUTOMATIC:
         return  # automatic mode may yet pass the model over, which it does in silence
     if record.summary != _last_model_summary or (owner is None and not record.has_run):
         _last_model_summary = record.summary
@@ -144,17 +148,26 @@ def publish_model(record: ModelRecord, owner: str | None) -> None:
         raise StrictError(f"ComfyUI's own code ran quantized layers, because {reasons}")
 
 
-def publish_output(ui: dict[str, Any]) -> None:
-    """Keep a UI output for the running node, which ComfyUI does not if it fails or is cancelled."""
+def publish_output(ui: Mapping[str, Iterable[Any]]) -> None:
+    """Add to the running node's UI output, of which ComfyUI keeps nothing if the node stops."""
     if context := get_executing_context():
-        _keep(_output_history, context.prompt_id, {context.node_id: ui})
+        with _lock:
+            output = _entry(_output_history, context.prompt_id, {}).setdefault(context.node_id, {})
+            for key, items in ui.items():
+                output[key] = [*output.get(key, ()), *items]
 
 
-def _keep(kept: _History, prompt_id: str, entry: dict[str, Any]) -> None:
-    with _lock:
-        kept.setdefault(prompt_id, deque(maxlen=MAX_RECORDS_PER_PROMPT)).append(entry)
-        if len(kept) > MAX_PROMPTS:
-            del kept[next(iter(kept))]
+def in_words(message: str) -> str:
+    """Return an error's text without the number that Python puts before an OSError's."""
+    return re.sub(r"\[(Errno|WinError) -?\d+\] ", "", message).strip()
+
+
+def _entry(kept: dict[str, _Entry], prompt_id: str, empty: _Entry) -> _Entry:
+    """Return a prompt's entry, and forget the oldest prompt if there are too many."""
+    entry = kept.setdefault(prompt_id, empty)
+    if len(kept) > MAX_PROMPTS:
+        del kept[next(iter(kept))]
+    return entry
 
 
 def _keep_and_send(kept: _History, event: str, entry: dict[str, Any], owner: str | None) -> None:
@@ -169,7 +182,8 @@ def _keep_and_send(kept: _History, event: str, entry: dict[str, Any], owner: str
         "owner": None if owner == AUTOMATIC else owner,
         "automatic": owner == AUTOMATIC,
     }
-    _keep(kept, prompt_id, entry)
+    with _lock:
+        _entry(kept, prompt_id, deque(maxlen=MAX_RECORDS_PER_PROMPT)).append(entry)
     if server is not None and server.client_id is not None:
         server.send_sync(event, entry, server.client_id)
 
@@ -196,7 +210,7 @@ def models(prompt_id: str) -> list[dict[str, Any]]:
 def outputs(prompt_id: str) -> dict[str, Any]:
     """What ``publish_output`` kept, by node."""
     with _lock:
-        return {key: ui for each in _output_history.get(prompt_id, ()) for key, ui in each.items()}
+        return {key: dict(ui) for key, ui in _output_history.get(prompt_id, {}).items()}
 
 
 def latest() -> dict[str, Any] | None:

@@ -1,33 +1,51 @@
-"""Whether automatic mode is on, and the prompt handler that applies it."""
+"""Whether automatic mode is on, and the prompt handler that notes it beside each prompt."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from comfy_execution.graph_utils import is_link
 
 from ...kernels_native import settings
-from .rewrite import rewrite
+from . import executor
 
 #: The editor registers it, and ComfyUI keeps it with the user's other settings.
 _SETTING = "Halo.Automatic"
+#: Tells every open editor to ask for the mode again.
+_EVENT = "halo.automatic"
+#: The key in a queued prompt's ``extra_data``, which nodes are not given.
+_MARK = "halo_automatic"
+#: Prompts that other packs have stored in pictures can hold these nodes, which no longer exist.
+_STORED_NODES = ("HaloAutoVAE", "HaloAutoModel")
 
-_log = logging.getLogger("halo")
 _request: ContextVar[web.Request | None] = ContextVar("request", default=None)
 
 
-def install(server: Any, classes: Mapping[str, Any]) -> None:
-    """``classes`` is ComfyUI's table of nodes."""
+def install(server: Any, execution: Any, classes: Mapping[str, Any]) -> None:
+    """``execution`` is ComfyUI's module of that name, and ``classes`` its table of nodes."""
+
+    def is_automatic() -> bool:
+        running, _ = server.prompt_queue.get_current_queue_volatile()
+        return any(is_marked(item[3]) for item in running)
+
+    @cache  # a server on which nobody uses the mode keeps its executor as it is
+    def wrap_once() -> None:
+        executor.wrap(execution, classes, is_automatic)
 
     async def add_handler(app: web.Application) -> None:
-        server.add_on_prompt_handler(partial(_on_prompt, server, classes))
+        server.add_on_prompt_handler(partial(_on_prompt, server, wrap_once))
 
-    # By start-up every pack has added its handler, so each sees and edits the user's own graph.
+    async def announce_change(request: web.Request, response: web.StreamResponse) -> None:
+        if request.method == "POST" and request.path.endswith(("/settings", f"/{_SETTING}")):
+            server.send_sync(_EVENT, {})
+
+    server.app.on_response_prepare.append(announce_change)
+    # By start-up every pack has added its handler, so none comes later and drops the mark.
     server.app.on_startup.append(add_handler)
     server.app.middlewares.append(_noting_request)
 
@@ -63,16 +81,28 @@ def _is_chosen(server: Any) -> bool:
     return server.user_manager.settings.get_settings(request).get(_SETTING) is True
 
 
-def _on_prompt(server: Any, classes: Mapping[str, Any], body: dict[str, Any]) -> dict[str, Any]:
+def is_marked(extra_data: Any) -> bool:
+    """Whether automatic mode was on when the prompt with this ``extra_data`` was queued."""
+    return isinstance(extra_data, dict) and _MARK in extra_data
+
+
+def _on_prompt(server: Any, wrap_executor: Callable[[], None], body: Any) -> Any:
     try:
-        if "prompt" in body and state(server)["enabled"]:
-            # ComfyUI does this next, and it can renumber the outputs of a retired loader.
-            server.node_replace_manager.apply_replacements(body["prompt"])
-            return body | {"prompt": rewrite(body["prompt"], classes)}
+        _bypass_stored_nodes(body.get("prompt", {}))
+        if is_marked(body.get("extra_data")):  # sent again from the history
+            del body["extra_data"][_MARK]
+        if state(server)["enabled"]:
+            wrap_executor()
+            body.setdefault("extra_data", {})[_MARK] = True
     except Exception as error:
-        _log.warning(
-            "Halo: automatic mode could not read this prompt (%r), so it is queued as it was. "
-            "To run it on Halo, add Halo Patch VAE and Halo Patch Model.",
-            error,
-        )
+        executor.warn_unread(error)
     return body
+
+
+def _bypass_stored_nodes(prompt: dict[str, Any]) -> None:
+    stored = [key for key, node in prompt.items() if node.get("class_type") in _STORED_NODES]
+    sources = {key: next(iter(prompt.pop(key)["inputs"].values())) for key in stored}
+    for node in prompt.values() if sources else ():
+        for name, value in node["inputs"].items():
+            if is_link(value):
+                node["inputs"][name] = sources.get(value[0], value)

@@ -1,4 +1,4 @@
-"""What automatic mode's nodes do. Each returns its argument unless it has something better."""
+"""Automatic mode's two patches. Each returns its argument unless it has something better."""
 
 from __future__ import annotations
 

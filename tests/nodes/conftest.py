@@ -4,35 +4,53 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from halo_support import seeded_state_dict
+from halo_support import ROOT, seeded_state_dict
 from halo_support.server import Event, Server, link
 
+PACKS = [
+    *Path(__file__).with_name("packs").glob("*.py"),
+    ROOT / "tests" / "patches" / "model" / "seeded_conditioning.py",
+]
 
-def _server(directory: pytest.TempPathFactory, flags: list[str]) -> Iterator[Server]:
-    server = Server(directory.mktemp("comfyui"), flags)
-    server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=None if server.gpu else 16))
+
+@pytest.fixture(scope="session")
+def new_server(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Server]:
+    """Gives a server, not yet started, with a Wan VAE and the tests' own packs."""
+
+    def make(*flags: str) -> Server:
+        # The editor finds no help pages in a folder whose name has a dot.
+        server = Server(tmp_path_factory.mktemp("comfyui"), flags, pack_folder="ComfyUI-Halo")
+        state = seeded_state_dict("wan21", dim=None if server.gpu else 16)
+        server.add_vae("wan21.safetensors", state)
+        for pack in PACKS:
+            link(server.directory / "custom_nodes" / pack.name, pack)
+        return server
+
+    return make
+
+
+def _with_seedvr2(server: Server) -> Iterator[Server]:
     server.add_vae("seedvr2.safetensors", seeded_state_dict("seedvr2"))
-    loader = Path(__file__).with_name("small_seedvr2_loader.py")
-    link(server.directory / "custom_nodes" / loader.name, loader)
     with server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def cpu_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
-    yield from _server(tmp_path_factory, ["--cpu"])
+def cpu_server(new_server: Callable[..., Server]) -> Iterator[Server]:
+    # The default cache keeps little of earlier runs on a machine with little RAM to spare.
+    yield from _with_seedvr2(new_server("--cpu", "--supports-fp8-compute", "--cache-lru", "50"))
 
 
 @pytest.fixture(scope="session")
-def gpu_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+def gpu_server(new_server: Callable[..., Server]) -> Iterator[Server]:
     """With ComfyUI's defaults, which include dynamic VRAM."""
-    yield from _server(tmp_path_factory, [])
+    yield from _with_seedvr2(new_server())
 
 
 @pytest.fixture
-def lowvram_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+def lowvram_server(new_server: Callable[..., Server]) -> Iterator[Server]:
     # --lowvram does nothing while dynamic VRAM is on.
-    yield from _server(tmp_path_factory, ["--lowvram", "--disable-dynamic-vram"])
+    yield from _with_seedvr2(new_server("--lowvram", "--disable-dynamic-vram"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -57,13 +57,13 @@ def compiler(driver, monkeypatch):
     loader.compiler.cache_clear()
 
 
-def queue(graph):
+def queue(graph, **fields):
     handlers = []
     server = SimpleNamespace(app=web.Application(), add_on_prompt_handler=handlers.append)
     _warm_up.install(server)
     server.app.freeze()
     asyncio.run(server.app.startup())
-    (handler,), body = handlers, {"prompt": graph}
+    (handler,), body = handlers, {"prompt": graph, **fields}
     assert handler(body) is body
 
 
@@ -148,6 +148,12 @@ def test_a_kernel_that_does_not_compile_is_reported_by_the_call(compiler):
     finish()
     assert "halo_frame_io_emit" in compiler.compiled
     assert "a planted error" in select(CARD).reason
+
+
+def test_a_prompt_in_automatic_mode_starts_it(compiler):
+    queue({"1": {"class_type": "VAEDecode"}}, extra_data={"halo_automatic": True})
+    finish()
+    assert compiler.compiled
 
 
 @pytest.mark.parametrize("graph", [{"1": {"class_type": "VAEDecode"}}, {"1": None}, {}, [], None])

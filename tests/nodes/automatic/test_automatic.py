@@ -1,6 +1,7 @@
 """Automatic mode in a real server, held to the same server with it off."""
 
 import json
+import shutil
 import urllib.error
 import urllib.request
 
@@ -117,7 +118,6 @@ def test_the_same_nodes_are_cached_as_without_it(auto):
         runs = [auto.run(graph)]
         graph["sampler"]["inputs"]["seed"] = 1
         runs.append(auto.run(graph))
-        # Another user of the VAE, ahead of the others, renumbers the hidden nodes.
         graph = {"first": node("ProbeLoaderOf", vae=["vae", 0])} | graph
         runs.append(auto.run(graph))
         runs.append(auto.run(json.loads(json.dumps(graph).replace('"decode"', '"7:1"'))))
@@ -136,7 +136,8 @@ def test_a_failure_is_on_the_users_node(auto, latent):
     stock, ours = off_and_on(auto, lambda: auto.run(graph, check=False))
     for run in (stock, ours):
         assert auto.report(run)["error"]["node"] == "decode"
-    assert "choose the VAE that belongs" in ours.error
+    assert "choose the VAE that belongs" in auto.report(ours)["error"]["advice"]
+    assert auto.report(stock)["error"]["advice"] is None
 
 
 MISTAKES = {
@@ -185,26 +186,56 @@ def test_what_is_saved_or_listed_is_the_users_own_graph(auto):
         saved = [Image.open(auto.output / png["filename"]).info["prompt"], file.metadata["prompt"]]
     assert [*map(json.loads, saved), run.history["prompt"][2]] == [graph] * 3
     assert any(b"VAEDecode" in text for text in listed)
-    assert not any(b"HaloAuto" in text for text in listed)
+    assert executed(run) | set(run.messages("progress_state")[-1]["nodes"]) <= set(graph)
 
 
-def test_a_prompt_that_was_saved_with_the_hidden_nodes_is_cleaned(auto):
-    graph = decoding(auto)
-    leaked = json.loads(auto.fetch("/probe/rewritten", {"prompt": graph}))["graph"]
-    assert len(leaked) == len(graph) + 1
-    assert auto.run(leaked).history["prompt"][2] == graph
+def test_a_stored_prompt_with_the_hidden_nodes_of_earlier_releases_runs(auto):
+    graph = sampling(auto, FORMS["int8"]) | {
+        "halo-auto-0": node("HaloAutoVAE", vae=["vae", 0]),
+        "halo-auto-1": node("HaloAutoModel", model=["model", 0]),
+    }
+    graph["decode"]["inputs"]["vae"] = ["halo-auto-0", 0]
+    graph["sampler"]["inputs"]["model"] = ["halo-auto-1", 0]
+    report = auto.report(auto.run(graph))
+    assert not report["calls"][0]["ran_stock"] and report["models"][-1]["has_run"]
 
 
-def test_another_pack_still_finds_the_loader(auto):
+def test_a_prompt_from_the_history_follows_the_setting(auto):
+    _, _, graph, extra_data, _ = auto.run(decoding(auto)).history["prompt"]
+    auto.switch(False)
+    report = auto.report(auto.run(graph, extra_data=extra_data))
+    assert (report["automatic"], report["calls"], report["reused"]["calls"]) == (False, [], [])
+    assert "decode" not in report["cached"]
+
+
+def test_another_pack_reads_the_prompt_that_was_sent(auto):
     graph = {"vae": decoding(auto)["vae"], "found": node("ProbeLoaderOf", vae=["vae", 0])}
-    graph["found"]["inputs"]["unused"] = 0  # so that it is not cached
-    assert auto.run(graph).outputs["found"] == {"file": ["wan21.safetensors"], "class": ["HaloVAE"]}
+    stock, ours = off_and_on(auto, lambda: auto.run(graph).outputs["found"])
+    assert (stock["file"], stock["class"]) == (["wan21.safetensors"] * 2, ["VAE"])
+    assert ours == stock | {"class": ["HaloVAE"]}
+
+
+def test_a_chain_of_510_nodes_runs_and_is_reported(auto):
+    graph = decoding(auto)
+    for index in range(510):
+        graph[str(index)] = node("ProbeUseVAE", vae=graph["decode"]["inputs"]["vae"])
+        graph["decode"]["inputs"]["vae"] = [str(index), 0]
+    (call,) = auto.report(auto.run(graph))["calls"]
+    assert call["automatic"] and not call["ran_stock"]
+
+
+def test_nodes_that_are_added_while_the_prompt_runs_are_patched_too(auto):
+    graph = decoding(auto) | {"odd": node("ProbeOddVAEs", count=1)}
+    graph["decode"] = node("ProbeExpand", **graph["decode"]["inputs"], unneeded=["odd", 0])
+    before = len(auto.log)
+    assert [call["automatic"] for call in auto.records(auto.run(graph))] == [True]
+    assert "could not" not in auto.log[before:]
 
 
 def test_a_trainer_gets_the_stock_model(auto):
     graph = sampling(auto, FORMS["int8"]) | {"train": node("TrainLoraNode", model=["model", 0])}
-    rewritten = json.loads(auto.fetch("/probe/rewritten", {"prompt": graph}))["graph"]
-    assert rewritten["train"] == graph["train"] and rewritten["sampler"] != graph["sampler"]
+    patched = json.loads(auto.fetch("/probe/patched", {"prompt": graph}))["inputs"]
+    assert (patched["train"], patched["sampler"]) == ({}, {"model": "MODEL"})
 
 
 def test_audio_and_unknown_vaes_pass_in_silence(auto):
@@ -247,8 +278,8 @@ def test_records_have_a_time_and_mark_the_first_call(auto):
     assert 0 < second["time"] - first["time"] < 600
 
 
-def test_each_user_has_a_setting_and_a_stranger_has_none(start):
-    with start("--cpu", "--multi-user") as server:
+def test_each_user_has_a_setting_and_a_stranger_has_none(new_server):
+    with new_server("--cpu", "--multi-user") as server:
         users = [json.loads(server.fetch("/users", {"username": name})) for name in "ab"]
 
         def as_user(user, path, body=None):
@@ -258,16 +289,18 @@ def test_each_user_has_a_setting_and_a_stranger_has_none(start):
                 return response.read()
 
         as_user(users[0], "/settings/Halo.Automatic", True)
-        body = {"prompt": decoding(server)}
-        sent = [as_user(user, "/probe/rewritten", body) for user in (*users, "nobody")]
-        assert [b"HaloAutoVAE" in each for each in sent] == [True, False, False]
+        body = {"prompt": {"1": node("PreviewAny", source="")}}
+        for user in (*users, "nobody"):
+            as_user(user, "/prompt", body)
+        server.run(body["prompt"])  # by whose end the others have run
+        assert [each["automatic"] for each in server.get("/halo/prompts")][:3] == [1, 0, 0]
         assert "Halo:" not in server.log
 
 
 @pytest.fixture(scope="module")
-def worker(start):
+def worker(new_server):
     """Headless and strict, with a budget that no large frame fits. It has no fp8."""
-    server = start("--cpu")
+    server = new_server("--cpu", "--cache-classic")
     variables = {"HALO_AUTO": "1", "HALO_STRICT": "1", "HALO_VRAM_BUDGET_GB": "0.11"}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (variables | {"HALO_BACKEND": "torch"}).items():
@@ -284,6 +317,20 @@ def test_the_variables_overrule_the_setting(worker):
     report = worker.report(worker.run(sampling(worker, FORMS["int8"])))
     assert report["calls"][0]["budget_bytes"] == pytest.approx(0.11 * 2**30)
     assert report["models"][0]["fallbacks"] == []
+
+
+def test_a_patched_copy_lives_as_long_as_comfyui_keeps_its_source(worker):
+    def alive(vae, seed):
+        graph = {
+            "vae": node("VAELoader", vae_name=vae),
+            "use": node("ProbeUseVAE", vae=["vae", 0], seed=seed),
+            "count": node("PreviewAny", source=["use", 1]),
+        }
+        return int(worker.run(graph).outputs["count"]["text"][0])
+
+    shutil.copyfile(worker.vaes / "wan21.safetensors", worker.vaes / "other.safetensors")
+    names = ["wan21.safetensors"] * 2 + ["other.safetensors"]
+    assert [alive(name, seed) for seed, name in enumerate(names)] == [1, 1, 1]
 
 
 def test_strict_refuses_tiles_as_the_route_foresees(worker):

@@ -3,7 +3,6 @@
 import json
 import shutil
 from importlib import resources
-from pathlib import Path
 
 import av
 import pytest
@@ -40,7 +39,6 @@ FOLDERS = {
     "UpscaleModelLoader": "upscale_models",
     "VAELoader": "vae",
 }
-HIDDEN = {"VAE": "HaloAutoVAE", "MODEL": "HaloAutoModel"}
 REFUSED_BY_STOCK = ["video_ltx2_i2v_lora"]  # the test copy's editor loses one of its links
 
 
@@ -48,27 +46,24 @@ REFUSED_BY_STOCK = ["video_ltx2_i2v_lora"]  # the test copy's editor loses one o
 def queued(cpu_server):
     """Gives the prompt that the editor makes of a template, subgraphs and bypasses resolved."""
     pytest.importorskip("comfyui_frontend_package")
-    playwright = pytest.importorskip("playwright.sync_api")
-    cpu_server.fetch("/settings", {"Comfy.TutorialCompleted": True})
+    pytest.importorskip("playwright")
+    from halo_support.editor import chromium
+
+    settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False}
+    cpu_server.fetch("/settings", settings)
     script = """async (text) => {
         await app.loadGraphData(JSON.parse(text), true, false, "template", {skipAssetScans: true});
         return JSON.stringify((await app.graphToPrompt()).output);
     }"""
-    with playwright.sync_playwright() as driver:
-        installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-        executable = next(filter(None, installed), driver.chromium.executable_path)
-        if not Path(executable).exists():
-            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        with driver.chromium.launch(executable_path=executable) as browser:
-            page = browser.new_page(viewport={"width": 400, "height": 300})
-            page.set_default_timeout(120_000)
-            page.route(lambda url: not url.startswith(cpu_server.url), lambda route: route.abort())
-            page.goto(cpu_server.url)
-            page.wait_for_function("!!window.app?.extensionManager?.workflow?.activeWorkflow")
-            # Drawing would take most of the time.
-            page.evaluate("app.canvas.stopRendering(); document.body.style.display = 'none'")
-            texts = {name: (TEMPLATES / f"{name}.json").read_text("utf-8") for name in LOCAL_VIDEO}
-            prompts = {name: page.evaluate(script, text) for name, text in texts.items()}
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 400, "height": 300})
+        page.set_default_timeout(120_000)
+        page.goto(cpu_server.url)
+        page.wait_for_function("!!window.app?.extensionManager?.workflow?.activeWorkflow")
+        # Drawing would take most of the time.
+        page.evaluate("app.canvas.stopRendering(); document.body.style.display = 'none'")
+        texts = {name: (TEMPLATES / f"{name}.json").read_text("utf-8") for name in LOCAL_VIDEO}
+        prompts = {name: page.evaluate(script, text) for name, text in texts.items()}
     return lambda name: json.loads(prompts[name])
 
 
@@ -90,7 +85,7 @@ def put_empty_files(server, prompt):
 
 
 @pytest.mark.parametrize("name", LOCAL_VIDEO)
-def test_a_template_is_rewritten_into_a_valid_prompt(auto, queued, schemas, name):
+def test_every_vae_and_model_that_a_template_uses_is_patched(auto, queued, schemas, name):
     prompt = queued(name)
     if not all(node.get("class_type") in schemas for node in prompt.values()):
         pytest.skip("this ComfyUI lacks one of its nodes")
@@ -98,21 +93,18 @@ def test_a_template_is_rewritten_into_a_valid_prompt(auto, queued, schemas, name
     for inputs in (node["inputs"] for node in prompt.values()):
         if inputs.get("bit_depth") == "auto":  # which the test copy does not take yet
             inputs["bit_depth"] = 8
-    answer = json.loads(auto.fetch("/probe/rewritten", {"prompt": prompt}))
-    assert answer["errors"][0] == answer["errors"][1]
-    assert answer["valid"] == [True, True] or name in REFUSED_BY_STOCK, answer["errors"]
+    answer = json.loads(auto.fetch("/probe/patched", {"prompt": prompt}))
+    assert not answer["errors"] or name in REFUSED_BY_STOCK
 
-    graph = answer["graph"]
-    for key, node in prompt.items():
+    for key, node in answer["prompt"].items():
         schema = schemas[node["class_type"]]
         declared = schema["input"].get("required", {}) | schema["input"].get("optional", {})
-        for socket, value in node["inputs"].items():
-            kind, now = str(declared.get(socket, [None])[0]), graph[key]["inputs"][socket]
-            if now != value:
-                hidden = graph[now[0]]
-                assert (hidden["class_type"], *hidden["inputs"].values()) == (HIDDEN[kind], value)
+        for socket in node["inputs"]:
+            kind = str(declared.get(socket, [None])[0])
+            if socket in answer["inputs"][key]:
+                assert answer["inputs"][key][socket] == kind
             else:
-                assert kind not in HIDDEN or kind in schema["output"], (key, socket)
+                assert kind not in ("VAE", "MODEL") or kind in schema["output"], (key, socket)
 
 
 def wan_model(channels, form):

@@ -1,22 +1,44 @@
 """ComfyUI's real frontend in a browser page, worked as a user would."""
 
 import itertools
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Locator, Page
+import pytest
+from playwright.sync_api import Browser, Locator, Page, sync_playwright
 
 from .pictures import seeded_latent
 from .server import Graph, Server, node
 
 _LOAD_MS = 120_000
+_MODES = {"on": 0, "muted": 2, "bypassed": 4}
 _PLACES = {1: [0, 0], 2: [0, 130], 3: [0, 620], 4: [400, 0], 5: [940, 0], 6: [940, 300]}
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
+    """A browser that reaches only the loopback address. While it is open, `Server.run` fails."""
+    flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as driver:
+        installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+        executable = next(filter(None, installed), driver.chromium.executable_path)
+        if not Path(executable).exists():
+            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
+        with driver.chromium.launch(executable_path=executable, args=flags) as browser:
+            yield browser
 
 
 class Editor:
     def __init__(self, page: Page, server: Server) -> None:
         self.page, self.server = page, server
         self.panel = page.locator(".halo-panel:not(.halo-popover)")
+        self.preview = page.locator(".halo-preview")
+        self.indicator = page.locator(".halo-indicator")
+        self.popover = page.locator(".halo-popover")
         self.warnings = self.panel.locator(".halo-warning")
         self._tabs = itertools.count()
         self._empty_places = itertools.cycle([700, 800])  # twice in one is a double click
@@ -105,6 +127,11 @@ class Editor:
         )
         self.click_on_nothing()
 
+    def set_mode(self, node_id: int, mode: str) -> None:
+        self.page.evaluate(
+            "([id, mode]) => { app.graph.getNodeById(id).mode = mode; }", [node_id, _MODES[mode]]
+        )
+
     def click_on_nothing(self) -> None:
         """After a click the editor looks for changes to the workflow."""
         self.page.mouse.click(next(self._empty_places), 850)
@@ -119,7 +146,7 @@ class Editor:
                     for (const end of ["success", "error", "interrupted"]) {
                         app.api.addEventListener(`execution_${end}`, () => resolve(end));
                     }
-                    setTimeout(resolve, 120000, "timeout");
+                    setTimeout(resolve, 60000, "timeout");
                 });
                 return app.queuePrompt(0, 1);
             }"""

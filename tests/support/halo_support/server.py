@@ -90,8 +90,16 @@ class Run:
 class Server:
     """Runs while used as a context manager: on the GPU if there is one, unless given `--cpu`."""
 
-    def __init__(self, directory: Path, flags: Sequence[str] = (), *, pack: bool = True) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        flags: Sequence[str] = (),
+        *,
+        pack: bool = True,
+        pack_folder: str = PACK_FOLDER,
+    ) -> None:
         self.directory = directory
+        self.pack_folder = pack_folder
         self.input = directory / "input"
         self.output = directory / "output"
         self.vaes = directory / "models" / "vae"
@@ -104,7 +112,7 @@ class Server:
         for folder in (self.input, self.output, self.vaes, custom_nodes):
             folder.mkdir(parents=True)
         if pack:
-            link(custom_nodes / PACK_FOLDER, ROOT)
+            link(custom_nodes / pack_folder, ROOT)
         link(custom_nodes / "probe_nodes.py", Path(__file__).with_name("probe_nodes.py"))
         if importlib.util.find_spec("comfyui_frontend_package") is None:
             (directory / "no_frontend").mkdir()
@@ -160,8 +168,25 @@ class Server:
         """What Halo recorded of the run's calls, in order."""
         return self.get(f"/halo/records?prompt_id={run.prompt_id}").get(run.prompt_id, [])
 
+    def report(self, run: Run) -> dict[str, Any]:
+        """What the editor is told of the run."""
+        (report,) = self.get(f"/halo/prompts?prompt_id={run.prompt_id}")
+        return report
+
+    def switch(self, is_on: bool) -> None:
+        """Turns automatic mode on or off, as the editor's setting does."""
+        self.fetch("/settings/Halo.Automatic", is_on)
+
+    def add_model(
+        self, name: str, state: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
+    ) -> None:
+        """`name` is a path in the models folder."""
+        path = self.directory / "models" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(state, path, metadata)
+
     def add_vae(self, name: str, state: dict[str, torch.Tensor]) -> None:
-        safetensors.torch.save_file(state, self.vaes / name)
+        self.add_model(f"vae/{name}", state)
 
     def load(self, tensor: torch.Tensor) -> dict[str, Any]:
         """A node, never cached, whose outputs are `tensor` as an IMAGE and as a LATENT."""

@@ -1,0 +1,114 @@
+"""Hands patched VAEs and models to nodes, at the moment ComfyUI's executor gathers their inputs.
+
+The prompt is never changed, so nothing that reads it, validates it or reports on it meets Halo.
+Two names of ComfyUI's ``execution`` module are wrapped: one gives a node its inputs, and the other
+its part of a cache key.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from typing import Any
+
+from comfy_execution.utils import CurrentNodeContext, get_executing_context
+
+from ..records import AUTOMATIC, StrictError
+from .links import patched_inputs
+from .patching import patched_model, patched_vae
+
+_PATCHES = {"VAE": patched_vae, "MODEL": patched_model}
+
+_log = logging.getLogger("halo")
+
+
+class _Output(list[Any]):
+    """One output in ComfyUI's cache. It holds the patched copies, which so go when it does."""
+
+    def __init__(self, values: list[Any]) -> None:
+        super().__init__(values)
+        self._copies: dict[tuple[str, int], tuple[Any, Any]] = {}
+
+    def patched(self, kind: str, value: Any) -> Any:
+        key = kind, id(value)
+        if key not in self._copies:
+            self._copies[key] = value, _PATCHES[kind](value)  # holding the value keeps its id
+        return self._copies[key][1]
+
+
+def wrap(execution: Any, classes: Mapping[str, Any], is_automatic: Callable[[], bool]) -> None:
+    """``is_automatic`` is asked about the prompt that is running."""
+    get_input_data, is_changed_cache = execution.get_input_data, execution.IsChangedCache
+
+    @wraps(get_input_data)
+    def patched_input_data(*arguments: Any, **named: Any) -> Any:
+        gathered = get_input_data(*arguments, **named)
+        try:
+            # Nodes that save metadata call it too, to read other nodes' inputs.
+            if get_executing_context() is None and is_automatic():
+                _patch_inputs(gathered[0], classes, *arguments, **named)
+        except StrictError:
+            raise
+        except Exception as error:
+            warn_unread(error)
+        return gathered
+
+    class IsChangedCache(is_changed_cache):  # type: ignore[misc,valid-type]
+        """Keeps what a node made on Halo apart from what it made without, in ComfyUI's cache."""
+
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            super().__init__(*arguments, **named)
+            # ComfyUI asks about a node once for each of its descendants.
+            self._is_patched = cache(_patched_nodes(self.dynprompt, classes, is_automatic))
+
+        async def get(self, node_id: str) -> Any:
+            changed = await super().get(node_id)
+            return (changed, AUTOMATIC) if self._is_patched(node_id) else changed
+
+    execution.get_input_data, execution.IsChangedCache = patched_input_data, IsChangedCache
+
+
+def _patched_nodes(
+    graph: Any, classes: Mapping[str, Any], is_automatic: Callable[[], bool]
+) -> Callable[[str], bool]:
+    def is_patched(node_id: str) -> bool:
+        try:
+            return is_automatic() and bool(patched_inputs(graph, node_id, classes))
+        except Exception:  # it would end ComfyUI's worker; the warning comes when the node runs
+            return False
+
+    return is_patched
+
+
+def _patch_inputs(
+    values: dict[str, Any],
+    classes: Mapping[str, Any],
+    inputs: dict[str, Any],
+    class_def: Any,
+    unique_id: str,
+    execution_list: Any = None,
+    dynprompt: Any = None,
+    *_: Any,
+    **__: Any,
+) -> None:
+    """From ``inputs`` on, the parameters are those of ComfyUI's ``get_input_data``."""
+    if execution_list is None:  # ComfyUI wants only the constants, to validate or fingerprint them
+        return
+    for name, kind in patched_inputs(dynprompt, unique_id, classes).items():
+        source, index = inputs[name]
+        entry = execution_list.get_cache(source, unique_id)
+        if entry is None or index >= len(entry.outputs or ()):  # a lazy input that is not needed
+            continue
+        if not isinstance(output := entry.outputs[index], _Output):
+            output = entry.outputs[index] = _Output(output)
+        with CurrentNodeContext("", AUTOMATIC):
+            values[name] = [output.patched(kind, value) for value in values[name]]
+
+
+def warn_unread(error: Exception) -> None:
+    _log.warning(
+        "Halo: automatic mode could not read this prompt (%r), so ComfyUI's own code runs it. "
+        "To run it on Halo, add Halo Patch VAE and Halo Patch Model.",
+        error,
+    )
