@@ -4,24 +4,16 @@ from datetime import datetime
 from typing import Any
 
 from comfy.cli_args import args
-from comfy_api.latest import InputImpl, io, ui
+from comfy_api.latest import InputImpl, io
 
 from ..patches import video
 from ._latent import picture_latent
+from ._shown_clips import ShownClips, show_early
 from ._warnings import Warnings
 
 
 def _frame_count(name: str, least: int, tooltip: str) -> io.Int.Input:
     return io.Int.Input(name, default=least, min=least, max=1 << 20, optional=True, tooltip=tooltip)
-
-
-class _PreviewWithWarnings(ui.PreviewVideo):
-    def __init__(self, files: list[ui.SavedResult], warnings: list[str]) -> None:
-        super().__init__(files)
-        self.warnings = warnings
-
-    def as_dict(self) -> dict[str, Any]:
-        return {**super().as_dict(), "warnings": self.warnings}
 
 
 class HaloDecodeToVideo(io.ComfyNode):
@@ -160,10 +152,9 @@ class HaloDecodeToVideo(io.ComfyNode):
         prefix = video.expand(filename_prefix, cls.hidden.prompt or {}, datetime.now())
         video.check_rate(samples, fps, warn, unpadded.frames)
         audio = video.audio_for(samples, audio, audio_vae, warn)
-        files = video.decode_to_video(vae, latent, prefix, settings, audio, warn, edit)
-        shown = [ui.SavedResult(file.name, file.subfolder, io.FolderType.output) for file in files]
+        files = video.decode_to_video(vae, latent, prefix, settings, audio, warn, edit, show_early)
         return io.NodeOutput(
             [InputImpl.VideoFromFile(str(file.path)) for file in files],
             [file.last_frames for file in files],
-            ui=_PreviewWithWarnings(shown, list(warn)),
+            ui=ShownClips(files, warn),
         )

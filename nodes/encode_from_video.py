@@ -59,6 +59,8 @@ class HaloEncodeFromVideo(io.ComfyNode):
                     tooltip="The chosen frames as they were encoded, for Halo Decode to Video.",
                 ),
             ],
+            # Keeps the warnings in /history when the node is cached.
+            has_intermediate_output=True,
         )
 
     @classmethod

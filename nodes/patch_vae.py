@@ -18,7 +18,8 @@ class HaloPatchVAE(io.ComfyNode):
             description="Makes a video VAE decode and encode faster, with the same picture. "
             "Put it between Load VAE and the nodes that use the VAE.",
             search_aliases=[
-                *("fast vae", "speed up vae", "vae decode", "vae encode", "tiled", "tiled vae"),
+                *("faster", "fast vae", "speed up vae", "slow", "accelerate", "optimize"),
+                *("vae decode", "vae encode", "tiled", "tiled vae"),
                 *("out of memory", "oom", "low vram", "vae vram"),
                 *("wan vae", "seedvr2 vae", "ltx vae", "minimax h3 vae"),
             ],

@@ -1,43 +1,60 @@
 // Automatic mode's setting, and the indicator in the top bar that opens the last run's calls.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { onRun } from "./runs.js";
-import { callsView, element, modelsView, muted, outcome, recordsOf } from "./views.js";
+import { onRuns } from "./runs.js";
+import * as views from "./views.js";
 
 const SETTING = "Halo.Automatic";
+const { element, muted } = views;
 
 const popover = Object.assign(element("halo-panel halo-popover"), { popover: "auto" });
-let server = {};
-let isChosen = false;
-let run;
+// The server's word on the mode: another window may have changed it since this one was loaded.
+let mode = {};
+let questions = 0;
+let runs = [];
 
-const isOverridden = () => server.set_by === "HALO_AUTO";
-const isOn = () => (isOverridden() ? server.enabled : isChosen);
+const isOverridden = () => mode.set_by === "HALO_AUTO";
+const usesHalo = (run) => run.automatic || Object.keys(run.nodes).some((id) => views.isOurs(run, id));
 
 function modeText() {
-  const mode = `Automatic mode is ${isOn() ? "on" : "off"}`;
-  if (isOverridden()) return `${mode}: HALO_AUTO is set on the server, and overrides the setting.`;
-  return `${mode}. Its switch is in Settings, under Halo.`;
+  const text = `Automatic mode is ${mode.enabled ? "on" : "off"}`;
+  if (isOverridden()) return `${text}: HALO_AUTO is set on the server, and overrides the setting.`;
+  return `${text}. Its switch is in Settings, under Halo.`;
 }
 
 function render() {
-  const [calls, models] = ["calls", "models"].map((kind) => (run ? recordsOf(run, kind) : []));
-  const hasRecords = calls.length + models.length > 0;
-  const lines = run ? [...outcome(run), ...modelsView(run, models), ...callsView(run, calls)] : [];
+  const run = runs.at(-1);
+  const [calls, models] = ["calls", "models"].map((kind) => (run ? views.recordsOf(run, kind) : []));
+  const records = run ? [...views.modelsView(run, models), ...views.callsView(run, calls)] : [];
+  const lines = run ? [...views.outcome(run), ...views.nodeWarningsView(run, calls), ...records] : [];
   if (!run) lines.push(muted("Run the workflow to see what Halo did."));
-  else if (!hasRecords && run.status === "success") lines.push(muted("Halo took no part in it."));
+  else if (!lines.length) lines.push(muted("Halo ran no model and no VAE in it."));
   const heading = element("halo-verdict", "Halo in this workflow's last run");
   popover.replaceChildren(element("halo-content", heading, ...lines, muted(modeText())));
 
   // The editor draws the button once, so the style sheet takes its look from here.
-  let look = hasRecords && run.status === "success" ? "good" : "idle";
+  let look = records.length && run.status === "success" ? "good" : "idle";
   if (popover.querySelector(".halo-warning")) look = "warning";
-  document.documentElement.dataset.halo = isOn() || hasRecords ? look : "hidden";
+  const accepted = runs.findLast(({ status }) => status !== "refused");
+  const isShown = mode.enabled || records.length || (accepted && usesHalo(accepted));
+  document.documentElement.dataset.halo = isShown ? look : "hidden";
 }
 
 async function askServer() {
-  server = await (await api.fetchApi("/halo/automatic")).json();
+  const question = ++questions;
+  const answer = await (await api.fetchApi("/halo/automatic")).json();
+  if (question !== questions) return;
+  mode = answer;
+  // This moves the switch. Setting it would also store it, perhaps over a later choice.
+  if (!isOverridden()) app.ui.settings.settingsValues[SETTING] = mode.enabled;
   render();
+}
+
+// The editor's own use of the key would keep the browser from closing the popover.
+function closeOnEscape(event) {
+  if (event.key !== "Escape" || !popover.matches(":popover-open")) return;
+  event.stopPropagation();
+  popover.hidePopover();
 }
 
 function open() {
@@ -62,9 +79,7 @@ app.registerExtension({
       type: "boolean",
       defaultValue: false,
       onChange(value) {
-        isChosen = value;
-        render();
-        if (value === isOn()) return;
+        if (!isOverridden() || value === mode.enabled) return;
         app.extensionManager.toast.add({ severity: "warn", summary: "Halo", detail: modeText() });
       },
     },
@@ -82,11 +97,12 @@ app.registerExtension({
 
   setup() {
     document.body.append(popover);
-    onRun((last) => {
-      run = last;
+    addEventListener("keydown", closeOnEscape, { capture: true });
+    onRuns((latest) => {
+      runs = latest;
       render();
     });
-    api.addEventListener("reconnected", askServer);
+    for (const name of ["halo.automatic", "reconnected"]) api.addEventListener(name, askServer);
     askServer();
   },
 });

@@ -1,13 +1,13 @@
-// Fits Halo's nodes into the editor: each one's panel and preview show its part of the last run.
+// Fits Halo's nodes into the editor: each one's panel and preview show its part of a run.
 import { app } from "../../scripts/app.js";
 import { expandPrefix, keepSmallBudgets } from "./inputs.js";
 import { Panel } from "./panel.js";
-import { Preview } from "./preview.js";
-import { followRuns, onRun, refresh } from "./runs.js";
+import { followRuns, onRuns, refresh } from "./runs.js";
 import * as views from "./views.js";
 
 const WAITING = "Run the workflow to see what Halo did.";
-// A node with no placeholder has a panel only while there is something to warn of.
+// A node with no placeholder has a panel only while there is something to say. One that keeps its
+// result shows it until a run that it takes part in, as the editor's own nodes do.
 const KINDS = {
   HaloPatchVAE: {
     view: views.patchVaeView,
@@ -20,38 +20,70 @@ const KINDS = {
     view: views.compareView,
     placeholder: "Run the workflow to compare Halo with stock ComfyUI.",
     width: 480,
+    keepsResult: true,
     hasPreview: true,
   },
-  HaloDecodeToVideo: { view: views.warningsView, width: 270, hasPreview: true, adapt: expandPrefix },
-  HaloEncodeFromVideo: { view: views.warningsView, width: 270 },
+  HaloDecodeToVideo: {
+    view: views.videoView,
+    width: 270,
+    keepsResult: true,
+    hasPreview: true,
+    adapt: expandPrefix,
+  },
+  HaloEncodeFromVideo: { view: views.videoView, width: 270, keepsResult: true },
 };
-const parts = new WeakMap();
+const panels = new WeakMap();
+// The editor gives a result to the node of that id in whichever tab is open.
+const hasBeenSentResult = new WeakSet();
 
 // The server's ids for each node: inside a subgraph a path such as "12:3", one for each use of it.
 function executionIds(graph, prefix = "", found = new Map()) {
   for (const node of graph.nodes) {
     const id = `${prefix}${node.id}`;
     if (node.subgraph) executionIds(node.subgraph, `${id}:`, found);
-    else if (parts.has(node)) found.set(node, [...(found.get(node) ?? []), id]);
+    else if (panels.has(node)) found.set(node, [...(found.get(node) ?? []), id]);
   }
   return found;
 }
 
-function show(run, node, allIds) {
-  const { view, placeholder } = KINDS[node.comfyClass];
-  const { panel, preview } = parts.get(node);
-  const ids = allIds.filter((id) => run?.nodes[id]?.class_type === node.comfyClass);
-  const output = ids.map((id) => run.outputs[id]).findLast(Boolean);
+// A node's part in a run: which of its ids the run needed, and its output.
+function partIn(run, node, allIds) {
+  const ids = allIds.filter((id) => run && views.classOf(run, id) === node.comfyClass);
+  return { run, ids, output: ids.map((id) => run.outputs[id]).findLast(Boolean) };
+}
+
+const isSettled = ({ run, ids, output }) => ids.length && (output || run.status !== "running");
+
+const settlesEveryResult = (run) =>
+  [...executionIds(app.rootGraph)].every(
+    ([node, ids]) => !KINDS[node.comfyClass].keepsResult || isSettled(partIn(run, node, ids)),
+  );
+
+// What the editor has given the node by itself, as when it opens an old job.
+function restoredOutput(node) {
+  const locator = node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`;
+  return hasBeenSentResult.has(node) ? undefined : app.nodeOutputs[locator];
+}
+
+function show(runs, node, allIds) {
+  const { view, placeholder, keepsResult } = KINDS[node.comfyClass];
+  const last = partIn(runs.at(-1), node, allIds);
+  const kept = keepsResult && runs.map((run) => partIn(run, node, allIds)).findLast(isSettled);
+  const { run, ids, output } = kept && !last.ids.length ? kept : last;
 
   const lines = ids.length ? view(run, ids, output) : [];
-  lines.push(...(preview?.show(run, allIds[0], output) ?? []));
-  if (placeholder && !run) {
-    lines.push(views.muted(placeholder));
-  } else if (placeholder) {
-    if (ids.length || run.status === "refused") lines.unshift(...views.outcome(run));
-    if (!lines.length) lines.push(views.muted("This node took no part in the last run."));
+  if (run !== last.run && (lines.length || output?.images)) lines.unshift(views.earlier(run));
+  if (last.run && (last.ids.length || last.run.status === "refused")) {
+    if (placeholder || last.ids.includes(last.run.error?.node)) {
+      lines.unshift(...views.outcome(last.run, last.ids));
+    }
   }
+  if (placeholder && !lines.length) {
+    lines.push(views.muted(last.run ? "This node took no part in the last run." : placeholder));
+  }
+  const panel = panels.get(node);
   panel.show(lines);
+  panel.preview?.show(kept ? kept.output : restoredOutput(node), kept?.run?.prompt_id ?? "");
 }
 
 app.registerExtension({
@@ -62,11 +94,15 @@ app.registerExtension({
     const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href });
     document.head.append(link);
 
-    followRuns();
-    onRun((run) => executionIds(app.rootGraph).forEach((ids, node) => show(run, node, ids)));
+    followRuns(settlesEveryResult);
+    onRuns((runs) => executionIds(app.rootGraph).forEach((ids, node) => show(runs, node, ids)));
   },
 
   afterConfigureGraph() {
+    refresh();
+  },
+
+  onNodeOutputsUpdated() {
     refresh();
   },
 
@@ -74,15 +110,14 @@ app.registerExtension({
     const kind = KINDS[node.comfyClass];
     if (!kind) return;
     kind.adapt?.(node);
-    const panel = new Panel(node, kind.width);
-    const preview = kind.hasPreview ? new Preview(node) : undefined;
-    parts.set(node, { panel, preview });
+    const panel = new Panel(node, kind);
+    panels.set(node, panel);
     if (kind.placeholder) panel.show([views.muted(kind.placeholder)]);
 
     const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
+    node.onExecuted = function () {
       onExecuted?.apply(this, arguments);
-      preview?.onExecuted(output);
+      hasBeenSentResult.add(node);
       refresh();
     };
     refresh();

@@ -1,4 +1,6 @@
-// A box of text on a node, which grows the node to fit and is never part of the workflow.
+// A node's text and preview, which grow the node to fit and are never part of the workflow.
+import { app } from "../../scripts/app.js";
+import { Preview } from "./preview.js";
 import { element } from "./views.js";
 
 const MARGIN = 10;
@@ -7,20 +9,30 @@ let panelsMade = 0;
 
 export class Panel {
   #content = element("halo-content");
-  #height = 32;
+  #text = element("halo-panel", this.#content);
+  #box = element("halo-box");
+  #textHeight = 32;
   #widget;
   // While the node is taller for the panel's sake: its own height, and the one it was given.
   #growth;
 
-  constructor(node, width) {
+  constructor(node, { width, hasPreview }) {
     this.node = node;
+    if (hasPreview) this.preview = new Preview(node, () => this.#arrange());
     node.setSize([Math.max(node.size[0], width), node.size[1]]);
 
     new ResizeObserver(() => {
       // The height reads zero while the node is collapsed or off screen.
-      this.#height = this.#content.offsetHeight || this.#height;
+      this.#textHeight = this.#content.offsetHeight || this.#textHeight;
       if (this.#content.offsetHeight) this.#grow();
     }).observe(this.#content);
+
+    // The classic canvas lies under the box, and would not zoom.
+    this.#box.addEventListener("wheel", (event) => {
+      if (event.defaultPrevented) return;
+      event.preventDefault();
+      app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
+    });
 
     // The editor would take growing for an edit: Undo would undo that, and the node grow again.
     const onSerialize = node.onSerialize;
@@ -36,32 +48,43 @@ export class Panel {
     };
   }
 
-  // With no lines there is no panel, so that a preview keeps its room.
   show(lines) {
     const content = element("", ...lines);
     // Drawing the same again would drop the user's selection.
     if (content.innerHTML === this.#content.innerHTML) return;
     this.#content.replaceChildren(...lines);
-    if (lines.length) {
+    this.#arrange();
+  }
+
+  #arrange() {
+    // A video that is moved stops, so a part that is there stays where it is.
+    if (!this.#content.firstChild) this.#text.remove();
+    else if (!this.#text.parentNode) this.#box.prepend(this.#text);
+    if (!this.preview?.height) this.preview?.element.remove();
+    else if (!this.preview.element.parentNode) this.#box.append(this.preview.element);
+
+    if (this.#box.firstChild) {
       this.#widget ??= this.#addWidget();
       this.#grow();
-    } else {
+    } else if (this.#widget) {
       this.node.removeWidget(this.#widget);
       this.#widget = undefined;
     }
   }
 
   #addWidget() {
-    const height = () => this.#height + 2 * MARGIN;
+    const height = () =>
+      (this.#text.parentNode ? this.#textHeight : 0) + (this.preview?.height ?? 0) + 2 * MARGIN;
     // Undo makes every node anew, and Nodes 2.0 keeps the old element of a widget with its name.
     const name = `halo_panel_${panelsMade++}`;
     const size = [...this.node.size];
-    const widget = this.node.addDOMWidget(name, "halo_panel", element("halo-panel", this.#content), {
+    const widget = this.node.addDOMWidget(name, "halo_panel", this.#box, {
       serialize: false, // keeps it out of the prompt
       hideInPanel: true,
+      hideOnZoom: !this.preview,
       margin: MARGIN,
       getMinHeight: height,
-      getMaxHeight: height,
+      getMaxHeight: () => (this.preview?.height ? Infinity : height()),
     });
     widget.serialize = false; // and this, out of the saved workflow
     if (this.node.graph) this.node.setSize(size);

@@ -1,5 +1,5 @@
-// The last run of the workflow in the open tab, as the server has it. Everything that Halo shows
-// is drawn from this. The server's messages only say when to ask again.
+// The runs of the workflow in the open tab, as the server has them. Everything that Halo shows is
+// drawn from these. The server's messages only say when to ask again.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
@@ -7,7 +7,7 @@ const STORAGE_KEY = "Halo.tabs";
 const MOST_STORED = 500;
 const NO_WORKFLOW_ID = /^[0-]*$/;
 const EVENTS = ["execution_start", "halo.record", "halo.model", "status", "reconnected"];
-const NOTHING = { nodes: {}, outputs: {}, calls: [], models: [] };
+const REFUSED = { status: "refused", nodes: {}, unused: [], outputs: {}, calls: [], models: [] };
 
 // Each prompt's tab, since copies of a workflow share its id. A reload leaves only the tab's path.
 const tabs = new Map(JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? []);
@@ -15,6 +15,7 @@ const refusedTabs = new WeakSet();
 const listeners = [];
 // The server has a prompt's outputs only once it has ended.
 let live = { outputs: {} };
+let isEnough = () => true;
 let isAsking = false;
 let isOutdated = false;
 
@@ -35,12 +36,14 @@ async function ask(query) {
   return response.json();
 }
 
-function lastRunAmong(runs) {
-  const run = runs.findLast(isOfOpenTab);
-  if (run?.status === "running") {
-    return run.prompt_id === live.id ? { ...run, outputs: live.outputs } : run;
+function ofOpenTab(all) {
+  const runs = all.filter(isOfOpenTab);
+  const last = runs.at(-1);
+  if (last?.status !== "running") {
+    return refusedTabs.has(workflows().activeWorkflow) ? [...runs, REFUSED] : runs;
   }
-  return refusedTabs.has(workflows().activeWorkflow) ? { ...NOTHING, status: "refused" } : run;
+  if (last.prompt_id === live.id) Object.assign(last.outputs, live.outputs);
+  return runs;
 }
 
 export async function refresh() {
@@ -52,9 +55,9 @@ export async function refresh() {
       await new Promise((resolve) => setTimeout(resolve, 50)); // messages come in bursts
       isOutdated = false;
       let runs = await ask("?limit=1");
-      if (runs.length && !isOfOpenTab(runs[0])) runs = await ask("");
-      const run = lastRunAmong(runs);
-      if (!isOutdated) for (const listener of listeners) listener(run);
+      if (runs.length && !(isOfOpenTab(runs[0]) && isEnough(runs[0]))) runs = await ask("");
+      runs = ofOpenTab(runs);
+      if (!isOutdated) for (const listener of listeners) listener(runs);
     }
   } catch (error) {
     console.warn("Halo could not read the last run.", error);
@@ -63,8 +66,8 @@ export async function refresh() {
   }
 }
 
-// `listener` is given the run, or undefined if the open workflow has none.
-export function onRun(listener) {
+// `listener` is given the runs, oldest first. Earlier ones may be left out if the last is enough.
+export function onRuns(listener) {
   listeners.push(listener);
 }
 
@@ -75,7 +78,8 @@ function storeTabs() {
   sessionStorage.setItem(STORAGE_KEY, JSON.stringify(entries.filter(([, path]) => path)));
 }
 
-export function followRuns() {
+export function followRuns(isLastRunEnough) {
+  isEnough = isLastRunEnough;
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = async function () {
     const tab = workflows().activeWorkflow;
@@ -95,7 +99,7 @@ export function followRuns() {
   api.addEventListener("executed", ({ detail: { prompt_id: id, node, output } }) => {
     if (!id) return;
     if (id !== live.id) live = { id, outputs: {} };
-    live.outputs[node] = output;
+    if (output) live.outputs[node] = output;
   });
   for (const name of EVENTS) api.addEventListener(name, refresh);
   addEventListener("pagehide", storeTabs);

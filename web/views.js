@@ -4,7 +4,7 @@
 const MOST_CALLS_ON_A_NODE = 4;
 const VERBS = { decode: "Decoded", encode: "Encoded" };
 
-function tagged(tag, className, ...children) {
+export function tagged(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
   return made;
@@ -18,6 +18,12 @@ const unique = (items) => [...new Set(items)];
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
 const memory = (bytes) => `${(bytes / 2 ** 30).toFixed(bytes < 2 ** 30 / 100 ? 3 : 2)} GiB`;
+
+const clock = (time) => new Date(1000 * time).toLocaleTimeString();
+
+// The class of a node that the run needed. A prompt also holds branches that lead to no output.
+export const classOf = (run, id) => !run.unused.includes(id) && run.nodes[id]?.class_type;
+export const isOurs = (run, id) => /^Halo/.test(classOf(run, id));
 
 function nameOf(run, id) {
   const node = run.nodes[id];
@@ -38,28 +44,32 @@ export function recordsOf(run, kind) {
   return [...reused.map((record) => ({ ...record, isReused: true })), ...run[kind]];
 }
 
-// The last of each group of records, and the size of the group.
+// The last of each group of records, with the whole group.
 function lastOfEach(records, keyOf) {
   const groups = new Map();
   for (const record of records) {
     const key = JSON.stringify(keyOf(record));
-    groups.set(key, { ...record, count: (groups.get(key)?.count ?? 0) + 1 });
+    groups.set(key, { ...record, group: [...(groups.get(key)?.group ?? []), record] });
   }
   return [...groups.values()];
 }
 
-export function outcome(run) {
+export const earlier = (run) => muted(`From the run at ${clock(run.time)}.`);
+
+// On a node's panel, `ids` are that node's: advice is left to the failed node if it has a panel.
+export function outcome(run, ids) {
   if (run.status === "running") return [muted("Running…")];
   if (run.status === "cancelled") return [warning("The last run was cancelled.")];
   if (run.status === "refused") return [warning("ComfyUI did not accept the last run.")];
   if (run.status !== "error") return [];
-  const where = run.error ? ` in ${nameOf(run, run.error.node)}` : "";
-  return [warning(`The last run failed${where}.`)];
+  const { node, advice } = run.error;
+  const isAdvised = advice && (!ids || ids.includes(node) || !isOurs(run, node));
+  const failure = `The last run failed in ${nameOf(run, node)}.`;
+  return [warning(isAdvised ? `${failure} ${advice}` : failure)];
 }
 
 function origin(run, { node, isReused, time }) {
-  const when = new Date(1000 * time).toLocaleTimeString();
-  return [node && nameOf(run, node), isReused && `cached from the run at ${when}`];
+  return [node && nameOf(run, node), isReused && `cached from the run at ${clock(time)}`];
 }
 
 const facts = (...parts) => muted(parts.filter(Boolean).join(" · "));
@@ -71,14 +81,14 @@ function memoryBar({ peak_bytes: peak, budget_bytes: budget }) {
 }
 
 function callView(run, call) {
-  const { operation, seconds, peak_bytes: peak, budget_bytes: budget, count } = call;
+  const { operation, seconds, peak_bytes: peak, budget_bytes: budget, group } = call;
   const title = `${VERBS[operation]} ${pictureOf(call)} in ${seconds.toFixed(2)} s`;
   const view = element(
     "halo-record",
     element("halo-title", call.ran_stock ? `${title}, without Halo` : title),
     facts(
       ...origin(run, call),
-      count > 1 && `the last of ${count} calls`,
+      group.length > 1 && `the last of ${group.length} calls`,
       call.first_call && !call.ran_stock && "a first call, which includes set-up",
     ),
     facts(call.family, ...(call.ran_stock ? [] : [call.backend, call.route, call.precision])),
@@ -100,9 +110,10 @@ export function callsView(run, calls, most = Infinity) {
   return [...lines, ...notices.map((notice) => warning(sentence(notice)))];
 }
 
-function reportLines({ summary, active, fallbacks = [] }) {
+function reportLines({ summary, active, fallbacks = [], notices = [] }) {
   const lines = summary.split("\n");
-  const isNotice = (line) => !active || fallbacks.some((reason) => line.includes(reason));
+  const isNotice = (line) =>
+    !active || [...fallbacks, ...notices].some((reason) => line.includes(reason));
   return [
     ...lines.map((line) => (isNotice(line) ? warning(line) : element("", line))),
     ...unique(fallbacks).flatMap((reason) => (summary.includes(reason) ? [] : warning(reason))),
@@ -112,14 +123,25 @@ function reportLines({ summary, active, fallbacks = [] }) {
 export function modelsView(run, models) {
   const hasRun = new Set(models.filter((model) => model.has_run).map((model) => model.owner));
   const current = models.filter((model) => model.has_run || !hasRun.has(model.owner));
+  const samplersOf = ({ group }) =>
+    lastOfEach(group, ({ node }) => node).map((sampling) => facts(...origin(run, sampling)));
   return lastOfEach(current, (model) => [model.owner, model.summary]).map((model) =>
     element(
       "halo-record",
       element("halo-title", model.has_run ? "The model's layers, as they ran" : "Not sampled yet"),
-      ...(model.has_run ? [facts(...origin(run, model))] : []),
+      ...(model.has_run ? samplersOf(model) : []),
       ...reportLines(model),
     ),
   );
+}
+
+// Every node's warnings that are not those of `calls`, since one in a subgraph is out of sight.
+export function nodeWarningsView(run, calls) {
+  const isNew = (text) => !calls.some((call) => call.fallbacks.some((why) => text.includes(why)));
+  return Object.entries(run.outputs).flatMap(([id, { warnings = [] }]) => {
+    const lines = isOurs(run, id) ? unique(warnings).filter(isNew).map(warning) : [];
+    return lines.length ? element("halo-record", facts(nameOf(run, id)), ...lines) : [];
+  });
 }
 
 // The rest are given a run, the ids that one node has in it, and that node's output, if any.
@@ -154,6 +176,12 @@ export function compareView(run, ids, output) {
   ];
 }
 
-export function warningsView(run, ids, output) {
-  return unique(output?.warnings ?? []).map(warning);
+export function videoView(run, ids, output) {
+  const folders = output?.folders ?? [];
+  const lines = folders.map((folder) =>
+    element("", `The frames are in ${folder}, in the output folder.`),
+  );
+  if (folders.length) lines.push(muted("The video is only a lossy preview of them."));
+  const warnings = ids.flatMap((id) => run.outputs[id]?.warnings ?? []);
+  return [...lines, ...unique(warnings).map(warning)];
 }

@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 from halo_support import ROOT, comfyui_path, seeded_latent, seeded_state_dict, synthetic_clip
-from halo_support.server import PACK_FOLDER, Graph, Server
+from halo_support.server import Graph, Server
 from PIL import Image
 
 from comfy_halo.patches.video.writer import VideoSettings, VideoWriter
@@ -38,10 +38,11 @@ def write_clip(path: Path, frames: int, height: int, width: int) -> None:
 @pytest.fixture(scope="module")
 def furnished(cpu_server: Server) -> Server:
     """The server, with a file under each name that the examples use."""
-    (cpu_server.vaes / "wan_2.1_vae.safetensors").hardlink_to(cpu_server.vaes / "wan21.safetensors")
-    (cpu_server.vaes / "seedvr2_ema_vae_fp16.safetensors").hardlink_to(
-        cpu_server.vaes / "seedvr2.safetensors"
-    )
+    # ComfyUI's own templates have the same names, and their tests may have run on this server.
+    cpu_server.fetch("/free", {"free_memory": True})
+    for name, seeded in {"wan_2.1_vae": "wan21", "seedvr2_ema_vae_fp16": "seedvr2"}.items():
+        (path := cpu_server.vaes / f"{name}.safetensors").unlink(missing_ok=True)
+        path.hardlink_to(path.with_stem(seeded))
     for name in (
         "diffusion_models/seedvr2_3b_int8_convrot.safetensors",
         "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
@@ -52,8 +53,9 @@ def furnished(cpu_server: Server) -> Server:
         "vae/minimax_h3_audio_vae_fp32.safetensors",
         "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
     ):
-        (cpu_server.vaes.parent / name).parent.mkdir(exist_ok=True)
-        (cpu_server.vaes.parent / name).touch()
+        (path := cpu_server.vaes.parent / name).parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.touch()
     Image.new("RGB", (64, 64), "teal").save(cpu_server.input / "example.png")
     write_clip(cpu_server.input / "clip.mp4", 1, 16, 32)
     latent = {"latent_tensor": seeded_latent(2, 4, 6), "latent_format_version_0": torch.tensor([])}
@@ -74,7 +76,7 @@ def example(name: str) -> Graph:
 @pytest.mark.parametrize("node_id", NODES)
 def test_every_input_is_explained(cpu_server: Server, node_id: str) -> None:
     info = cpu_server.get(f"/object_info/{node_id}")[node_id]
-    help_page = cpu_server.fetch(f"/extensions/{PACK_FOLDER}/docs/{node_id}.md").decode()
+    help_page = cpu_server.fetch(f"/extensions/{cpu_server.pack_folder}/docs/{node_id}.md").decode()
 
     assert info["description"]
     assert info["search_aliases"]
@@ -86,17 +88,27 @@ def test_every_input_is_explained(cpu_server: Server, node_id: str) -> None:
 
 def test_every_example_is_among_the_templates(cpu_server: Server) -> None:
     assert len(EXAMPLES) >= 4
-    assert sorted(cpu_server.get("/workflow_templates")[PACK_FOLDER]) == EXAMPLES
+    assert sorted(cpu_server.get("/workflow_templates")[cpu_server.pack_folder]) == EXAMPLES
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_template_has_a_small_picture_and_a_note(cpu_server: Server, name: str) -> None:
-    path = f"/api/workflow_templates/{PACK_FOLDER}/{name}"
+    path = f"/api/workflow_templates/{cpu_server.pack_folder}/{name}"
     picture = cpu_server.fetch(f"{path}.jpg")
     assert len(picture) < 8000
     assert Image.open(io.BytesIO(picture)).format == "JPEG"
     (note,) = [each for each in cpu_server.get(f"{path}.json")["nodes"] if each["type"] == "Note"]
     assert len(note["widgets_values"][0].split()) > 20
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_no_node_of_a_template_lies_where_a_panel_grows(name: str) -> None:
+    nodes = json.loads((ROOT / "example_workflows" / f"{name}.json").read_bytes())["nodes"]
+    for ours in (each for each in nodes if each["type"].startswith("Halo")):
+        (left, top), width = ours["pos"], ours["size"][0]
+        below = [each for each in nodes if each["pos"][1] + each["size"][1] > top]
+        in_the_way = [each for each in below if -each["size"][0] < each["pos"][0] - left < width]
+        assert in_the_way == [ours]
 
 
 def test_the_h3_example_validates(furnished: Server) -> None:

@@ -1,26 +1,24 @@
-"""One server and one headless Chromium for each frontend, shared by a file's tests.
+"""The shared server, and one page of headless Chromium for each frontend that a file's tests use.
 
-The frontends are the installed one and a later one, which is fetched on first use. A file's
-`SETUPS` names the frontends and canvases that it runs on, and EDITOR_SETUPS=all runs it on all
-four. Each test leaves a screenshot in pytest's temporary folder.
+The frontends are the installed one and later ones, which are fetched on first use. A file's
+`SETUPS` names the frontends and canvases that it runs on, and EDITOR_SETUPS=all runs it on all of
+them. A test that fails leaves a screenshot in pytest's temporary folder.
 """
 
 import itertools
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-import safetensors.torch
-from halo_support import ROOT, seeded_latent, seeded_state_dict
+from halo_support import seeded_latent
 from halo_support.diffusion import FORMS, quantized_state, small_wan_state
 from halo_support.host import cache_directory
-from halo_support.server import PACK_FOLDER, Server, link, node
+from halo_support.server import link, node
 
-LATER_VERSION = "1.58.1"
+LATER_VERSIONS = {"1.58": "1.58.1", "1.62": "1.62.3"}
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.VersionCompatibility.DisableWarnings": True,  # they would cover buttons
@@ -32,68 +30,57 @@ SETTINGS = {
 def pytest_generate_tests(metafunc):
     setups = metafunc.module.SETUPS
     if os.environ.get("EDITOR_SETUPS") == "all":
-        setups = list(itertools.product(["installed", "later"], ["classic", "nodes2"]))
-    metafunc.parametrize(("frontend_server", "canvas"), setups, indirect=True, scope="module")
+        setups = list(itertools.product(["installed", *LATER_VERSIONS], ["classic", "nodes2"]))
+    metafunc.parametrize(("shared_editor", "canvas"), setups, indirect=True, scope="module")
 
 
-def later_frontend():
-    folder = cache_directory() / f"frontend-{LATER_VERSION}"
+def later_frontend(version):
+    folder = cache_directory() / f"frontend-{version}"
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", scratch]
-            subprocess.run([*command, f"comfyui-frontend-package=={LATER_VERSION}"], check=True)
+            subprocess.run([*command, f"comfyui-frontend-package=={version}"], check=True)
             Path(scratch, "comfyui_frontend_package", "static").rename(folder)
     return folder
 
 
-@pytest.fixture(scope="module")
-def frontend_server(request, chromium, tmp_path_factory):
-    flags = ["--cpu", "--cache-lru", "50"]  # the default cache keeps little of earlier runs
-    if request.param == "installed":
-        pytest.importorskip("comfyui_frontend_package")
-    else:
-        flags += ["--front-end-root", str(later_frontend())]
-    server = Server(tmp_path_factory.mktemp("comfyui"), flags)
-    packs = server.directory / "custom_nodes"
-    # The editor finds no help pages in a folder whose name has a dot.
-    (packs / PACK_FOLDER).rename(packs / "ComfyUI-Halo")
-    server.add_vae("wan21.safetensors", seeded_state_dict("wan21", dim=16))
-    conditioning = ROOT / "tests" / "patches" / "model" / "seeded_conditioning.py"
-    link(packs / conditioning.name, conditioning)
-    (models := server.directory / "models" / "diffusion_models").mkdir()
+@pytest.fixture(scope="session")
+def editor_server(cpu_server):
     state = quantized_state(small_wan_state(), FORMS["int8"], within="blocks.")
-    safetensors.torch.save_file(state, models / "int8.safetensors")
-    with server:
-        server.fetch("/settings", SETTINGS)
-        yield server
+    cpu_server.add_model("diffusion_models/int8.safetensors", state)
+    cpu_server.fetch("/settings", SETTINGS)
+    (cpu_server.directory / "frontends").mkdir()
+    return cpu_server
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=30_000)
-    with playwright.sync_playwright() as driver:
-        installed = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-        executable = next(filter(None, installed), driver.chromium.executable_path)
-        if not Path(executable).exists():
-            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        with driver.chromium.launch(executable_path=executable) as browser:
-            yield browser
+def browser():
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=30_000)
+    from halo_support.editor import chromium
+
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
-def shared_editor(chromium, frontend_server):
+def shared_editor(request, browser, editor_server):
     from halo_support.editor import Editor
 
     viewport = {"width": 1500, "height": 900}
-    with chromium.new_context(viewport=viewport, reduced_motion="reduce") as context:
+    with browser.new_context(viewport=viewport, reduced_motion="reduce") as context:
+        if version := LATER_VERSIONS.get(request.param):
+            if not (served := editor_server.directory / "frontends" / version).exists():
+                link(served, later_frontend(version))
+            context.add_cookies([{"name": "frontend", "value": version, "url": editor_server.url}])
+        else:
+            pytest.importorskip("comfyui_frontend_package")
         page = context.new_page()
         page.set_default_timeout(30_000)
-        page.route(lambda url: not url.startswith(frontend_server.url), lambda route: route.abort())
         page.on("dialog", lambda dialog: dialog.accept())
-        editor = Editor(page, frontend_server)
+        editor = Editor(page, editor_server)
         editor.load()
+        assert not version or page.evaluate("__COMFYUI_FRONTEND_VERSION__") == version
         yield editor
 
 
@@ -104,9 +91,9 @@ def canvas(request, shared_editor):
 
 
 @pytest.fixture
-def editor(shared_editor, canvas, tmp_path):
+def editor(request, shared_editor, canvas, tmp_path):
     """Fails the test if one of the pack's scripts raises."""
-    page, errors = shared_editor.page, []
+    page, errors, failed = shared_editor.page, [], request.session.testsfailed
 
     def on_error(error):
         if "/extensions/" in (error.stack or ""):
@@ -121,7 +108,8 @@ def editor(shared_editor, canvas, tmp_path):
     yield shared_editor
     page.remove_listener("pageerror", on_error)
     page.remove_listener("console", on_console)
-    page.screenshot(path=tmp_path / "end.png")
+    if request.session.testsfailed > failed:
+        page.screenshot(path=tmp_path / "end.png")
     shared_editor.server.fetch("/interrupt", {})
     assert not errors
 

@@ -69,23 +69,20 @@ def test_passing_through_is_said_once(editor):
     assert editor.panel.inner_text().count("Pixelspace") == 1
 
 
-def test_the_setting_runs_a_plain_workflow_on_halo_and_the_indicator_shows_it(
-    editor, sampling_graph, tmp_path
-):
+def test_the_setting_runs_a_workflow_on_halo_and_the_indicator_shows_it(editor, sampling_graph):
     page, graph = editor.page, sampling_graph
     graph["2"] = node("VAELoader", vae_name="wan21.safetensors")
     graph["4"]["inputs"]["model"] = ["1", 0]
     graph["7"] = node("VAEDecode", samples=["4", 0], vae=["2", 0])
     graph["5"] = editor.server.save("7")
     editor.open(graph)
-    indicator, calls = page.locator(".halo-indicator"), page.locator(".halo-popover")
+    indicator, calls = editor.indicator, editor.popover
     expect(indicator).to_be_hidden()
 
     editor.command("Comfy.ShowSettingsDialog")
     page.get_by_role("dialog").get_by_text("Halo", exact=True).click()
     with page.expect_response("**/settings/Halo.Automatic"):
         page.get_by_role("switch").click()
-    page.screenshot(path=tmp_path / "setting.png")
     page.keyboard.press("Escape")
     try:
         assert editor.server.get("/halo/automatic")["enabled"]
@@ -95,11 +92,16 @@ def test_the_setting_runs_a_plain_workflow_on_halo_and_the_indicator_shows_it(
         expect(calls).to_contain_text(re.compile(r"Decoded 96x64, 5 frames.*VAE Decode \(node 7\)"))
         expect(calls).to_contain_text(re.compile(r"KSampler \(node 4\)\d+ layers: Halo"))
         expect(calls).to_contain_text("Automatic mode is on")
-        page.screenshot(path=tmp_path / "indicator.png")
         indicator.click()
         expect(calls).to_be_hidden()
+        indicator.click()
+        expect(calls).to_be_visible()
+        page.keyboard.press("Escape")
+        expect(calls).to_be_hidden()
     finally:
-        editor.set("Halo.Automatic", False)
+        editor.server.switch(False)  # as another window does
+    expect(calls).to_contain_text("Automatic mode is off")
+    assert page.evaluate("app.extensionManager.setting.get('Halo.Automatic')") is False
     editor.run()
     expect(indicator).to_be_hidden()
 
@@ -108,7 +110,7 @@ def test_searching_for_a_trouble_finds_the_node(editor):
     editor.open(editor.decode_graph())
     editor.page.mouse.dblclick(700, 700)
     results = editor.page.get_by_test_id("result-item")
-    for words in ("tiled", "out of memory", "oom", "low vram", "vae decode"):
+    for words in ("faster", "tiled", "out of memory", "oom", "low vram", "vae decode"):
         field = editor.page.get_by_placeholder("Add a node")
         field.fill("KSampler")
         expect(results.first).to_contain_text("KSampler")
@@ -160,7 +162,7 @@ def test_a_small_budget_is_not_rounded_to_no_limit(editor, canvas, typed, kept):
     assert prompt["2"]["inputs"]["vram_budget_gb"] == kept
 
 
-def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path):
+def test_the_comparison_is_readable_beside_the_parameters_panel(editor):
     editor.open(editor.decode_graph("HaloCompareVAE"))
     editor.run()
     comparison = editor.panel.filter(has=editor.page.locator("table"))
@@ -175,7 +177,6 @@ def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path
     side = editor.page.get_by_test_id("properties-panel")
     expect(side).to_contain_text("max_frames")
     expect(side).not_to_contain_text("halo_panel")
-    editor.page.screenshot(path=tmp_path / "parameters.png")
     assert comparison.bounding_box() == pytest.approx(size, abs=1)
     toggle.click()
 
@@ -191,7 +192,7 @@ def test_the_comparison_is_readable_beside_the_parameters_panel(editor, tmp_path
         )
 
 
-def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_path):
+def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor):
     prefix = uuid.uuid4().hex
     editor.open(editor.video_graph(f"{prefix}&amp;?"))
     saved = editor.workflow()["nodes"][3]["widgets_values"]
@@ -201,12 +202,10 @@ def test_the_video_node_shows_only_the_last_runs_clip_and_warnings(editor, tmp_p
     expect(editor.playing(prefix)).to_have_count(1)
     editor.assert_nothing_is_cut_off()
     assert editor.workflow()["nodes"][3]["widgets_values"] == saved
-    editor.page.screenshot(path=tmp_path / "warning.png")
 
-    editor.change(4, "filename_prefix", "unplayable")
-    editor.change(4, "codec", "h265")
+    editor.change(4, "filename_prefix", "plain")
     editor.run()
-    expect(editor.warnings.filter(has_text="This browser cannot play unplayable_")).to_be_visible()
+    expect(editor.playing("plain")).to_have_count(1)
     expect(editor.playing(prefix)).to_have_count(0)
     expect(renamed).to_have_count(0)
 

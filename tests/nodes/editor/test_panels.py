@@ -1,17 +1,19 @@
 """What the nodes show is their tab's last run, on the classic canvas and in Nodes 2.0."""
 
 import re
+import time
 import uuid
 
 import pytest
-from halo_support import seeded_latent
+import torch
+from halo_support import seeded_latent, synthetic_clip
 from halo_support.server import node
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = pytest.mark.slow
 
-SETUPS = [("later", "nodes2")]
+SETUPS = [("1.62", "nodes2")]
 DECODED = "Decoded 96x64, 5 frames in"
 WAITING = "Run the workflow to see what Halo did."
 
@@ -28,21 +30,23 @@ def held(editor, graph):
     return gate
 
 
-def test_a_call_and_its_clip_outlast_undo_a_tab_switch_and_a_reload(editor):
-    tab = editor.open(editor.video_graph(prefix := uuid.uuid4().hex))
+def test_calls_clips_and_pictures_outlast_undo_a_tab_switch_and_a_reload(editor):
+    graph = editor.video_graph(prefix := uuid.uuid4().hex)
+    graph["5"] = node("HaloCompareVAE", samples=["3", 1], vae=["1", 0], max_frames=1, max_size=32)
+    tab = editor.open(graph)
 
     def expect_shown(call, clip):
-        expect(editor.panel).to_contain_text(call)
+        expect(editor.panel.filter(has_text=call)).to_have_count(1)
+        expect(editor.preview.locator("img")).to_have_js_property("naturalHeight", 32)
         expect(editor.playing(f"{prefix}_0000{clip}")).to_have_count(1)
         editor.assert_nothing_is_cut_off()
 
     size = editor.workflow()["nodes"][1]["size"]
-    expect(editor.panel).to_have_text(WAITING)
+    expect(editor.panel.filter(has_text=WAITING)).to_have_count(1)
     editor.run()
     expect_shown(DECODED, 1)
     assert editor.workflow()["nodes"][1]["size"] == size
 
-    editor.click_on_nothing()  # the editor's own preview has grown its node
     for budget in (2, 3):
         editor.change(2, "vram_budget_gb", budget)
     for budget in (2, 1):  # a panel that grows back must not count as an edit to undo
@@ -116,7 +120,9 @@ def test_a_run_that_did_not_succeed_replaces_the_last_success(editor):
     succeed()
     use_latent(editor, seeded_latent(2, 8, 12, channels=4))
     editor.run("error")
-    expect_only("The last run failed in <b>mine</b> (node 4).")
+    expect_only(re.compile(r"failed in <b>mine</b> \(node 4\)\..*choose the VAE that belongs"))
+    expect(editor.indicator).to_be_visible()
+    expect(editor.popover).to_contain_text("choose the VAE that belongs")
 
     succeed()
     gate.unlink()
@@ -132,44 +138,82 @@ def test_a_run_that_did_not_succeed_replaces_the_last_success(editor):
     editor.start()
     expect_only("ComfyUI did not accept the last run.")
 
-    editor.page.evaluate("app.graph.getNodeById(2).mode = 4")  # bypassed
+    editor.set_mode(2, "bypassed")
     editor.run()
     expect(editor.panel).to_have_text("This node took no part in the last run.")
 
 
-def test_the_model_report_stays_when_the_run_has_ended(editor, sampling_graph):
-    editor.open(sampling_graph)
-    editor.change(4, "control_after_generate", "fixed")
+def test_the_model_report_names_each_sampler_and_stays(editor, sampling_graph):
+    second = sampling_graph["4"]["inputs"] | {"latent_image": ["4", 0]}
+    editor.open(sampling_graph | {"7": node("KSampler", **second), "5": editor.server.save("7")})
+    for sampler in (4, 7):
+        editor.change(sampler, "control_after_generate", "fixed")
     editor.run()
     expect(editor.panel).not_to_contain_text("Running")
-    expect(editor.panel).to_contain_text(re.compile(r"as they ran.*KSampler.*\d+ layers: Halo"))
+    expect(editor.panel).to_contain_text(re.compile(r"as they ran.*\(node 4\).*\(node 7\)"))
+    (run,) = editor.server.get("/halo/prompts?limit=1")
+    for line in run["models"][-1]["summary"].splitlines():
+        expect(editor.panel).to_contain_text(line)
     editor.assert_nothing_is_cut_off()
     assert not editor.page.evaluate(
         "app.graph.getNodeById(2).widgets.some(({name}) => name.startsWith('$$'))"
     ), "the editor's own progress text would say it a second time"
 
     editor.run()
-    expect(editor.panel).to_contain_text(re.compile(r"cached from.*\d+ layers: Halo"))
+    expect(editor.panel).to_contain_text(re.compile(r"\(node 4\) · cached.*\(node 7\) · cached"))
 
 
-def test_cancel_shows_the_partial_video(editor):
+def test_each_clip_of_a_finished_or_cancelled_batch_can_be_played(editor):
     graph = editor.video_graph(prefix := uuid.uuid4().hex)
-    graph["3"] = editor.server.load(seeded_latent(201, 8, 8))
+    graph["3"] = editor.server.load(seeded_latent(2, 4, 4).repeat(2, 1, 1, 1, 1))
     editor.open(graph)
-    editor.page.evaluate(
-        """() => {
-            window.done = 0;
-            app.api.addEventListener("progress", ({detail}) => (done = detail.value / detail.max));
-        }"""
-    )
-    editor.start()
-    editor.page.wait_for_function("done > 0.025", timeout=120_000)
-    editor.cancel()
 
-    video = editor.playing(".partial.")
-    expect(video).to_have_attribute("src", re.compile(prefix))
-    expect(video).to_have_js_property("videoWidth", 64)
-    expect(editor.warnings.filter(has_text=prefix)).to_have_count(1)
+    def expect_clips(*names):
+        buttons = editor.preview.get_by_role("button")
+        expect(buttons).to_have_count(len(names))
+        for button, name in zip(buttons.all(), names, strict=True):
+            button.click()
+            expect(editor.playing(f"{prefix}_{name}")).to_have_js_property("videoWidth", 32)
+
+    editor.run()
+    expect_clips("00001_.mp4", "00002_.mp4")
+
+    use_latent(editor, torch.cat([seeded_latent(61, 4, 4)] * 2))
+    editor.start()
+    second, deadline = editor.server.output / f"{prefix}_00004_.partial.mp4", time.monotonic() + 120
+    while not (second.exists() and b"mdat" in second.read_bytes()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    editor.cancel()
+    expect_clips("00003_.mp4", second.name.removeprefix(f"{prefix}_"))
+    expect(editor.warnings.filter(has_text=second.name)).to_have_count(1)
+
+
+def test_a_sequence_names_its_folder_and_assets_offers_its_frames(editor):
+    graph = editor.video_graph(f"stills/{(prefix := uuid.uuid4().hex)}")
+    graph["4"]["inputs"]["codec"] = "png_sequence"
+    editor.open(graph)
+    editor.run()
+    expect(editor.panel.filter(has_text=f"frames are in stills/{prefix}_00001_,")).to_have_count(1)
+
+    editor.command("Workspace.ToggleSidebarTab.assets")
+    try:
+        expect(editor.page.get_by_text(f"Lossy preview of {prefix}").first).to_be_visible()
+        editor.page.get_by_role("button", name="See more outputs").first.click()
+        frame = editor.page.locator(f"img[src*='{prefix}'][src*='000005.png']")
+        expect(frame).to_have_js_property("naturalWidth", 96)
+    finally:
+        editor.command("Workspace.ToggleSidebarTab.assets")
+
+
+def test_a_folder_that_cannot_be_made_is_said_in_words(editor):
+    (editor.server.output / (name := uuid.uuid4().hex)).touch()
+    editor.open(editor.video_graph(f"{name}/clip"))
+    editor.run("error")
+    advice = editor.warnings.filter(has_text=name)
+    expect(advice).to_contain_text("The last run failed in Halo Decode to Video (node 4).")
+    expect(advice).not_to_contain_text("Errno")
+    expect(editor.indicator).to_be_visible()
+    editor.page.keyboard.press("Escape")
 
 
 def test_a_panel_inside_a_subgraph_gets_its_call(editor):
@@ -186,3 +230,66 @@ def test_a_panel_inside_a_subgraph_gets_its_call(editor):
         expect(editor.panel).to_contain_text(DECODED)
     finally:
         editor.page.evaluate("app.canvas.setGraph(app.rootGraph)")
+
+
+def test_another_branch_leaves_the_clip_and_is_all_that_the_run_lists(editor):
+    graph = editor.video_graph(prefix := uuid.uuid4().hex)
+    graph["5"] = node("VAEDecode", samples=["3", 1], vae=["2", 0])
+    graph["6"] = editor.server.save("5")
+    editor.open(graph)
+    editor.run()
+    expect(editor.popover).to_contain_text("(node 5)")
+
+    editor.set_mode(6, "muted")
+    editor.run()
+    expect(editor.popover).to_contain_text("(node 4) · cached")
+    expect(editor.popover).not_to_contain_text("(node 5)")
+
+    editor.set_mode(6, "on")
+    editor.set_mode(4, "muted")
+    editor.run()
+    expect(editor.popover).not_to_contain_text("(node 4)")
+    expect(editor.panel.filter(has_text=re.compile("^From the run at"))).to_have_count(1)
+    expect(editor.playing(prefix)).to_have_count(1)
+
+
+def test_a_failed_comparison_shows_its_advice_and_no_old_picture(editor):
+    graph = editor.decode_graph("HaloCompareVAE")
+    graph["4"]["inputs"] |= {"max_frames": 1, "max_size": 32}
+    editor.open(graph)
+    editor.run()
+    pictures = editor.page.locator("img[src*='ComfyUI_temp']:visible")
+    expect(pictures).to_have_count(1)
+    use_latent(editor, seeded_latent(1, 4, 4, channels=4))
+    editor.run("error")
+    expect(editor.warnings.filter(has_text="belongs to another model")).to_have_count(1)
+    expect(pictures).to_have_count(0)
+    editor.page.keyboard.press("Escape")
+
+
+def test_a_file_that_the_browser_cannot_play_is_named_and_is_no_error(editor):
+    graph = editor.video_graph(prefix := uuid.uuid4().hex)
+    graph["4"]["inputs"]["codec"] = "prores_422_hq"
+    editor.open(graph)
+    editor.run()
+    expect(editor.preview).to_contain_text(f"This browser cannot play {prefix}_00001_.mov")
+    expect(editor.warnings.filter(has_text=prefix)).to_have_count(0)
+    expect(editor.page.locator("[data-node-id='4']").get_by_role("alert")).to_have_count(0)
+
+
+def test_the_encoders_warning_shows_outside_its_subgraph_and_when_it_is_cached(editor):
+    graph = editor.decode_graph() | {"6": node("CreateVideo", images=["3", 0], fps=16)}
+    graph["3"] = editor.server.load(synthetic_clip(5, 32, 32))
+    graph["4"] = node("HaloEncodeFromVideo", video=["6", 0], vae=["1", 0], frame_count=9)
+    del graph["2"]
+    editor.open(graph)
+    editor.page.evaluate("void app.graph.convertToSubgraph(new Set([app.graph.getNodeById(4)]))")
+    for _ in ("made", "cached"):
+        editor.run()
+        (run,) = editor.server.get("/halo/prompts?limit=1")
+        ((key, output),) = run["outputs"].items()
+        expect(editor.popover).not_to_contain_text("Running")
+        expect(editor.popover).to_contain_text(f"(node {key}){output['warnings'][0]}")
+        expect(editor.indicator).to_be_visible()
+        expect(editor.page.locator("html")).to_have_attribute("data-halo", "warning")
+    assert key in run["cached"]
