@@ -1,6 +1,15 @@
 """The kernels and what both compilers are given. Standard library only, for the build."""
 
-from . import abi, int8_attention, linear_abi, norm_conv, sources, token_abi, wide_attention
+from . import (
+    abi,
+    fp16_attention,
+    int8_attention,
+    linear_abi,
+    norm_conv,
+    sources,
+    token_abi,
+    wide_attention,
+)
 from .abi import (
     ATTENTION_CLUSTER,
     ATTENTION_JOBS,
@@ -80,6 +89,7 @@ __all__ = [
     "Struct",
     "Variant",
     "abi",
+    "fp16_attention",
     "int8_attention",
     "linear_abi",
     "norm_conv",

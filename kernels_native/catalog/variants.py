@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from . import abi, int8_attention, linear_abi, norm_conv, token_abi, wide_attention, window
+from . import (
+    abi,
+    fp16_attention,
+    int8_attention,
+    linear_abi,
+    norm_conv,
+    token_abi,
+    wide_attention,
+    window,
+)
 from .abi import CONV_TILE_COLUMNS as CONV_TILE_COLUMNS
 from .conv_tiles import CONV_TILES as CONV_TILES
 from .conv_tiles import ConvTile as ConvTile
@@ -395,6 +404,7 @@ VARIANTS: dict[str, Variant] = {
         WEIGHT_CAST,
         *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
         *(Variant(**fields) for fields in (*window.KERNELS, *int8_attention.KERNELS)),
+        *(Variant(**fields) for fields in fp16_attention.KERNELS),
     )
 }
 

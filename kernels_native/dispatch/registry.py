@@ -1,6 +1,6 @@
 """Every op. The self-test takes its cases from here."""
 
-from ..attention import ATTENTION, HEAD_ATTENTION, INT8_ATTENTION
+from ..attention import ATTENTION, FP16_ATTENTION, HEAD_ATTENTION, INT8_ATTENTION
 from ..conv import CONVOLUTION
 from ..frame_io import FRAME_IO
 from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
@@ -22,5 +22,6 @@ OPS = (
     FP8_TOKEN_PASSES,
     *HEAD_ATTENTION.values(),
     INT8_ATTENTION,
+    *FP16_ATTENTION.values(),
     WINDOW,
 )

@@ -9,14 +9,8 @@ from torch import Tensor
 from ...catalog import int8_attention as abi
 from ...runtime import DTYPE_CODES, card, launch
 from ...util import ceil_div
+from ..views import head_tensor
 from .spec import int8_scratch_bytes
-
-
-def _head_tensor(x: Tensor) -> bytes:
-    batch, token, head, _ = x.stride()
-    return abi.HEAD_TENSOR.pack(
-        address=x.data_ptr(), batch_stride=2 * batch, token_stride=2 * token, head_stride=2 * head
-    )
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scratch: Tensor, scale: float) -> None:
@@ -28,10 +22,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scratch: Tensor, scale:
         raise ValueError(f"8-bit attention needs {needed} bytes of scratch that start on 16 bytes")
     key_tiles = ceil_div(keys, abi.TILE_KEYS)
     params = abi.PARAMS.pack(
-        q=_head_tensor(q),
-        k=_head_tensor(k),
-        v=_head_tensor(v),
-        out=_head_tensor(out),
+        q=head_tensor(q),
+        k=head_tensor(k),
+        v=head_tensor(v),
+        out=head_tensor(out),
         surveys=scratch.data_ptr(),
         tiles=scratch.data_ptr() + batch * heads * abi.SURVEY_BYTES,
         batch=batch,

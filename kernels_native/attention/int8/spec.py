@@ -9,12 +9,7 @@ from torch import Tensor
 
 from ...catalog import int8_attention as abi
 from ...util import ceil_div
-
-
-def _is_aligned(x: Tensor) -> bool:
-    *outer, inner = x.stride()
-    steps = (stride for stride, size in zip(outer, x.shape, strict=False) if size > 1)
-    return inner == 1 and x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in steps)
+from ..views import is_aligned
 
 
 class Int8Problem(NamedTuple):
@@ -35,7 +30,7 @@ class Int8Problem(NamedTuple):
             width,
             frozenset(x.dtype for x in (q, k, v, out)),
             k.shape == v.shape == context and out.shape == q.shape,
-            all(map(_is_aligned, (q, k, v, out))),
+            all(map(is_aligned, (q, k, v, out))),
         )
 
     def limit(self) -> str | None:

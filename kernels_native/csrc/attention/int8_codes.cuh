@@ -5,22 +5,13 @@
 // mean. Each channel of the queries gains the factor that the keys' loses, so that the two are of
 // one size. Both are then rotated by a Hadamard matrix, which spreads outliers over all channels.
 #pragma once
+#include "attention/head_tensor.cuh"
 #include "elements.cuh"
 #include "ptx/sm90.cuh"
 
 namespace halo {
 
 constexpr int kHeadWidth = 128, kTileKeys = 128;
-
-// [batch, tokens, heads, 128] in 16 bits. Strides are in bytes, and multiples of 16.
-struct HeadTensor {
-  u64 address;
-  i64 batch_stride, token_stride, head_stride;
-
-  HALO_DEVICE u64 row(int batch, int token, int head) const {
-    return address + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
 
 struct alignas(16) ChannelRange {
   float low[kHeadWidth], high[kHeadWidth];

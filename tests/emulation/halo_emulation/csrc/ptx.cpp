@@ -152,6 +152,15 @@ void add_f16x2(u32& d, u32 a, u32 b) {
   cvt_rn_f16x2_f32(d, _cvtsh_ss(a >> 16) + _cvtsh_ss(b >> 16), _cvtsh_ss(a) + _cvtsh_ss(b));
 }
 void sub_f16x2(u32& d, u32 a, u32 b) { add_f16x2(d, a, b ^ 0x80008000u); }
+void max_f16x2(u32& d, u32 a, u32 b) {
+  auto half = [&](int at) { return fmaxf(_cvtsh_ss(a >> at), _cvtsh_ss(b >> at)); };
+  cvt_rn_f16x2_f32(d, half(16), half(0));
+}
+void fma_rn_f16x2(u32& d, u32 a, u32 b, u32 c) {
+  auto half = [&](int at) { return fmaf(_cvtsh_ss(a >> at), _cvtsh_ss(b >> at), _cvtsh_ss(c >> at)); };
+  cvt_rn_f16x2_f32(d, half(16), half(0));
+}
+void ex2_approx_f16(u16& d, u16 a) { d = to_fp16(__builtin_exp2f(_cvtsh_ss(a))); }
 void cvt_rn_bf16x2_f32(u32& d, float high, float low) { mov_b32(d, to_bf16(low), to_bf16(high)); }
 void cvt_rn_satfinite_e4m3x2_f32(u16& d, float high, float low) {
   d = to_e4m3(low) | to_e4m3(high) << 8;

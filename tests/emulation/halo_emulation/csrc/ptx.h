@@ -15,6 +15,7 @@ inline Register& as(Value& value) {
 inline void mov_u32(u32& d, u32 a) { d = a; }
 inline void mov_b32(u32& d, u16 low, u16 high) { d = low | u32(high) << 16; }
 inline void mov_b32(u16& low, u16& high, u32 a) { low = a, high = a >> 16; }
+inline void cvt_u32_u16(u32& d, u16 a) { d = a; }
 inline void setp_ne_u32(bool& p, u32 a, u32 b) { p = a != b; }
 
 inline void add_f32(float& d, float a, float b) { d = a + b; }
@@ -23,6 +24,9 @@ inline void fma_rn_f32(float& d, float a, float b, float c) { d = fmaf(a, b, c);
 inline void max_NaN_f32(float& d, float a, float b) { d = a != a || a > b ? a : b; }
 void add_f16x2(u32& d, u32 a, u32 b);
 void sub_f16x2(u32& d, u32 a, u32 b);
+void max_f16x2(u32& d, u32 a, u32 b);
+void fma_rn_f16x2(u32& d, u32 a, u32 b, u32 c);
+void ex2_approx_f16(u16& d, u16 a);
 void ex2_approx_ftz_f32(float& d, float a);
 void rcp_approx_ftz_f32(float& d, float a);
 void tanh_approx_f32(float& d, float a);
