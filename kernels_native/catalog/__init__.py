@@ -2,6 +2,7 @@
 
 from . import (
     abi,
+    dequantize,
     fp16_attention,
     int8_attention,
     linear_abi,
@@ -89,6 +90,7 @@ __all__ = [
     "Struct",
     "Variant",
     "abi",
+    "dequantize",
     "fp16_attention",
     "int8_attention",
     "linear_abi",

@@ -11,6 +11,7 @@ from typing import Any
 
 from . import (
     abi,
+    dequantize,
     fp16_attention,
     int8_attention,
     linear_abi,
@@ -404,7 +405,7 @@ VARIANTS: dict[str, Variant] = {
         WEIGHT_CAST,
         *map(_head_attention_variant, HEAD_ATTENTION_KERNELS),
         *(Variant(**fields) for fields in (*window.KERNELS, *int8_attention.KERNELS)),
-        *(Variant(**fields) for fields in fp16_attention.KERNELS),
+        *(Variant(**fields) for fields in (*fp16_attention.KERNELS, *dequantize.KERNELS)),
     )
 }
 

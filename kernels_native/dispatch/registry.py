@@ -2,6 +2,7 @@
 
 from ..attention import ATTENTION, FP16_ATTENTION, HEAD_ATTENTION, INT8_ATTENTION
 from ..conv import CONVOLUTION
+from ..dequantize import DEQUANTIZE_WEIGHT
 from ..frame_io import FRAME_IO
 from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
 from ..norm import NORM
@@ -24,4 +25,5 @@ OPS = (
     INT8_ATTENTION,
     *FP16_ATTENTION.values(),
     WINDOW,
+    DEQUANTIZE_WEIGHT,
 )

@@ -1,0 +1,71 @@
+"""The kernel of csrc/dequantize/: its formats and parameters. Standard library only."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .params import I32, I64, POINTER, Struct
+
+
+class Format(NamedTuple):
+    #: A row's data takes ``block_bytes`` for each ``block`` of elements.
+    block: int
+    block_bytes: int
+    #: The kernel takes rows of data that start on this many bytes.
+    alignment: int
+
+
+#: Under ggml's names, with the alignment that each block inherits from its row.
+GGUF_FORMATS = {
+    "Q4_0": Format(32, 18, 2),
+    "Q4_1": Format(32, 20, 4),
+    "Q5_0": Format(32, 22, 2),
+    "Q5_1": Format(32, 24, 8),
+    "Q8_0": Format(32, 34, 2),
+    "Q2_K": Format(256, 84, 4),
+    "Q3_K": Format(256, 110, 2),
+    "Q4_K": Format(256, 144, 8),
+    "Q5_K": Format(256, 176, 8),
+    "Q6_K": Format(256, 210, 2),
+    "IQ4_NL": Format(32, 18, 2),
+    "IQ4_XS": Format(256, 136, 8),
+}
+#: Their scales lie in cuBLAS's tiles.
+BLOCK_SCALED_FORMATS = {"mxfp8": Format(32, 32, 8), "nvfp4": Format(16, 8, 4)}
+#: ComfyUI's ``convrot_w4a4``, ``asym_w4a8_int8`` and ``w6a8_int8``.
+INT8_FORMATS = {"w4a4": Format(8, 4, 4), "w4a8": Format(8, 4, 4), "w6a8": Format(8, 6, 4)}
+FORMATS = GGUF_FORMATS | BLOCK_SCALED_FORMATS | INT8_FORMATS
+CODES = {name: code for code, name in enumerate(FORMATS)}
+
+NAME, THREADS, ROWS = "halo_dequantize_weight", 256, 4
+PARAMS = Struct(
+    "DequantizeWeightParams",
+    data=POINTER,
+    scales=POINTER,
+    tensor_scale=POINTER,
+    codebook=POINTER,
+    out=POINTER,
+    data_stride=I64,
+    scales_stride=I64,
+    out_stride=I64,
+    rows=I32,
+    columns=I32,
+    format=I32,
+    dtype=I32,
+    group=I32,
+    has_float_scales=I32,
+)
+#: The fields of each ``Variant``.
+KERNELS: tuple[dict[str, Any], ...] = (
+    {
+        "name": NAME,
+        "group": "dequantize",
+        "header": "dequantize/weights.cuh",
+        "kernel": "halo::DequantizeWeight",
+        "min_capability": 80,
+        "params": PARAMS,
+        "threads": THREADS,
+        "constants": {"Kernel::kRows": ROWS, **{f"k{n.upper()}": c for n, c in CODES.items()}},
+        "recordable": True,
+    },
+)

@@ -1,0 +1,128 @@
+"""What a packed weight is, when it is malformed, and which ones the kernel takes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..catalog import dequantize as abi
+from ..util import round_up
+
+#: The rows and columns of one of cuBLAS's tiles of block scales.
+SCALE_TILE = (128, 4)
+
+
+class PackedWeight(NamedTuple):
+    """A linear layer's ``[N, K]`` weight, as its file has it."""
+
+    #: A key of ``catalog.dequantize.FORMATS``.
+    format: str
+    #: ``[N, bytes]``, in any dtype of one byte. mxfp8 and nvfp4 may be padded both ways.
+    data: Tensor
+    #: For mxfp8 and nvfp4, a byte for each block, in cuBLAS's tiles. For w4a8 and w6a8,
+    #: ``[N, groups]`` in e4m3 or fp32: the steps from each group's levels to the int8 grid.
+    scales: Tensor | None = None
+    #: nvfp4's, in fp32.
+    tensor_scale: Tensor | None = None
+    #: w4a8's 16 levels in fp32, if they are not evenly spaced.
+    codebook: Tensor | None = None
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether it decodes to the codes of a ConvRot layer, whose scales for each output channel
+        stay as they are. All others decode to floats."""
+        return self.format in abi.INT8_FORMATS
+
+    def fault(self, rows: int, columns: int) -> str | None:
+        """Why it cannot be decoded as a weight of that size, if it cannot."""
+        if (layout := abi.FORMATS.get(self.format)) is None:
+            return f"{self.format} is not a format that Halo decodes"
+        own = f"a {self.format} weight of {rows}x{columns}"
+        is_padded = self.format in abi.BLOCK_SCALED_FORMATS
+        if columns % layout.block and not is_padded:
+            return f"{own} does not have whole blocks of {layout.block}"
+        size = rows, round_up(columns, layout.block) // layout.block * layout.block_bytes
+        if not (_has_bytes(self.data, size) and (is_padded or self.data.shape == size)):
+            return f"{own} needs {size} bytes of data, and has {_described(self.data)}"
+        lack = self._lack_of_tiles(layout) if is_padded else self._lack_of_groups(rows, columns)
+        return lack and f"{own} needs {lack}"
+
+    def _lack_of_tiles(self, layout: abi.Format) -> str | None:
+        rows, blocks = len(self.data), self.data.shape[1] // layout.block_bytes
+        size = round_up(rows, SCALE_TILE[0]), round_up(blocks, SCALE_TILE[1])
+        if self.scales is None or self.scales.shape != size or self.scales.itemsize != 1:
+            return f"{size} bytes of scales, and has {_described(self.scales)}"
+        if self.format == "nvfp4" and not _has_floats(self.tensor_scale, 1):
+            return f"one scale in fp32, and has {_described(self.tensor_scale)}"
+        return None
+
+    def _lack_of_groups(self, rows: int, columns: int) -> str | None:
+        if self.format not in ("w4a8", "w6a8"):
+            return None
+        scales, dtypes = self.scales, (torch.float8_e4m3fn, torch.float32)
+        has_rows = scales is not None and scales.dtype in dtypes and scales.shape[:-1] == (rows,)
+        if scales is None or not has_rows or not scales.shape[1] or columns % scales.shape[1]:
+            return f"e4m3 or fp32 scales for equal groups of each row, and has {_described(scales)}"
+        if self.codebook is None or (self.format == "w4a8" and _has_floats(self.codebook, 16)):
+            return None
+        wanted = "a codebook of 16 levels in fp32" if self.format == "w4a8" else "no codebook"
+        return f"{wanted}, and has {_described(self.codebook)}"
+
+
+def _has_bytes(x: Tensor, size: tuple[int, int]) -> bool:
+    return x.dim() == 2 and x.itemsize == 1 and x.shape[0] >= size[0] and x.shape[1] >= size[1]
+
+
+def _has_floats(x: Tensor | None, count: int) -> bool:
+    return x is not None and x.dtype == torch.float32 and x.numel() == count
+
+
+def _described(x: Tensor | None) -> str:
+    return "none" if x is None else f"{tuple(x.shape)} in {x.dtype}"
+
+
+def check(weight: PackedWeight, out: Tensor) -> None:
+    rows, columns = out.shape
+    if fault := weight.fault(rows, columns):
+        raise ValueError(fault)
+    if not (out.dtype == torch.int8 if weight.is_int8 else out.is_floating_point()):
+        kind = "int8" if weight.is_int8 else "floats"
+        raise ValueError(f"{weight.format} decodes to {kind}, and the output is {out.dtype}")
+    if any(x is not None and x.device != out.device for x in weight[1:]):
+        raise ValueError(f"all parts of a packed weight must be on {out.device}, as its output is")
+
+
+def _rows_start_on(x: Tensor, alignment: int) -> bool:
+    return x.stride(1) == 1 and not (x.data_ptr() | x.stride(0) * x.itemsize) % alignment
+
+
+class DequantizeProblem(NamedTuple):
+    """What decides whether the kernel takes a weight that has no fault."""
+
+    dtype: torch.dtype
+    #: Rows, and groups within them, have a multiple of eight elements.
+    in_eights: bool
+    aligned: bool
+
+    @classmethod
+    def of(cls, weight: PackedWeight, out: Tensor) -> DequantizeProblem:
+        groups = weight.scales.shape[1] if weight.is_int8 and weight.scales is not None else 1
+        return cls(
+            out.dtype,
+            out.shape[1] // groups % 8 == 0,
+            _rows_start_on(weight.data, abi.FORMATS[weight.format].alignment)
+            and _rows_start_on(out, 8 * out.itemsize)
+            and all(x is None or x.is_contiguous() for x in weight[2:]),
+        )
+
+    def limit(self) -> str | None:
+        """Why the kernel does not take it, if it does not."""
+        if self.dtype not in (torch.float16, torch.bfloat16, torch.int8):
+            return f"the kernel does not decode weights to {self.dtype}"
+        if not self.in_eights:
+            return "the kernel decodes weights whose rows and groups are a multiple of 8 long"
+        if not self.aligned:
+            return "the kernel decodes weights whose rows are contiguous and aligned"
+        return None
