@@ -82,6 +82,8 @@ class Tile(NamedTuple):
     warps: int
     #: The columns of 16 channels that are summed at once.
     run: int
+    #: The fragments of keys or values that are read before their turn.
+    ahead: int
 
     @property
     def name(self) -> str:
@@ -111,10 +113,10 @@ class Tile(NamedTuple):
 TILES = {
     (tile.width, tile.sums): tile
     for tile in (
-        Tile(128, "both", keys=128, warps=8, run=2),
-        Tile(128, "values", keys=64, warps=8, run=2),
-        Tile(64, "both", keys=128, warps=4, run=4),
-        Tile(64, "values", keys=128, warps=4, run=4),
+        Tile(128, "both", keys=128, warps=8, run=2, ahead=2),
+        Tile(128, "values", keys=64, warps=8, run=2, ahead=1),
+        Tile(64, "both", keys=128, warps=4, run=4, ahead=2),
+        Tile(64, "values", keys=128, warps=4, run=4, ahead=1),
     )
 }
 #: The fields of each ``Variant``.

@@ -26,9 +26,10 @@ def _heads_at_once(tile: abi.Tile, heads: int, keys: int, scratch: Tensor) -> in
 
 
 def _halved_blocks(tile: abi.Tile, blocks: int, device: torch.device) -> int:
-    """A last wave that would leave half of the card idle is cut into blocks of half the size."""
-    wave = abi.RESIDENT_WARPS // tile.warps * card(device.index).multiprocessors
-    return blocks % wave if 2 * (blocks % wave) <= wave else 0
+    """A last wave that would leave half of the card idle is cut into blocks of half the size.
+    Blocks that share a multiprocessor are that small already."""
+    wave = card(device.index).multiprocessors
+    return blocks % wave if tile.warps == abi.RESIDENT_WARPS and 2 * (blocks % wave) <= wave else 0
 
 
 def attend(

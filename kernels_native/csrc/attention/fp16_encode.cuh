@@ -58,6 +58,11 @@ struct Fp16Encode {
     return size;
   }
 
+  HALO_DEVICE static void store(const Params& p, u32 index, const Vector& fragment) {
+    Vector* const tile = p.fragments + u64(blockIdx.x) * (u32(p.width * p.tile_keys) / 4);
+    tile[32 * index + fresh_thread_index() % 32] = fragment;
+  }
+
   HALO_DEVICE static void run(const Params& p) {
     __shared__ Shared shared;
     const int steps = p.tile_keys / 16, step = threadIdx.x / 32 % steps;
@@ -77,8 +82,6 @@ struct Fp16Encode {
     }
     if (p.removes_mean) find_mean(p, p.k.row(batch, 0, head), shared);
 
-    const int fragments = p.width / 16 * steps;
-    Vector* const tile = p.fragments + u64(blockIdx.x) * (2 * 32 * fragments) + threadIdx.x % 32;
     float rows[4][8];
     HALO_UNROLL for (int i = 0; i < 4; ++i) {
       const float* mean = shared.mean + 64 * part + i / 2 * 32 + 8 * t;
@@ -94,7 +97,7 @@ struct Fp16Encode {
         const float* pair = rows[i / 2 * 2 + j / 2] + i % 2 * 4 + j % 2 * 2;
         fragment.pair[j] = pack_pair<false>(pair[0] * key_scale.up, pair[1] * key_scale.up);
       }
-      tile[32 * ((4 * part + i) * steps + step)] = fragment;
+      store(p, (4 * part + i) * steps + step, fragment);
     }
 
     HALO_UNROLL for (int i = 0; i < 4; ++i) unpack(values[i], p.v_dtype, rows[i]);
@@ -107,7 +110,7 @@ struct Fp16Encode {
                                             rows[key + 1][channel] * value_scale.up);
       }
       const int column = 4 * part + i, in_run = column & (p.run - 1);
-      tile[32 * (fragments + (column - in_run) * steps + step * p.run + in_run)] = fragment;
+      store(p, (p.width / 16 + column - in_run) * steps + step * p.run + in_run, fragment);
     }
     if (threadIdx.x == 0)
       p.scales[blockIdx.x] = {key_scale.down * p.score_factor, value_scale.down};

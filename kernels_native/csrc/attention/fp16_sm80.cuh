@@ -10,11 +10,13 @@
 #pragma once
 #include "attention/fp16_scores.cuh"
 #include "attention/fp16_tiles.cuh"
+#include "ptx/barrier.cuh"
 
 namespace halo {
 
-// kKeys are in a tile, and kRun columns of 16 channels are summed at once.
-template <int kWidth, class Scores, int kKeys, int kWarps, int kRun>
+// kKeys are in a tile, and kRun columns of 16 channels are summed at once. kAhead fragments wait in
+// registers, so that a warp has work right after a barrier.
+template <int kWidth, class Scores, int kKeys, int kWarps, int kRun, int kAhead>
 struct Fp16Attention {
   using Params = Fp16AttentionParams;
   using Pair = typename Scores::Pair;
@@ -28,8 +30,6 @@ struct Fp16Attention {
   static constexpr int kStageBytes = kRingBytes / kStages;
   static constexpr int kStageFragments = kStageBytes / kFragmentBytes;
   static constexpr int kSharedBytes = kRingBytes + kQueries * 2 * kWidth;
-  // The fragments that wait in registers, so that a warp has work right after a barrier.
-  static constexpr int kAhead = 2;
   // A row's reference is set this far above its top score, so that it seldom has to move.
   static constexpr float kHeadroom = 8;
   static_assert(kFragments * kFragmentBytes % kRingBytes == 0, "a tile starts the ring anew");
@@ -53,7 +53,7 @@ struct Fp16Attention {
     // Waits for the next stage, and refills the one that every warp has left.
     HALO_DEVICE void advance() {
       wait_for_copy_groups<kInFlight - 1>();
-      __syncthreads();
+      sync_threads<kThreads>();
       fetch();
     }
 
@@ -261,7 +261,8 @@ struct Fp16Attention {
 
   HALO_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared[];
-    const int warp = threadIdx.x / 32;
+    // The shuffle shows the compiler that a warp never diverges, so it may use uniform registers.
+    const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
     const Place place(p, warp);
     const u32 first_tile = place.head / p.group * p.key_tiles;
     Stream stream{shared, u64(p.fragments + u64(first_tile) * (32 * kFragments)),
@@ -276,7 +277,7 @@ struct Fp16Attention {
       Sums sums = {};
       HALO_NO_UNROLL for (int tile = 0; tile < p.key_tiles; ++tile)
         attend_tile(queries, p.scales[first_tile + tile], p.keys - tile * kKeys, stream, row, sums);
-      if (kLags && fresh_thread_index() < kThreads / 2) stream.advance();
+      if (kLags && warp < kWarps / 2) stream.advance();
       store(p, row, sums);
     } else {
       // A warp with no queries only fetches its share, and leaves the tensor cores to the others.

@@ -10,11 +10,13 @@ import torch
 from comfy_halo.kernels_native.attention import heads
 from comfy_halo.kernels_native.attention import launch as attention_launch
 from comfy_halo.kernels_native.attention import reference as attention_reference
+from comfy_halo.kernels_native.attention.fp16 import launch as fp16_launch
 from comfy_halo.kernels_native.attention.int8 import launch as int8_launch
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
 from comfy_halo.kernels_native.conv import launch as conv_launch
 from comfy_halo.kernels_native.conv import packing as conv_packing
 from comfy_halo.kernels_native.conv import reference as conv_reference
+from comfy_halo.kernels_native.dequantize import launch as dequantize_launch
 from comfy_halo.kernels_native.dispatch import selftest
 from comfy_halo.kernels_native.frame_io import launch as frame_io_launch
 from comfy_halo.kernels_native.frame_io import reference as frame_io_reference
@@ -44,10 +46,10 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
-    launchers += (norm_conv_launch,)
+    launchers += (norm_conv_launch, fp16_launch, dequantize_launch)
     for module in (*launchers, linear_launch, token_launch, window_launch, heads, int8_launch):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
-    for module in (conv_launch, linear_launch, heads, int8_launch):
+    for module in (conv_launch, linear_launch, heads, int8_launch, fp16_launch):
         monkeypatch.setattr(module, "card", lambda index: SimpleNamespace(multiprocessors=8))
     for module in (attention_launch, conv_launch, linear_launch, heads):
         monkeypatch.setattr(module, "tensor_map", lambda *_: bytes(128))

@@ -18,6 +18,11 @@ inline void mov_b32(u16& low, u16& high, u32 a) { low = a, high = a >> 16; }
 inline void cvt_u32_u16(u32& d, u16 a) { d = a; }
 inline void setp_ne_u32(bool& p, u32 a, u32 b) { p = a != b; }
 
+inline void bar(u32, u32 threads) {
+  if (threads != blockDim.x) fault("a barrier for part of a block is not emulated");
+  barrier();
+}
+
 inline void add_f32(float& d, float a, float b) { d = a + b; }
 inline void mul_f32(float& d, float a, float b) { d = a * b; }
 inline void fma_rn_f32(float& d, float a, float b, float c) { d = fmaf(a, b, c); }
