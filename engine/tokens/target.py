@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -10,8 +10,8 @@ import torch
 from ...kernels_native import window
 from ...kernels_native.conv import FilterShape
 from ...kernels_native.dispatch import select
-from ...kernels_native.tokens import TokenOps, select_tokens
-from .programs import TokenProgram, WindowedProgram
+from ...kernels_native.tokens import TokenOps, fp16_attention_pays, select_tokens
+from .programs import TiledProgram, TokenProgram, WindowedProgram
 from .stages import Attention
 
 
@@ -24,8 +24,7 @@ class TokenTarget:
     windows: str = "torch"
     windows_reason: str = ""
 
-    # The choices of a convolutional target, none of which applies.
-    fp16_accumulate: ClassVar[bool] = False
+    # A choice of a convolutional target, which does not apply.
     left_to_cudnn: ClassVar[frozenset[FilterShape]] = frozenset()
 
     @staticmethod
@@ -36,6 +35,18 @@ class TokenTarget:
             return TokenTarget(ops, dtype)
         windowed = select(device, dtype).select(window.WINDOW)
         return TokenTarget(ops, dtype, windowed.kernels.tier, windowed.reason)
+
+    @property
+    def fp16_accumulate(self) -> bool:
+        return self.backend.fp16_accumulate
+
+    def with_fp16_accumulate(self, is_on: bool) -> TokenTarget:
+        return replace(self, backend=replace(self.backend, fp16_accumulate=is_on))
+
+    def fp16_accumulate_pays(self, program: TiledProgram, *, room: int) -> bool | None:
+        """None if the timing needs more than ``room`` bytes of VRAM."""
+        stage = next(stage for stage in program.stages if isinstance(stage, Attention))
+        return fp16_attention_pays(self.backend, stage.out.inputs // stage.heads, room=room)
 
     def missing_kernels(self, program: TokenProgram) -> str | None:
         """Why some of the program would run on the ops' torch twins, which are slow."""

@@ -103,7 +103,7 @@ def _is_faster(
     in_int8: Callable[[], None], exact: Callable[[], None], ops: tokens.TokenOps, q: Tensor
 ) -> bool:
     """Timed once for each size of tile, and remembered, so that a latent keeps its picture."""
-    key = "tile attention", ops.name, q.dtype, *q.shape[1:]
+    key = "tile attention", ops.name, ops.fp16_accumulate, q.dtype, *q.shape[1:]
     return choose(key, {"exact": exact, "int8": in_int8}, q.device, margin=_INT8_MARGIN) == "int8"
 
 

@@ -3,6 +3,7 @@
 from ..linear import ActivationName, Dense, Gate, Layer, Linear, Operand, Quantized
 from ..token_passes import HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
 from .attention import attention_bytes, describe_sdpa, fastest_sdpa
+from .fp16_timing import fp16_attention_pays
 from .ops import CONVERTED_GROUP, TokenOps, select_tokens
 from .scratch import (
     feed_forward_bytes,
@@ -37,6 +38,7 @@ __all__ = [
     "describe_sdpa",
     "fastest_sdpa",
     "feed_forward_bytes",
+    "fp16_attention_pays",
     "linear_bytes",
     "matrix_bytes",
     "operand_bytes",

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..attention import HEAD_ATTENTION
+from ..attention import FP16_ATTENTION, HEAD_ATTENTION, Fp16Problem, fp16_scratch_bytes
 from ..dispatch import Backend, select
 from ..linear import (
     FP8,
@@ -81,6 +81,8 @@ class TokenOps:
     eight_bit_backend: Backend
     #: The dtypes of the 8-bit weights that were announced.
     quantized: tuple[torch.dtype, ...] = ()
+    #: Whether attention sums in fp16, where the kernels take a call.
+    fp16_accumulate: bool = False
 
     @property
     def _passes(self) -> TokenPasses:
@@ -219,6 +221,13 @@ class TokenOps:
         if not out.numel():
             return
         scale = q.shape[3] ** -0.5 if scale is None else scale
+        if self.fp16_accumulate:
+            chosen = self.backend.select(FP16_ATTENTION["both"], Fp16Problem.of(q, k, v, out))
+            if chosen.kernels.is_native:
+                least = fp16_scratch_bytes(1, k.shape[1], k.shape[3])
+                size = max(attention.attention_bytes(*q.shape[:3], q.shape[3], q.dtype), least)
+                scratch = q.new_empty(size, dtype=torch.uint8)
+                return chosen.kernels.attend(q, k, v, out, scratch, scale, finite)
         op = HEAD_ATTENTION.get(q.dtype)
         if op and (ours := self.backend.select(op).kernels).takes(q, k, v, out, scale):
             ours.attend(q, k, v, out, scale, finite)
