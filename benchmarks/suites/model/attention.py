@@ -1,4 +1,4 @@
-"""8-bit attention beside torch's flash attention, cuDNN's and comfy-kitchen's: rates and errors."""
+"""Attention in 8 bits and with fp16 sums, beside torch's and comfy-kitchen's: rates and errors."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,10 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 #: Heads, queries and keys: Wan 14B at 480p, MiniMax H3, Flux, and Wan's attention to its text.
 SHAPES = ((40, 32760, 32760), (56, 16384, 16384), (24, 4608, 4608), (40, 32760, 512))
+#: With the heads' width: those, 14 tiles of MiniMax H3's decoder, and long narrow heads.
+FP16_SHAPES = (*((*shape, 128) for shape in SHAPES), (448, 1797, 1797, 64), (32, 16384, 16384, 64))
 #: Errors are taken on this many heads and queries, against all of the first shape's keys.
 _CHECKED_HEADS, _CHECKED_QUERIES = 4, 1024
 
-#: Takes and gives ``[batch, tokens, heads, 128]``.
+#: Takes and gives ``[batch, tokens, heads, width]``.
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -27,6 +29,18 @@ def _ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = torch.empty_like(q)
     scratch = q.new_empty(int8_scratch_bytes(*k.shape[:3]), dtype=torch.uint8)
     chosen.kernels.attend(q, k, v, out, scratch, q.shape[3] ** -0.5)
+    return out
+
+
+def _with_fp16_sums(sums: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from comfy_halo.kernels_native.attention import FP16_ATTENTION, fp16_scratch_bytes
+    from comfy_halo.kernels_native.dispatch import select
+
+    chosen = select(q.device).select(FP16_ATTENTION[sums])
+    assert chosen.kernels.is_native, chosen.reason
+    (batch, keys, heads, width), out = k.shape, q.new_empty(q.shape, dtype=v.dtype)
+    scratch = q.new_empty(fp16_scratch_bytes(batch * heads, keys, width), dtype=torch.uint8)
+    chosen.kernels.attend(q, k, v, out, scratch, width**-0.5)
     return out
 
 
@@ -53,18 +67,34 @@ def contenders() -> dict[str, Attention]:
     return found
 
 
-def rates(heads: int, queries: int, keys: int) -> dict[str, Any]:
-    """Of whole calls on Gaussian bf16 inputs, quantization included."""
+def fp16_contenders() -> dict[str, Attention]:
+    ours = {sums: partial(_with_fp16_sums, sums) for sums in ("both", "values")}
+    return {"flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION), **ours}
+
+
+def _rates(
+    among: dict[str, Attention], heads: int, queries: int, keys: int, width: int = 128
+) -> dict[str, int]:
+    """Of whole calls on Gaussian bf16 inputs, with the passes that prepare their operands."""
     from halo_support.attention import seeded_qkv
 
-    qkv = seeded_qkv("gaussian", 1, queries, keys, heads, torch.bfloat16, "cuda")
-    tera_operations = 4 * heads * queries * keys * 128 / 1e12
+    qkv = seeded_qkv("gaussian", 1, queries, keys, heads, torch.bfloat16, "cuda", width)
+    tera_operations = 4 * heads * queries * keys * width / 1e12
     repeats = 5 if tera_operations > 5 else 20
-    tops = {
+    return {
         name: round(tera_operations / kernel_seconds(partial(attention, *qkv), repeats))
-        for name, attention in contenders().items()
+        for name, attention in among.items()
     }
+
+
+def rates(heads: int, queries: int, keys: int) -> dict[str, Any]:
+    tops = _rates(contenders(), heads, queries, keys)
     return {"heads": heads, "queries": queries, "keys": keys, "tops": tops}
+
+
+def fp16_rates(heads: int, queries: int, keys: int, width: int) -> dict[str, Any]:
+    tflops = _rates(fp16_contenders(), heads, queries, keys, width)
+    return {"heads": heads, "queries": queries, "keys": keys, "width": width, "tflops": tflops}
 
 
 def errors(kind: str, keys: int) -> dict[str, Any]:
@@ -80,6 +110,22 @@ def errors(kind: str, keys: int) -> dict[str, Any]:
     return {"inputs": kind, "keys": keys, "error_percent": percent}
 
 
+def fp16_errors(kind: str, keys: int) -> dict[str, Any]:
+    """The worst token's distance from attention in fp32, over its size. Inputs start in fp32, as
+    after a norm. Values and results are in bf16, and queries and keys in the dtype named."""
+    from halo_support.attention import exact_attention, seeded_qkv
+
+    q, k, v = seeded_qkv(kind, 1, _CHECKED_QUERIES, keys, _CHECKED_HEADS, torch.float32, "cuda")
+    exact, percent = exact_attention(q, k, v).flatten(2), {}
+    for operands, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        for name, attention in fp16_contenders().items():
+            if name != "flash" or dtype == torch.bfloat16:
+                result = attention(q.to(dtype), k.to(dtype), v.bfloat16()).flatten(2)
+                worst = ((result - exact).norm(dim=2) / exact.norm(dim=2)).max()
+                percent[f"{name}, {operands}"] = round(100 * float(worst), 2)
+    return {"fp32_inputs": kind, "keys": keys, "worst_token_percent": percent}
+
+
 def run() -> Iterator[dict[str, Any]]:
     from halo_support.attention import KINDS
 
@@ -87,3 +133,7 @@ def run() -> Iterator[dict[str, Any]]:
         yield rates(*shape)
     for kind in KINDS:
         yield errors(kind, SHAPES[0][2])
+    for fp16_shape in FP16_SHAPES:
+        yield fp16_rates(*fp16_shape)
+    for kind in KINDS:
+        yield fp16_errors(kind, SHAPES[0][2])
