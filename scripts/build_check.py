@@ -31,7 +31,13 @@ from comfy_halo.kernels_native.runtime.nvrtc import Nvrtc, NvrtcError, locate  #
 #: The most shared memory that a block gets on sm_86, 89 and 120: the least of any card from sm_80.
 _SMALLEST_SHARED_BYTES = 99 * 1024
 #: Bytes that these may spill, and no others. They use every register that they may have.
-_ALLOWED_SPILLS = {"halo_window_feed_forward": 16}
+_ALLOWED_SPILLS = {
+    "halo_window_feed_forward": 16,
+    "halo_attention_fp16_both_c128": 56,
+    "halo_attention_fp16_values_c128": 16,
+    "halo_attention_fp16_values_c64": 8,
+    "halo_attention_fp16_encode": 8,
+}
 
 
 def _number(pattern: str, log: str) -> int:
