@@ -14,6 +14,7 @@ import torch
 from comfy_api.latest import Input, InputImpl, Types
 from torch import Tensor
 
+from .container import Media
 from .reader import VideoFile
 from .sound import Warn
 
@@ -33,6 +34,9 @@ class Footage(Input.Video):
     audio: dict[str, Any] | None
     #: Told whether to add alpha, it gives float32 ``[H, W, C]`` from the first frame on.
     frames: Callable[[bool], Generator[Tensor, None, None]]
+    bit_depth: int = 8
+    #: The same frames before their pixels were made square, so that they are resized only once.
+    stored: "Footage | None" = None
 
     def resized(self, width: int, height: int, scale_by: float, method: str) -> "Footage":
         """As Upscale Image where a side is given, and else as Upscale Image By."""
@@ -57,12 +61,12 @@ class Footage(Input.Video):
             return planes.reshape(-1, height, width).movedim(0, -1)
 
         def frames(alpha: bool) -> Generator[Tensor, None, None]:
-            with closing(self.frames(alpha)) as originals:
+            with closing((self.stored or self).frames(alpha)) as originals:
                 for frame in originals:
                     # Apart, because lanczos would weight the colours by their alpha.
                     yield torch.cat([scaled(part) for part in frame.split(3, -1)], -1)
 
-        return replace(self, height=height, width=width, frames=frames)
+        return replace(self, height=height, width=width, frames=frames, stored=None)
 
     def cropped(self, top: int, left: int, height: int, width: int) -> "Footage":
         if (height, width) == (self.height, self.width):
@@ -72,7 +76,7 @@ class Footage(Input.Video):
             with closing(self.frames(alpha)) as originals:
                 yield from (frame[top : top + height, left : left + width] for frame in originals)
 
-        return replace(self, height=height, width=width, frames=frames)
+        return replace(self, height=height, width=width, frames=frames, stored=None)
 
     def get_components(self) -> Any:
         clip = torch.empty(self.count, self.height, self.width, 3 + self.has_alpha)
@@ -82,7 +86,8 @@ class Footage(Input.Video):
         return Types.VideoComponents(clip[..., :3], self.rate, self.audio, alpha=alpha)
 
     def save_to(self, *arguments: Any, **keywords: Any) -> Any:
-        return InputImpl.VideoFromComponents(self.get_components()).save_to(*arguments, **keywords)
+        whole = InputImpl.VideoFromComponents(self.get_components(), self.bit_depth)
+        return whole.save_to(*arguments, **keywords)
 
     def as_trimmed(
         self,
@@ -102,6 +107,9 @@ class Footage(Input.Video):
     def get_dimensions(self) -> tuple[int, int]:
         return self.width, self.height
 
+    def get_bit_depth(self) -> int:
+        return self.bit_depth
+
     def get_frame_count(self) -> int:
         return self.count
 
@@ -120,25 +128,34 @@ def footage_of(
         raise ValueError(f"start_frame is {first} and frame_count {count}; neither may be negative")
     footage = video if isinstance(video, Footage) else None
     if type(video) is InputImpl.VideoFromFile:
-        file = VideoFile(video.get_stream_source(), *video.get_active_trim_window())
-        if _is_as_stored(video, file):
-            span = file.survey(first, count, warn)
-            audio = file.audio(*span.seconds, warn) if sound else None
-            frames = partial(file.frames, first, span.frames)
-            footage = Footage(
-                span.frames, span.height, span.width, span.has_alpha, span.rate, audio, frames
-            )
-            return _checked(footage, count, warn)
+        media = Media(video.get_stream_source())
+        if _is_as_stored(video, media):
+            file = VideoFile(media, *video.get_active_trim_window())
+            return _checked(_from_file(file, first, count, sound, warn), count, warn)
     if footage is None and not isinstance(video, InputImpl.VideoFromComponents):
         warn("This video is not a plain file, so ComfyUI reads all of it into RAM.")
-    return _checked(_span(footage or _in_ram(video.get_components()), first, count), count, warn)
+    return _checked(_span(footage or _in_ram(video), first, count), count, warn)
 
 
-def _is_as_stored(video: Any, file: VideoFile) -> bool:
+def _from_file(file: VideoFile, first: int, count: int, sound: bool, warn: Warn) -> Footage:
+    span, is_swapped = file.survey(first, count, warn), file.orientation.is_swapped
+    audio, frames = file.audio(span, warn) if sound else None, partial(file.frames, span)
+    height, width, has_alpha, bits = span.form
+    # As in FFmpeg's player, it is the stored width that changes.
+    shown = width * file.pixel_aspect
+    shown = max(round(shown / 2), 1) * 2 if abs(shown - width) >= 1 else width
+    sides, square = (pair[:: -1 if is_swapped else 1] for pair in ((height, width), (height, shown)))
+    length = span.stop - span.first
+    stored = Footage(length, sides[0], sides[1], has_alpha, file.rate, audio, frames, bits)
+    if square == sides:
+        return stored
+    return replace(stored.resized(square[1], square[0], 1, "bicubic"), stored=stored)
+
+
+def _is_as_stored(video: Any, media: Media) -> bool:
     """Otherwise ComfyUI does more to the frames than read them, such as a crop."""
-    stored = file.stored_size()
     try:
-        return stored == tuple(video.get_dimensions())
+        return media.stored_size is None or media.stored_size == tuple(video.get_dimensions())
     except UnicodeDecodeError:  # ComfyUI cannot open a file whose title is not in UTF-8
         return True
 
@@ -149,7 +166,8 @@ def _checked(footage: Footage, count: int, warn: Warn) -> Footage:
     return footage
 
 
-def _in_ram(parts: Any) -> Footage:
+def _in_ram(video: Any) -> Footage:
+    parts = video.get_components()
     images, alphas = parts.images, parts.alpha
 
     def frames(alpha: bool) -> Generator[Tensor, None, None]:
@@ -160,7 +178,8 @@ def _in_ram(parts: Any) -> Footage:
 
     count, height, width, channels = images.shape
     has_alpha = alphas is not None or channels == 4
-    return Footage(count, height, width, has_alpha, Fraction(parts.frame_rate), parts.audio, frames)
+    rate, bits = Fraction(parts.frame_rate), video.get_bit_depth()
+    return Footage(count, height, width, has_alpha, rate, parts.audio, frames, bits)
 
 
 def _span(whole: Footage, first: int, count: int) -> Footage:
@@ -179,4 +198,4 @@ def _span(whole: Footage, first: int, count: int) -> Footage:
         with closing(whole.frames(alpha)) as all_frames:
             yield from itertools.islice(all_frames, first, stop)
 
-    return replace(whole, count=stop - first, audio=audio, frames=frames)
+    return replace(whole, count=stop - first, audio=audio, frames=frames, stored=None)

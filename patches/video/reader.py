@@ -1,260 +1,241 @@
-"""A video file's frames, one at a time, with the values that Get Video Components gives."""
+"""Any span of a video file, frame by frame at a constant rate, as a player shows it.
 
-import contextlib
-import io
+The rate comes from the timestamps of the whole file, so spans and trims are parts of one whole.
+"""
+
+import bisect
 import itertools
 import math
-import os
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 import av
 import comfy.model_management as management
-import numpy as np
-import torch
-from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
+from .container import AGAIN, Media
+from .picture import Converter, Form, Orientation
+from .scan import scan
 from .sound import Warn
+from .timeline import ROUNDING, timeline
+from .track import Window, read_sound
 
-# ComfyUI reads these through 8 bits, and all others as floats.
-_BYTE_FORMATS = {"yuvj420p", "yuvj422p", "yuvj444p", "rgb24", "rgba", "pal8"}
-# FFmpeg's conversion to floats reads unset memory past a row of any other width.
-_ALIGNMENT = 32
-# Seconds by which a whole file's data may end before the length in its header.
-_SLACK = 0.25
-_AGAIN = "Copy or export it again."
-# Before 19, which has no such option, PyAV refuses a file whose tags are not UTF-8.
-_ANY_METADATA: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 _HDR_CURVES = {16: "PQ", 18: "HLG"}  # code points of ITU-T H.273
-
-#: A frame's time is exact, so that its sound starts on the right sample.
-Seconds = float | Fraction
+# A codec reorders at most this many frames. AVI gives them the times of their packets' order.
+_REORDERED = 16
+# A frame that stays for this many seconds, and for several slots, is a still.
+_STILL = 0.25
 
 
 @dataclass(frozen=True)
-class Survey:
-    frames: int
-    height: int
-    width: int
-    has_alpha: bool
-    rate: Fraction
-    #: Where the first of the frames and the one after the last are, in seconds. None is the end.
-    seconds: tuple[Seconds, Seconds | None]
+class Span:
+    """The slots `first` to `stop` of the file's timeline, and how to make them."""
+
+    first: int
+    stop: int
+    form: Form
+    #: The time of the keyframe to decode from. None is the file's start.
+    keyframe: int | None
+    #: How many slots each frame fills, in the order in which they are decoded.
+    repeats: list[int]
+
+
+@dataclass
+class _Decoded:
+    times: list[int] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)
+    flaws: list[int] = field(default_factory=list)
+    orientation: Orientation = field(default_factory=Orientation)
 
 
 class VideoFile:
     """`start` and `duration` are Trim Video's, in seconds. A duration of 0 is all the rest."""
 
-    def __init__(self, source: str | io.BytesIO, start: float, duration: float) -> None:
-        self._source, self._start, self._duration = source, start, duration
-        self.name = "The video" if isinstance(source, io.BytesIO) else os.path.basename(source)
-        self._threads, self._is_damaged, self._cut = "AUTO", False, ""
-
-    def stored_size(self) -> tuple[int, int]:
-        with self._opened() as container:
-            return container.streams.video[0].width, container.streams.video[0].height
-
-    def survey(self, first: int, count: int, warn: Warn) -> Survey:
-        """Decodes the span, since a plan needs its exact length and headers only estimate that."""
-        span = self._survey(first, count, warn)
-        if self._is_damaged or self._cut:
-            # With a thread for each frame, an error also costs the whole frames around it.
-            self._threads = "SLICE"
-            span = self._survey(first, count, lambda message: None)
-        if self._cut:
-            warn(f"{self.name} is cut short: {self._cut}. The frames before that are used.")
-        elif self._is_damaged:
-            warn(f"{self.name} is damaged. The frames that cannot be decoded are left out.")
-        if isinstance(span, Survey):
-            return span
-        if span:
+    def __init__(self, media: Media, start: float, duration: float) -> None:
+        self._media, self.name, self._is_threaded = media, media.name, True
+        with media.opened() as streams:
+            video, container = streams.video, streams.container
+            self._scan, self._tick = scan(streams), Fraction(video.time_base)
+            claimed = [video.average_rate, video.guessed_rate, video.base_rate]
+            self._step = max(round(1 / (video.guessed_rate or 25) / self._tick), 1)
+            self.pixel_aspect = Fraction(video.sample_aspect_ratio or 1)
+            self._curve = _HDR_CURVES.get(video.codec_context.color_trc)
+            zero = max(container.start_time or 0, 0) / av.time_base  # of a player's clock
+        head = self._decode(None, most=2 * _REORDERED)
+        if not head.times:
             raise ValueError(
-                f"start_frame is {first}, but the video has only {span} frames. Lower it."
+                f"{self.name} has no frame that can be read: it is cut short or empty. {AGAIN}"
             )
-        if self._start or self._duration:
+        self.orientation, self._times = head.orientation, self._frame_times(sorted(head.times))
+        self._origin = self._times[0] * self._tick
+        seconds = [float(time * self._tick) for time in self._times]
+        self._timeline = timeline(seconds, [rate and Fraction(rate) for rate in claimed])
+        self.rate = self._timeline.rate
+        self._length = self._slots_in_all()
+
+        self._start = start
+        opening = zero + start - self._origin
+        self._closing = opening + duration if duration else math.inf
+        first, stop = (
+            math.ceil(min(max(time - ROUNDING, 0) * self.rate, self._length))
+            for time in (opening, self._closing)
+        )
+        self._trim = range(first, stop)
+
+    def survey(self, first: int, count: int, warn: Warn) -> Span:
+        """Decodes the span, since a plan needs its exact length and a packet may give no frame."""
+        if not self._trim:
             raise ValueError(
                 f"{self.name} has no frame in the part that Trim Video chose, from "
                 f"{self._start:g} s on. Change its start_time or duration."
             )
+        wanted = self._trim[first : first + count if count else None]
+        if not wanted:
+            raise ValueError(
+                f"start_frame is {first}, but the video has only {len(self._trim)} frames. Lower it."
+            )
+        slots = self._timeline.slots
+        opening, last = (self._times[bisect.bisect(slots, wanted[i]) - 1] for i in (0, -1))
+        since = max((time for time in self._scan.keyframes if time <= opening), default=None)
+        keyframe = None if self._scan.has_untimed or opening == self._times[0] else since
+        decoded = self._decode(keyframe, last)
+        if keyframe is not None and min(decoded.times, default=math.inf) > opening:
+            keyframe, decoded = None, self._decode(None, last)  # it was no place to start from
+
+        edges = [min(max(edge, wanted.start), wanted.stop) for edge in self._edges(decoded.times)]
+        repeats = [stop - start for start, stop in itertools.pairwise(edges)]
+        forms = list(itertools.compress(decoded.forms, repeats))
+        if not forms:
+            raise ValueError(f"{self.name} is cut short or damaged before frame {first}. {AGAIN}")
+        span = Span(wanted.start, edges[-1], forms[0], keyframe, repeats)
+        # Damage spreads until the next keyframe. Before the first one, a decoder only finds its feet.
+        if opening == self._times[0]:
+            since = min([opening, *self._scan.keyframes[:1]])
+        since = opening if since is None else since
+        flaws = [time for time in decoded.flaws + self._scan.flaws if since <= time <= last]
+        self._announce(span, forms, flaws, span.stop < wanted.stop, warn)
+        return span
+
+    def frames(self, span: Span, alpha: bool) -> Generator[Tensor, None, None]:
+        """Upright float32 `[H, W, 3]`, or 4 with `alpha`."""
+        convert, left = Converter(span.form, self.orientation, alpha), span.stop - span.first
+        with closing(self._decoded(span.keyframe, [])) as decoded:
+            for repeats, (_, frame) in zip(span.repeats, decoded, strict=False):
+                if repeats:
+                    yield from itertools.repeat(convert(frame), repeats)
+                if not (left := left - repeats):
+                    return
         raise ValueError(
-            f"{self.name} has no frame that can be read: it is cut short or empty. {_AGAIN}"
+            f"{self.name} has changed, and now ends at frame {span.stop - left}. "
+            "Queue the prompt again once nothing writes to it."
         )
 
-    def _survey(self, first: int, count: int, warn: Warn) -> Survey | int:
-        """The number of frames in all, if the span has none."""
-        start: Seconds = self._start
-        seen, stop, form = 0, None, None
-        with self._opened() as container:
-            rate = Fraction(container.streams.video[0].average_rate or 1)
-            if curve := _HDR_CURVES.get(container.streams.video[0].codec_context.color_trc):
-                warn(
-                    f"{self.name} is HDR ({curve}). Its values are read as they are, so the result "
-                    "will look washed out. Convert it to SDR first."
-                )
-            for frame in self._decoded(container):
-                management.throw_exception_if_processing_interrupted()
-                time = _time(frame, self._start + seen / rate)
-                if count and seen == first + count:
-                    stop = time
-                    break
-                if seen == first:
-                    start, form = time if first else start, _form(frame)
-                if form and _form(frame)[:2] != form[:2]:
-                    raise ValueError(
-                        f"{self.name} changes its size at frame {seen}. Choose frames of one size "
-                        "with start_frame and frame_count."
-                    )
-                seen += 1
-        return seen if form is None else Survey(seen - first, *form, rate, (start, stop))
+    def audio(self, span: Span, warn: Warn) -> dict[str, Any] | None:
+        """The span's sound. The file's last frame also has any sound that follows it."""
+        start, stop = span.first / self.rate, span.stop / self.rate
+        limit = max(stop, self._closing) if span.stop == self._length else stop
+        window = Window(self._origin, start, stop, limit, 1 / self.rate)
+        with self._media.opened() as streams:
+            return read_sound(streams, window, self.name, warn)
 
-    def frames(self, first: int, count: int, alpha: bool) -> Generator[Tensor, None, None]:
-        """Upright float32 `[H, W, 3]`, or 4 with `alpha`."""
-        convert, made = _Converter(), 0
-        with self._opened() as container:
-            for frame in itertools.islice(self._decoded(container), first, first + count):
-                yield convert(frame)[..., : 3 + alpha]
-                made += 1
-        if made < count:
-            raise ValueError(
-                f"{self.name} has changed, and now ends at frame {first + made}. "
-                "Queue the prompt again once nothing writes to it."
+    def _announce(
+        self, span: Span, forms: list[Form], flaws: list[int], ends_early: bool, warn: Warn
+    ) -> None:
+        name, cut = self.name, self._scan.cut
+        if self._curve:
+            warn(
+                f"{name} is HDR ({self._curve}). Its values are read as they are, so the result "
+                "will look washed out. Convert it to SDR first."
+            )
+        if cut and (ends_early or span.stop == self._length):
+            warn(f"{name} is cut short: {cut}. The frames before that are used.")
+            flaws = [time for time in flaws if time not in self._scan.times[-2:]]
+        if flaws:
+            seconds = max(float(min(flaws) * self._tick - self._origin), 0)
+            warn(
+                f"{name} is damaged at {seconds:.2f} s. Frames from there on may be spoiled, and "
+                "one that cannot be decoded is replaced by the one before it."
+            )
+        if len({form[:2] for form in forms}) > 1:
+            warn(f"{name} changes its size. All frames were scaled to the size of the first.")
+        if dropped := sum(span.first <= slot < span.stop for slot in self._timeline.dropped):
+            warn(
+                f"{name} has bursts of frames that {float(self.rate):.5g} a second cannot hold, "
+                f"so {dropped} of them are left out."
             )
 
-    def audio(self, start: Seconds, stop: Seconds | None, warn: Warn) -> dict[str, Any] | None:
-        """The last track that can be decoded, between two times."""
-        if stop is None and self._duration:
-            stop = self._start + self._duration
-        pieces: list[Any] = []
-        rate = 0
-        with self._opened() as container:
-            tracks = [track for track in container.streams.audio if track.codec_context]
-            if not tracks:
-                return None
-            if self._start:
-                video = container.streams.video[0]
-                container.seek(int(self._start / video.time_base), stream=video)
-            resampler = av.AudioResampler(format="fltp")
-            try:
-                for coded in container.decode(tracks[-1]):
-                    if stop is not None and (coded.time or 0) > stop:
-                        break
-                    for frame in resampler.resample(coded):
-                        rate = frame.sample_rate
-                        early = 0 if pieces else max(int((start - _time(frame, 0)) * rate), 0)
-                        if early < frame.samples:
-                            pieces.append(frame.to_ndarray()[:, early:])
-            except (av.FFmpegError, ValueError) as error:
-                warn(f"{self.name} has damaged sound, which is kept up to the damage: {error}")
-        if not pieces:
-            return None
-        waveform = torch.from_numpy(np.concatenate(pieces, axis=1))
-        length = None if stop is None else int((stop - start) * rate + 1e-6)
-        return {"waveform": waveform[None, :, :length], "sample_rate": rate}
+    def _frame_times(self, head: list[int]) -> list[int]:
+        """The packets' times, if the first frames have them. A packet may also be half a frame."""
+        times = sorted(time for time in self._scan.times if time >= head[0])
+        if self._scan.has_untimed or times[:_REORDERED] != head[:_REORDERED]:
+            times = self._decode(None).times
+        return sorted(times + [time for time in self._scan.repeats if time > head[0]])
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        source = self._source
-        # A buffer's position is shared with whoever else reads it.
-        own = io.BytesIO(source.getvalue()) if isinstance(source, io.BytesIO) else source
-        try:
-            with av.open(own, "r", **_ANY_METADATA) as container:
-                if not container.streams.video:
-                    raise ValueError(f"{self.name} has no picture. Choose a video file.")
-                if container.streams.video[0].codec_context is None:
-                    raise ValueError(
-                        f"{self.name} has a codec that PyAV cannot decode. Export it as H.264."
-                    )
-                yield container
-        except av.FFmpegError as error:
-            cause = "it is cut short, damaged or not a video"
-            cause = str(error.strerror) if isinstance(error, OSError) else cause
-            raise ValueError(f"{self.name} cannot be read: {cause}. {_AGAIN}") from error
+    def _slots_in_all(self) -> int:
+        """The last frame stays for its own duration. Among stills, it also waits for the sound."""
+        times, slots, durations = self._times, self._timeline.slots, self._scan.durations
+        if len(times) == 1:
+            return 1
+        stays = durations.get(times[-1], 0)
+        if stays == durations.get(times[-2]):  # then it may be only what a header claims
+            stays = min(stays, times[-1] - times[-2])
+        end = float((times[-1] + stays) * self._tick)
+        longest = max(following - slot for slot, following in itertools.pairwise(slots))
+        if longest > max(_STILL * self.rate, 1) and self._scan.sound_end > end + _STILL:
+            end = self._scan.sound_end
+        return max(round((end - self._origin) * self.rate), slots[-1] + 1)
 
-    def _decoded(self, container: Any) -> Iterator[av.VideoFrame]:
-        stream = container.streams.video[0]
-        stream.thread_type = self._threads
-        first = int(self._start / stream.time_base)
-        stop = (
-            int((self._start + self._duration) / stream.time_base) if self._duration else math.inf
-        )
-        if first:
-            container.seek(first, stream=stream)
-        reached, is_torn = 0.0, False
-        for packet in container.demux():
-            if packet.size:
-                is_torn = packet.is_corrupt
-                end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base
-                reached = max(reached, float(end))
-            if packet.stream.index != stream.index:
-                continue
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                frames, self._is_damaged = [], True
-            for frame in frames:
-                if frame.pts is not None and frame.pts >= stop:
-                    return
-                if frame.pts is None or frame.pts >= first:
-                    yield frame
-        length = (container.duration or 0) / av.time_base
-        if 0 < reached < length - _SLACK - 1 / (stream.average_rate or 1):
-            self._cut = f"its data ends at {reached:.2f} of {length:.2f} s"
-        elif is_torn:
-            self._cut = f"its data ends in the middle of a packet, at {reached:.2f} s"
+    def _edges(self, decoded: list[int]) -> list[int]:
+        """The slot from which each decoded frame is shown, and the slot after the last frame's."""
+        times, slots, edges, index = self._times, self._timeline.slots, [], -1
+        for time in sorted(decoded):
+            is_next = times[index + 1 : index + 2] == [time]  # which tells equal times apart
+            index = index + 1 if is_next else max(bisect.bisect_left(times, time), index)
+            index = min(index, len(times) - 1)
+            edges.append(slots[index])
+        is_whole = set(times[index + 1 :]) <= set(self._scan.repeats)
+        return [0, *edges[1:], self._length if is_whole else slots[index] + 1]
 
+    def _decode(self, keyframe: int | None, last: float = math.inf, most: int = 0) -> _Decoded:
+        """Notes the frames up to a little after the time `last`, or the first `most` of them."""
+        found, beyond = _Decoded(), 0
+        with closing(self._decoded(keyframe, found.flaws)) as decoded:
+            for time, frame in itertools.islice(decoded, most or None):
+                management.throw_exception_if_processing_interrupted()
+                if not found.times:
+                    found.orientation = Orientation.of(frame)
+                found.times.append(time)
+                found.forms.append(Form.of(frame))
+                if (beyond := beyond + (time > last)) > _REORDERED:
+                    break
+        if self._is_threaded and (found.flaws or self._scan.flaws or self._scan.cut):
+            # With threads, an error comes late, costs the frames around it, and is hidden at random.
+            self._is_threaded = False
+            return self._decode(keyframe, last, most)
+        return found
 
-def _time(frame: Any, otherwise: Seconds) -> Seconds:
-    return otherwise if frame.pts is None else frame.pts * frame.time_base
-
-
-def _has_alpha(frame: av.VideoFrame) -> bool:
-    return frame.format.name == "pal8" or any(part.is_alpha for part in frame.format.components)
-
-
-def _form(frame: av.VideoFrame) -> tuple[int, int, bool]:
-    is_on_its_side = frame.rotation // 90 % 2
-    height, width = (frame.width, frame.height) if is_on_its_side else (frame.height, frame.width)
-    return height, width, _has_alpha(frame)
-
-
-class _Converter:
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
-        self._widener: Any = None
-
-    def __call__(self, frame: av.VideoFrame) -> Tensor:
-        if frame.format.name in _BYTE_FORMATS:
-            values = self._values(frame, "rgba" if _has_alpha(frame) else "rgb24") / 255
-        else:
-            wide = self._widened(frame) if frame.width % _ALIGNMENT else frame
-            values = self._values(wide, "gbrapf32le" if _has_alpha(frame) else "gbrpf32le")
-        values = values[: frame.height, : frame.width]
-        return (values.rot90(frame.rotation // 90) if frame.rotation else values).contiguous()
-
-    def _values(self, frame: av.VideoFrame, pixel_format: str) -> Tensor:
-        values = self._reformatter.reformat(frame, format=pixel_format).to_ndarray()
-        return torch.from_numpy(np.ascontiguousarray(values))
-
-    def _widened(self, frame: av.VideoFrame) -> av.VideoFrame:
-        """With its last row and column repeated, so that the edge's chroma stays its own."""
-        if self._widener is None:
-            right, bottom = -frame.width % _ALIGNMENT, -frame.height % _ALIGNMENT
-            if right > frame.width or bottom > frame.height:  # which ComfyUI cannot read either
-                raise ValueError(
-                    f"The video is {frame.width}x{frame.height}, which FFmpeg cannot convert. "
-                    f"Use one with sides of at least {_ALIGNMENT // 2}."
-                )
-            graph = self._widener = av.filter.Graph()
-            graph.link_nodes(
-                graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1)),
-                graph.add("pad", f"w={frame.width + right}:h={frame.height + bottom}"),
-                graph.add("fillborders", f"right={right}:bottom={bottom}:mode=smear"),
-                graph.add("buffersink"),
-            ).configure()
-        self._widener.push(frame)
-        return self._widener.pull()
+    def _decoded(
+        self, keyframe: int | None, flaws: list[int]
+    ) -> Generator[tuple[int, av.VideoFrame], None, None]:
+        """Each frame and its time. The times of damaged packets and frames go to `flaws`."""
+        with self._media.opened() as streams:
+            video, decoder, time = streams.video, streams.video_decoder(), -self._step
+            decoder.thread_type, decoder.thread_count = "AUTO", 0 if self._is_threaded else 1
+            if keyframe is not None and not streams.may_jump:
+                streams.container.seek(keyframe, stream=video)
+            own = (packet for packet in streams.packets() if packet.stream is video and packet.size)
+            wanted = itertools.dropwhile(lambda packet: keyframe not in (None, packet.pts), own)
+            for packet in itertools.chain(wanted, [None]):
+                try:
+                    frames = decoder.decode(packet)
+                except av.FFmpegError:
+                    frames = []
+                    flaws.append(time if packet is None or packet.pts is None else packet.pts)
+                for frame in frames:
+                    time = time + self._step if frame.pts is None else frame.pts
+                    if frame.is_corrupt:
+                        flaws.append(time)
+                    yield time, frame

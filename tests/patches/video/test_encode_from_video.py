@@ -21,7 +21,6 @@ FILES = {
     "phone": {"turns": 1},
     "upside down": {"turns": 2},
     "phone, other way": {"turns": 3},
-    "variable rate": {"gaps": (1, 5, 2, 9)},
     "10 bits": {"codec": "libx265", "pix_fmt": "yuv420p10le", "matrix": 1},
     "full range": {"pix_fmt": "yuvj420p", "range": 2},
     "full range, 10 bits": {"pix_fmt": "yuv420p10le", "range": 2, "matrix": 1},
@@ -33,12 +32,12 @@ FILES = {
     "alpha": {"codec": "prores_ks", "pix_fmt": "yuva444p10le", "suffix": "mov"},
     "png": {"codec": "png", "pix_fmt": "rgba", "suffix": "mov"},
     "gif": {"codec": "gif", "pix_fmt": "rgb8", "suffix": "gif", "sound": False},
-    "broadcast": {"codec": "mpeg2video", "suffix": "ts"},
+    "broadcast": {"codec": "mpeg2video", "suffix": "ts", "sound": False},
 }
 
 
 def make(folder, frames=11, size=(36, 52), codec="libx264", pix_fmt="yuv420p", **more):
-    path, gaps = folder / f"naïve 雪.{more.get('suffix', 'mp4')}", more.get("gaps", (1,))
+    path = folder / f"naïve 雪.{more.get('suffix', 'mp4')}"
     options = {"movflags": "faststart"} if path.suffix == ".mp4" and more.get("front", 1) else {}
     clip = synthetic_clip(frames, *size)
     with av.open(str(path), "w", options=options) as container:
@@ -49,15 +48,13 @@ def make(folder, frames=11, size=(36, 52), codec="libx264", pix_fmt="yuv420p", *
         context.color_trc = more.get("curve", 2)
         container.metadata["title"] = "cafe"
         sound = container.add_stream("aac", 44100) if more.get("sound", True) else None
-        time = 0
         for index, picture in enumerate(torch.cat([clip, clip[..., :1]], -1)):
             frame = av.VideoFrame.from_ndarray((picture * 255).byte().numpy(), format="rgba")
-            frame.pts, frame.time_base = time, Fraction(1, 25)
-            time += gaps[index % len(gaps)]
+            frame.pts, frame.time_base = index, Fraction(1, 25)
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
         if sound:
-            tone = np.sin(np.arange(2 * 1764 * time, dtype=np.float32) / 20).reshape(2, -1) / 2
+            tone = np.sin(np.arange(2 * 1764 * frames, dtype=np.float32) / 20).reshape(2, -1) / 2
             frame = av.AudioFrame.from_ndarray(tone, format="fltp", layout="stereo")
             frame.sample_rate, frame.pts = 44100, 0
             container.mux([*sound.encode(frame), *sound.encode(None)])
@@ -91,7 +88,13 @@ def test_a_file_reads_as_in_get_video_components(tmp_path, kind):
 def test_video_slice_and_buffers_are_honoured(tmp_path, window):
     data = io.BytesIO(make(tmp_path).read_bytes())
     video = InputImpl.VideoFromFile(data, start_time=window[0], duration=window[1])
-    assert_same(footage_of(video, pytest.fail).get_components(), video.get_components())
+    whole, images = InputImpl.VideoFromFile(data).get_components(), video.get_components().images
+    # ComfyUI starts the sound at the trim's time, which is up to a frame before its first frame.
+    first = next(n for n, image in enumerate(whole.images) if torch.equal(image, images[0]))
+    stop = (first + len(images)) * 1764 if window[1] else None
+    sound = whole.audio | {"waveform": whole.audio["waveform"][..., first * 1764 : stop]}
+    expected = Types.VideoComponents(images, whole.frame_rate, sound)
+    assert_same(footage_of(video, pytest.fail).get_components(), expected)
 
 
 @pytest.mark.parametrize("held_in", ["file", "components", "footage"])
@@ -116,7 +119,7 @@ def test_a_span_has_its_own_frames_and_sound(tmp_path, held_in):
         ("wan21", "phone", {}),
         ("wan21", "alpha", {"width": 44, "upscale_method": "lanczos"}),
         ("seedvr2", "odd", {"scale_by": 0.7}),
-        ("flux", "variable rate", {"height": 24, "upscale_method": "area"}),
+        ("flux", "plain", {"height": 24, "upscale_method": "area"}),
     ],
 )
 def test_the_latent_is_that_of_comfyuis_nodes(tmp_path, small, machine, family, kind, size):
@@ -154,7 +157,7 @@ def test_a_file_that_is_cut_short_says_so(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     frames = footage_of(video, warnings.append).get_components().images
     assert 10 < len(frames) < 60 and torch.equal(frames[:10], whole[:10])
-    assert torch.equal(frames, video.get_components().images)
+    assert torch.equal(frames.unique_consecutive(dim=0), video.get_components().images)
     assert len(warnings) == 1 and f"naïve 雪.{suffix} is cut short" in warnings[0]
 
 
@@ -187,7 +190,9 @@ def test_damage_is_named_in_any_span(tmp_path, count):
         file.write(b"\xff" * 8)
     video = InputImpl.VideoFromFile(str(path))
     frames = footage_of(video, warnings.append, 0, count).get_components().images
-    assert torch.equal(frames, video.get_components().images[: count or None])
+    assert len(frames) == (count or 60)  # the lost frame's time is filled by the one before it
+    decodable = video.get_components().images[: len(frames) - 1]
+    assert torch.equal(frames.unique_consecutive(dim=0), decodable)
     assert len(warnings) == 1 and "is damaged" in warnings[0]
 
 

@@ -1,14 +1,39 @@
 """Writing and reading video files."""
 
 import json
+import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
+import pytest
 import torch
 
 from .host import comfyui_path
+
+
+def ffmpeg(options: str, target: Path | str = "-") -> bytes:
+    """Runs the program, which makes test files and says what a player shows of them."""
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+    command = ["ffmpeg", "-nostdin", "-v", "fatal", "-y", *options.split(), str(target)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+
+def shown(path: Path, height: int, width: int, filters: str = "null", before: str = "") -> Any:
+    """The RGBA frames that ffmpeg shows of a file."""
+    data = ffmpeg(f"{before} -i {path} -vf {filters} -vsync passthrough -pix_fmt rgba -f rawvideo")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).view(-1, height, width, 4) / 255
+
+
+def footage_from(path: Path, warn: Any, first: int = 0, count: int = 0, **trim: float) -> Any:
+    from comfy_api.latest import InputImpl
+
+    from comfy_halo.patches.video import footage_of
+
+    return footage_of(InputImpl.VideoFromFile(str(path), **trim), warn, first, count)
 
 
 def read_frames(path: Path) -> torch.Tensor:
