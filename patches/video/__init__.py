@@ -1,6 +1,6 @@
 """Encodes from video files, and decodes into them."""
 
-from .decode import decode_to_video
+from .decode import Saved, decode_to_video
 from .edit import COLOR_CORRECTIONS, Edit
 from .encode import encode_from_video, sized_for
 from .footage import UPSCALE_METHODS, footage_of
@@ -15,6 +15,7 @@ __all__ = [
     "ENCODERS",
     "UPSCALE_METHODS",
     "Edit",
+    "Saved",
     "VideoSettings",
     "audio_for",
     "check_rate",

@@ -113,7 +113,7 @@ class Streams:
 
 
 def _default(streams: Any) -> Any:
-    """The first stream that is marked as the default, or else the first, of those with a decoder."""
+    """Of the streams with a decoder, the first that is marked as default, or else the first."""
     usable = [stream for stream in streams if stream.codec_context]
     return min(usable, key=lambda each: not each.disposition & Disposition.default, default=None)
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.utils
 import torch
@@ -20,6 +20,17 @@ from .sound import Warn
 
 UPSCALE_METHODS = ("nearest-exact", "bilinear", "area", "bicubic", "lanczos")
 _LONGEST_SIDE = 16384
+
+
+class _Stored(NamedTuple):
+    """Frames whose pixels are not square, and the unrounded size that they are shown at.
+
+    A resize starts from these, so that it resamples and rounds only once.
+    """
+
+    frames: Callable[[bool], Generator[Tensor, None, None]]
+    height: Fraction | int
+    width: Fraction | int
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +46,20 @@ class Footage(Input.Video):
     #: Told whether to add alpha, it gives float32 ``[H, W, C]`` from the first frame on.
     frames: Callable[[bool], Generator[Tensor, None, None]]
     bit_depth: int = 8
-    #: The same frames before their pixels were made square, so that they are resized only once.
-    stored: "Footage | None" = None
+    stored: _Stored | None = None
 
     def resized(self, width: int, height: int, scale_by: float, method: str) -> "Footage":
         """As Upscale Image where a side is given, and else as Upscale Image By."""
         if method not in UPSCALE_METHODS:
             raise ValueError(f"upscale_method is {method!r}; choose from {UPSCALE_METHODS}")
+        whole = self.stored or _Stored(self.frames, self.height, self.width)
         if not width and not height:
             if scale_by == 1:
                 return self
-            width, height = round(self.width * scale_by), round(self.height * scale_by)
+            width, height = round(whole.width * scale_by), round(whole.height * scale_by)
         else:
-            width = width or max(round(self.width * height / self.height), 1)
-            height = height or max(round(self.height * width / self.width), 1)
+            width = width or max(round(whole.width * height / whole.height), 1)
+            height = height or max(round(whole.height * width / whole.width), 1)
         if min(width, height) < 1 or max(width, height) > _LONGEST_SIDE:
             raise ValueError(
                 f"The frames would be {width}x{height}; a side must be from 1 to {_LONGEST_SIDE}. "
@@ -61,7 +72,7 @@ class Footage(Input.Video):
             return planes.reshape(-1, height, width).movedim(0, -1)
 
         def frames(alpha: bool) -> Generator[Tensor, None, None]:
-            with closing((self.stored or self).frames(alpha)) as originals:
+            with closing(whole.frames(alpha)) as originals:
                 for frame in originals:
                     # Apart, because lanczos would weight the colours by their alpha.
                     yield torch.cat([scaled(part) for part in frame.split(3, -1)], -1)
@@ -141,15 +152,15 @@ def _from_file(file: VideoFile, first: int, count: int, sound: bool, warn: Warn)
     span, is_swapped = file.survey(first, count, warn), file.orientation.is_swapped
     audio, frames = file.audio(span, warn) if sound else None, partial(file.frames, span)
     height, width, has_alpha, bits = span.form
-    # As in FFmpeg's player, it is the stored width that changes.
-    shown = width * file.pixel_aspect
-    shown = max(round(shown / 2), 1) * 2 if abs(shown - width) >= 1 else width
-    sides, square = (pair[:: -1 if is_swapped else 1] for pair in ((height, width), (height, shown)))
-    length = span.stop - span.first
-    stored = Footage(length, sides[0], sides[1], has_alpha, file.rate, audio, frames, bits)
-    if square == sides:
-        return stored
-    return replace(stored.resized(square[1], square[0], 1, "bicubic"), stored=stored)
+    sides = (width, height) if is_swapped else (height, width)
+    footage = Footage(span.stop - span.first, *sides, has_alpha, file.rate, audio, frames, bits)
+    exact = width * file.pixel_aspect  # as in FFmpeg's player, the stored height is kept
+    if abs(exact - width) < 1:
+        return footage
+    even = max(round(exact / 2), 1) * 2
+    across, down = (height, even) if is_swapped else (even, height)
+    stored = _Stored(frames, exact, height) if is_swapped else _Stored(frames, height, exact)
+    return replace(footage.resized(across, down, 1, "bicubic"), stored=stored)
 
 
 def _is_as_stored(video: Any, media: Media) -> bool:
@@ -192,7 +203,8 @@ def _span(whole: Footage, first: int, count: int) -> Footage:
         return whole
     if audio is not None:
         begin, end = (int(frame / whole.rate * audio["sample_rate"]) for frame in (first, stop))
-        audio = {"waveform": audio["waveform"][..., begin:end], "sample_rate": audio["sample_rate"]}
+        waveform = audio["waveform"][..., begin : end if stop < whole.count else None]
+        audio = {"waveform": waveform, "sample_rate": audio["sample_rate"]}
 
     def frames(alpha: bool) -> Generator[Tensor, None, None]:
         with closing(whole.frames(alpha)) as all_frames:

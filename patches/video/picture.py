@@ -50,7 +50,7 @@ class Orientation(NamedTuple):
 
 
 class Converter:
-    """Gives float32 `[H, W, C]`. A frame of another size is scaled to the form's, as FFmpeg does."""
+    """Gives float32 `[H, W, C]`. As in FFmpeg, a frame of another size is scaled to `form`."""
 
     def __init__(self, form: Form, orientation: Orientation, alpha: bool) -> None:
         self._form, self._orientation, self._alpha = form, orientation, alpha
@@ -72,7 +72,9 @@ class Converter:
         return (values.flip(flipped) if flipped else values).contiguous()
 
     def _values(self, frame: av.VideoFrame, pixel_format: str) -> Tensor:
-        values = self._reformatter.reformat(frame, format=pixel_format).to_ndarray()
+        # RGB has no matrix, but PyAV 16 heeds the file's only if it is asked for another.
+        rgb = self._reformatter.reformat(frame, format=pixel_format, dst_colorspace="ITU601")
+        values = rgb.to_ndarray()
         return torch.from_numpy(np.ascontiguousarray(values))
 
     def _widened(self, frame: av.VideoFrame) -> av.VideoFrame:

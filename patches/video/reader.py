@@ -63,7 +63,9 @@ class VideoFile:
             self._step = max(round(1 / (video.guessed_rate or 25) / self._tick), 1)
             self.pixel_aspect = Fraction(video.sample_aspect_ratio or 1)
             self._curve = _HDR_CURVES.get(video.codec_context.color_trc)
-            zero = max(container.start_time or 0, 0) / av.time_base  # of a player's clock
+            # A player's clock starts here. Only a broadcast's may wrap, and so start below 0.
+            zero = (container.start_time or 0) / av.time_base
+            zero = zero if streams.may_jump else max(zero, 0)
         head = self._decode(None, most=2 * _REORDERED)
         if not head.times:
             raise ValueError(
@@ -95,7 +97,8 @@ class VideoFile:
         wanted = self._trim[first : first + count if count else None]
         if not wanted:
             raise ValueError(
-                f"start_frame is {first}, but the video has only {len(self._trim)} frames. Lower it."
+                f"start_frame is {first}, but the video has only {len(self._trim)} frames. "
+                "Lower it."
             )
         slots = self._timeline.slots
         opening, last = (self._times[bisect.bisect(slots, wanted[i]) - 1] for i in (0, -1))
@@ -111,7 +114,7 @@ class VideoFile:
         if not forms:
             raise ValueError(f"{self.name} is cut short or damaged before frame {first}. {AGAIN}")
         span = Span(wanted.start, edges[-1], forms[0], keyframe, repeats)
-        # Damage spreads until the next keyframe. Before the first one, a decoder only finds its feet.
+        # Damage spreads until the next keyframe. Errors before the first one are no damage.
         if opening == self._times[0]:
             since = min([opening, *self._scan.keyframes[:1]])
         since = opening if since is None else since
@@ -182,6 +185,8 @@ class VideoFile:
         stays = durations.get(times[-1], 0)
         if stays == durations.get(times[-2]):  # then it may be only what a header claims
             stays = min(stays, times[-1] - times[-2])
+        if slots[-1] + 1 == len(times) and stays * self._tick < _STILL:
+            return len(times)  # a constant rate, whose last frame a muxer may have stretched
         end = float((times[-1] + stays) * self._tick)
         longest = max(following - slot for slot, following in itertools.pairwise(slots))
         if longest > max(_STILL * self.rate, 1) and self._scan.sound_end > end + _STILL:
@@ -212,7 +217,7 @@ class VideoFile:
                 if (beyond := beyond + (time > last)) > _REORDERED:
                     break
         if self._is_threaded and (found.flaws or self._scan.flaws or self._scan.cut):
-            # With threads, an error comes late, costs the frames around it, and is hidden at random.
+            # With threads, an error comes late and costs the frames around it.
             self._is_threaded = False
             return self._decode(keyframe, last, most)
         return found

@@ -1,5 +1,6 @@
 """What a video file's packets say of its times and its damage, before any is decoded."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,7 @@ class Scan:
 def scan(streams: Streams) -> Scan:
     found, holes = Scan(), _Holes()
     is_matroska = "matroska" in streams.container.format.name
-    reached, is_torn = 0.0, False
+    reached, is_torn, left = 0.0, False, streams.video.frames or math.inf
     for packet in streams.packets():
         management.throw_exception_if_processing_interrupted()
         end = float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
@@ -43,10 +44,14 @@ def scan(streams: Streams) -> Scan:
             found.flaws.append(found.times[-1])
         if packet.stream is streams.audio:
             found.sound_end = max(found.sound_end, end)
-        elif packet.stream is streams.video and not packet.is_discard:
+        elif packet.stream is streams.video:
+            left -= 1
             _note(found, packet)
-    length = (streams.container.duration or 0) / av.time_base
-    if 0 < reached < length - _SLACK - 1 / (streams.video.average_rate or 1):
+    # A broadcast's length is not recorded: FFmpeg works it out from a clock that may jump.
+    length = 0 if streams.may_jump else (streams.container.duration or 0) / av.time_base
+    # An index that lists no more frames outweighs the length.
+    is_listed = left == 0 and not is_torn
+    if not is_listed and 0 < reached < length - _SLACK - 1 / (streams.video.average_rate or 1):
         found.cut = f"its data ends at {reached:.2f} of {length:.2f} s"
     elif is_torn or streams.broke_off:
         found.cut = f"its data ends in the middle of a packet, at {reached:.2f} s"
@@ -54,6 +59,8 @@ def scan(streams: Streams) -> Scan:
 
 
 def _note(found: Scan, packet: Any) -> None:
+    if packet.is_discard:  # an edit list leaves it out
+        return
     if (time := packet.pts) is None:
         found.has_untimed = True
         return

@@ -78,7 +78,9 @@ def _conformed(times: np.ndarray, claimed: list[Fraction]) -> Timeline:
     fine = [rate for rate in rates if rate <= min(most, 240) and miss(rate) <= _JUDDER]
     lines = [Timeline(rate, _slots(times * float(rate), ROUNDING * rate)) for rate in fine]
     fewest = min(dropped := [len(line.dropped) for line in lines])
-    lines = [line for line, count in zip(lines, dropped, strict=True) if count == fewest]
+    # Where no rate keeps every frame, a few more are not worth a higher one.
+    allowed = fewest and fewest + len(times) // 100
+    lines = [line for line, count in zip(lines, dropped, strict=True) if count <= allowed]
     lowest = min(line.rate for line in lines)
     # The first of equals is taken, so a usual rate comes before a claimed or a measured one.
     lines = [line for line in lines if line.rate <= _SPARE * lowest]

@@ -41,7 +41,7 @@ class _Piece(NamedTuple):
 def read_sound(streams: Streams, window: Window, name: str, warn: Warn) -> dict[str, Any] | None:
     """An AUDIO that fills the window, with silence wherever the file has no sound.
 
-    The track is decoded from its start, so that a sample has the same value and place in any window.
+    The track is decoded from its start, so a sample has the same value and place in any window.
     """
     flaws: list[Fraction] = []
     pieces = _pieces(streams, flaws) if streams.audio else iter(())

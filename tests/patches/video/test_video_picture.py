@@ -59,6 +59,11 @@ def test_pixels_are_made_square(tmp_path, name, aspect, is_turned, size):
     assert worst_frame_psnr(once, shown(path, *stored)[..., :3]) > 50
 
 
+def test_a_resize_has_the_exact_shape_that_is_shown(tmp_path):
+    ffmpeg(f"{CHART} -vf setdar=16/9", path := tmp_path / "a.mp4")
+    assert footage_from(path, pytest.fail).resized(0, 144, 1, "area").get_dimensions() == (256, 144)
+
+
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libvpx"])
 def test_webms_alpha_is_kept(tmp_path, codec):
     fade = "-vf format=yuva444p,geq=lum='p(X,Y)':cb=100:cr=150:a='4*X-N',format=yuva420p"
@@ -124,7 +129,7 @@ def test_frames_of_a_new_size_are_scaled_to_the_first(tmp_path):
         ("a.ts", "mpeg2video -q:v 2", "lost"),
         ("a.ts", "libx265 -x265-params log-level=none:keyint=25:qp=5", "lost"),
         ("a.mp4", "libx264 -qp 5", "inside a frame"),
-        ("a.mp4", "libx265 -x265-params log-level=none:keyint=25:qp=5", "inside a frame"),
+        ("a.mp4", "libx265 -x265-params log-level=none:keyint=25:qp=5", "zeros"),
         ("a.mp4", "libx264 -qp 5", "zeros"),
         ("a.mkv", "libx264 -qp 5", "between frames"),
         ("a.webm", "libvpx-vp9 -cpu-used 8 -b:v 2M", "between frames"),

@@ -184,6 +184,9 @@ def test_a_failure_in_pcm_costs_only_the_rest_of_the_sound(
 ) -> None:
     frame, calls, warnings = sound_module._frame, iter(range(16)), []
     monkeypatch.setattr(sound_module, "_frame", lambda *given: (next(calls), frame(*given))[1])
+    # As in PyAV 17.0.0, where the bytes that a packet is made from are freed before it is written.
+    packet = av.Packet
+    monkeypatch.setattr(av, "Packet", lambda x: packet(x if type(x) is int else b"\x55" * len(x)))
     settings, sound = replace(SETTINGS, codec=codec), Sound(TONE.repeat(2, 30), 48000)
     write(tmp_path / "a.mp4", torch.zeros(40, 32, 32, 3), settings, sound, warnings.append)
 

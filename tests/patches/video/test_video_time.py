@@ -2,14 +2,19 @@
 
 import functools
 import random
+import types
 from fractions import Fraction
 
 import av
+import comfy.sd
+import folder_paths
 import numpy as np
 import pytest
 import torch
+from comfy_api.latest import InputImpl
 from halo_support.video import ffmpeg, footage_from, shown
 
+from comfy_halo.nodes import HaloDecodeToVideo, HaloEncodeFromVideo
 from comfy_halo.patches.video.timeline import timeline
 
 # Each frame's brightness tells its number. The right half flashes, with a beep, at 1.6 and 3.2 s.
@@ -27,6 +32,7 @@ FILES = {
     "constant.webm": f"{BOTH} -c:v libvpx -auto-alt-ref 1 -b:v 1M -g 20 -c:a libvorbis",
     "constant.avi": f"{BOTH} {H264} -c:a pcm_s16le",
     "constant.ts": f"{BOTH} {H264} -output_ts_offset 100",
+    "clock wraps.ts": f"{BOTH} {H264} -output_ts_offset 95440",
     "constant.mpg": f"{BOTH} -c:v mpeg2video -q:v 1 -bf 2",
     "constant.flv": f"{BOTH} {H264} -c:a aac",
     "theora.ogv": f"{BOTH} {STILLS},fps=30 -q:v 10",
@@ -117,6 +123,21 @@ def test_a_trim_counts_from_the_start_of_a_players_clock(made, name):
     ours = footage.get_components().images[:, 16, 8, 0]
     torch.testing.assert_close(ours, expected, rtol=0, atol=1.2 / 255)
     assert_in_step(footage, 1 if name == "cut.mp4" else 2)
+
+
+@pytest.mark.parametrize("name", ["screen.mkv", "late sound.mp4", "cut.mkv"])
+def test_both_nodes_keep_the_sound_in_step(made, tmp_path, monkeypatch, name):
+    hidden = types.SimpleNamespace(prompt=None, extra_pnginfo=None)
+    monkeypatch.setattr(HaloDecodeToVideo, "hidden", hidden, raising=False)
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
+    vae = comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})
+    video = InputImpl.VideoFromFile(str(made(name)))
+    latent, audio, fps, _ = HaloEncodeFromVideo.execute(video, vae, start_frame=7).args
+    (saved,) = HaloDecodeToVideo.execute(latent, vae, audio, fps, trim_start=5)[0]
+    path = saved.get_stream_source()
+    heard = torch.frombuffer(bytearray(ffmpeg(f"-i {path} -f f32le")), dtype=torch.float32)
+    seen = onsets(shown(path, 32, 32)[:, 16, 24, 0] > 0.5, 30)
+    assert len(seen) == 2 and onsets(heard.abs() > 0.2, 48000) == pytest.approx(seen, abs=1 / 30)
 
 
 def test_a_recording_that_ends_on_a_still_keeps_its_later_sound(tmp_path):
