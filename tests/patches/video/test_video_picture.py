@@ -64,6 +64,17 @@ def test_a_resize_has_the_exact_shape_that_is_shown(tmp_path):
     assert footage_from(path, pytest.fail).resized(0, 144, 1, "area").get_dimensions() == (256, 144)
 
 
+@pytest.mark.parametrize("matrix", ["bt709", "smpte170m"])
+@pytest.mark.parametrize(
+    ("pixels", "levels"), [("yuv420p", "tv"), ("yuvj420p", "pc"), ("yuv420p10le", "pc")]
+)
+def test_colours_follow_the_files_matrix_and_range(tmp_path, matrix, pixels, levels):
+    tags = f"-pix_fmt {pixels} -colorspace {matrix} -color_range {levels}"
+    ffmpeg(f"-f lavfi -i color=0xc04070:52x32:d=0.04 {tags}", path := tmp_path / "a.mp4")
+    ours, expected = images(footage_from(path, pytest.fail)), shown(path, 32, 52)[..., :3]
+    torch.testing.assert_close(ours, expected, rtol=0, atol=3 / 255)
+
+
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libvpx"])
 def test_webms_alpha_is_kept(tmp_path, codec):
     fade = "-vf format=yuva444p,geq=lum='p(X,Y)':cb=100:cr=150:a='4*X-N',format=yuva420p"
