@@ -2,7 +2,7 @@
 
 import struct
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -54,7 +54,7 @@ class Converter:
 
     def __init__(self, form: Form, orientation: Orientation, alpha: bool) -> None:
         self._form, self._orientation, self._alpha = form, orientation, alpha
-        self._reformatter = VideoReformatter()
+        self._reformatter: Any = VideoReformatter()
         self._wideners: dict[str, Any] = {}
 
     def __call__(self, frame: av.VideoFrame) -> Tensor:
@@ -72,9 +72,9 @@ class Converter:
         return (values.flip(flipped) if flipped else values).contiguous()
 
     def _values(self, frame: av.VideoFrame, pixel_format: str) -> Tensor:
-        # RGB has no matrix, but PyAV 16 heeds the file's only if it is asked for another.
-        rgb = self._reformatter.reformat(frame, format=pixel_format, dst_colorspace="ITU601")
-        values = rgb.to_ndarray()
+        # PyAV 16 heeds the file's matrix and range only if it is told both sides of the conversion.
+        sides = {"src_color_range": frame.color_range, "dst_colorspace": "ITU601"}
+        values = self._reformatter.reformat(frame, format=pixel_format, **sides).to_ndarray()
         return torch.from_numpy(np.ascontiguousarray(values))
 
     def _widened(self, frame: av.VideoFrame) -> av.VideoFrame:
@@ -94,4 +94,4 @@ class Converter:
                 graph.add("buffersink"),
             ).configure()
         graph.push(frame)
-        return graph.pull()
+        return cast(av.VideoFrame, graph.pull())

@@ -96,7 +96,7 @@ def _pieces(streams: Streams, flaws: list[Fraction]) -> Iterator[_Piece]:
     target = None
     for (_, layout, rate), frames in itertools.groupby(_decoded(streams, flaws), _format):
         target = target or (layout, rate)
-        resampler = av.AudioResampler("flt", *target)
+        resampler: Any = av.AudioResampler("flt", *target)
         for coded in itertools.chain(frames, [None]):
             for frame in filter(None, resampler.resample(coded)):
                 time = None if frame.pts is None else frame.pts * frame.time_base
