@@ -22,6 +22,7 @@ SUITES = (
     "linears",
     "attention",
     "tokens",
+    "token_kernels",
     "precision",
     "budgets",
     "scarce",

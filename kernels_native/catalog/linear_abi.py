@@ -20,6 +20,7 @@ OPERAND_TYPES = {
     "fp8": "kFp8Operands",
     "fp16": "kHalfOperands",
     "bf16": "kBFloatOperands",
+    "fp16_sums": "kHalfSumOperands",
 }
 #: The column tables, the barriers, and the alignment of the stages.
 LINEAR_WGMMA_EXTRA_BYTES = 4 * 2048 + 128 + 1024
@@ -31,6 +32,8 @@ LINEAR = Struct(
     input_map=TENSOR_MAP,
     weight_map=TENSOR_MAP,
     up_map=TENSOR_MAP,
+    side_input_map=TENSOR_MAP,
+    side_weight_map=TENSOR_MAP,
     input=POINTER,
     weight=POINTER,
     out=POINTER,
@@ -46,9 +49,13 @@ LINEAR = Struct(
     up_weight=POINTER,
     up_bias=POINTER,
     up_scales=POINTER,
+    side_input=POINTER,
+    side_weight=POINTER,
     rows=I32,
     columns=I32,
     depth=I32,
+    side_depth=I32,
+    row_scale_step=I32,
     weight_scale_step=I32,
     out_dtype=I32,
     bias_dtype=I32,
@@ -81,6 +88,7 @@ QUANTIZE = Struct(
     dtype=I32,
     group=I32,
     rows_ahead=I32,
+    to_halves=I32,
     normalised=I32,
     eps=F32,
 )

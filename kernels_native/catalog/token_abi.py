@@ -42,6 +42,7 @@ NORM = Struct(
     first_token=I32,
     group_tokens=I32,
     rotation_group=I32,
+    to_halves=I32,
     eps=F32,
 )
 MAP = Struct(

@@ -210,7 +210,13 @@ class LinearTile:
 
     @cached_property
     def name(self) -> str:
-        return f"halo_linear_{self.instruction}_{self.operands}{'_swiglu' * self.swiglu}"
+        form = "_swiglu" * self.swiglu + "_narrow" * self.is_narrow
+        return f"halo_linear_{self.instruction}_{self.operands}{form}"
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is the tile for a side path's few columns."""
+        return self.columns == 64
 
     @property
     def is_fp8(self) -> bool:
@@ -231,12 +237,15 @@ LINEAR_TILES = (
     LinearTile("wgmma", "fp8", 192, 128, 5),
     LinearTile("mma", "int8", 256, 128, 2),
     LinearTile("mma", "fp8", 128, 64, 4),
+    LinearTile("mma", "fp16_sums", 256, 128, 2),
+    LinearTile("mma", "int8", 64, 128, 4),
 )
 #: Only the token ops use these. Without wgmma, cuBLAS has the 16-bit GEMMs.
 FUSED_TILES = (
     *(LinearTile("wgmma", operands, 256, 128, 4) for operands in ("fp16", "bf16")),
     *(LinearTile("wgmma", operands, 256, 128, 4, True) for operands in ("fp16", "bf16", "int8")),
     LinearTile("mma", "int8", 256, 128, 2, True),
+    LinearTile("mma", "fp16_sums", 256, 128, 2, True),
 )
 
 
@@ -244,7 +253,8 @@ def _linear_variant(tile: LinearTile) -> Variant:
     sizes = f"{tile.columns}, {tile.depth}, {tile.stages}"
     shape = f"halo::{linear_abi.OPERAND_TYPES[tile.operands]}, {sizes}, {str(tile.swiglu).lower()}"
     constants = {"Kernel::kRows": LINEAR_TILE_ROWS, "Kernel::kSharedBytes": tile.shared_bytes}
-    group = f"{'token' if tile in FUSED_TILES else 'linear'}_{tile.instruction}"
+    is_for_tokens = tile in FUSED_TILES or tile.is_narrow or tile.operands == "fp16_sums"
+    group = f"{'token' if is_for_tokens else 'linear'}_{tile.instruction}"
     make = partial(
         Variant, tile.name, params=linear_abi.LINEAR, constants=constants, recordable=True
     )

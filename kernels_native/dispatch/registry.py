@@ -4,7 +4,7 @@ from ..attention import ATTENTION, FP16_ATTENTION, HEAD_ATTENTION, INT8_ATTENTIO
 from ..conv import CONVOLUTION
 from ..dequantize import DEQUANTIZE_WEIGHT
 from ..frame_io import FRAME_IO
-from ..linear import FP8_LINEAR, FUSED_LINEARS, INT8_LINEAR
+from ..linear import FP16_SUMS_SWIGLU, FUSED_LINEARS, NARROW_LINEAR, QUANTIZED_LINEARS
 from ..norm import NORM
 from ..norm_conv import NORM_CONV
 from ..token_passes import FP8_TOKEN_PASSES, TOKEN_PASSES
@@ -16,9 +16,10 @@ OPS = (
     NORM,
     NORM_CONV,
     FRAME_IO,
-    INT8_LINEAR,
-    FP8_LINEAR,
+    *QUANTIZED_LINEARS.values(),
+    NARROW_LINEAR,
     *FUSED_LINEARS.values(),
+    FP16_SUMS_SWIGLU,
     TOKEN_PASSES,
     FP8_TOKEN_PASSES,
     *HEAD_ATTENTION.values(),

@@ -22,6 +22,8 @@ _AGREEMENT = 1.05
 #: A sampler that is bound by the CPU leaves gaps, so one look at the stream is not enough.
 _QUIET_LOOKS, _MOST_LOOKS = 3, 500
 _SECONDS_BETWEEN_LOOKS = 0.002
+#: About two milliseconds.
+_HEAD_START_CYCLES = 1 << 22
 
 #: Two timings at once would share a card, or the CPU that launches their kernels.
 _racing = threading.Lock()
@@ -58,13 +60,18 @@ def _agree(seconds: Sequence[float]) -> bool:
     return len(seconds) > 1 and sorted(seconds)[1] <= _AGREEMENT * min(seconds)
 
 
-def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of a few runs, and of more if no two agree."""
+def best_seconds(
+    work: Callable[[], object], device: torch.device, kernels_only: bool = False
+) -> float:
+    """Returns the best of a few runs, and of more if no two agree. With ``kernels_only``, the card
+    waits for all to be launched, so that work too short to hide its Python is timed without it."""
     seconds: list[float] = []
     with torch.cuda.device(device):
         while len(seconds) < _RUNS * _MOST_BATCHES and not _agree(seconds):
             # Nothing waits between runs, so the time that Python takes to launch one is hidden.
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS + 1)]
+            if kernels_only:
+                torch.cuda._sleep(_HEAD_START_CYCLES)
             for mark in marks:
                 work()
                 mark.record()

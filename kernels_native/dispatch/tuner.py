@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from ..runtime import disk_cache, index_of, loader
+from ..runtime import disk_cache, index_of, loader, recording
 from . import stopwatch
 
 #: For each contender, a function that times it once and returns the seconds.
@@ -92,17 +92,22 @@ def choose(
     *,
     margin: float = 0.97,
     version: str = "",
+    kernels_only: bool = False,
 ) -> str:
     """Returns the name of the fastest contender, as ``measure`` and ``ranked`` find it.
 
     Each contender does the work on the current stream, and must bear being run many times. The
-    first is returned where nothing can be timed: off a GPU, and while a CUDA graph is captured.
+    first is returned where nothing can be timed: off a GPU, and while launches are recorded.
+    ``kernels_only`` leaves out the time to launch, for work that will be replayed.
     """
 
     def prepare() -> Timings | None:
-        if torch.cuda.is_current_stream_capturing():
+        if recording.tape is not None or torch.cuda.is_current_stream_capturing():
             return None
-        return {n: partial(stopwatch.best_seconds, work, device) for n, work in contenders.items()}
+        return {
+            name: partial(stopwatch.best_seconds, work, device, kernels_only)
+            for name, work in contenders.items()
+        }
 
     seconds = None
     if device.type == "cuda" and len(contenders) > 1:

@@ -1,8 +1,9 @@
-"""Quantized linear layers: quantizing, and int8 and fp8 GEMMs."""
+"""Quantized linear layers: quantizing, and GEMMs on int8, fp8 and fp16 codes."""
 
-from .fused import FUSED_LINEARS, FusedKernels
+from .fused import FP16_SUMS_SWIGLU, FUSED_LINEARS, FusedKernels
 from .gated_product import GatedProduct
-from .op import FP8_LINEAR, INT8_LINEAR, LinearKernels
+from .low_rank import RANK_STEP, with_low_rank
+from .op import FP8_LINEAR, INT8_LINEAR, NARROW_LINEAR, QUANTIZED_LINEARS, LinearKernels
 from .reference import activate, rotate
 from .selftest import quantized_output
 from .spec import (
@@ -17,6 +18,7 @@ from .spec import (
     Gate,
     Layer,
     Linear,
+    LowRank,
     Operand,
     Quantized,
     Residual,
@@ -29,9 +31,13 @@ __all__ = [
     "CODE_ALIGNMENT",
     "FP8",
     "FP8_LINEAR",
+    "FP16_SUMS_SWIGLU",
     "FUSED_LINEARS",
     "GROUPS",
     "INT8_LINEAR",
+    "NARROW_LINEAR",
+    "QUANTIZED_LINEARS",
+    "RANK_STEP",
     "TORCH_ACTIVATIONS",
     "Activation",
     "ActivationName",
@@ -42,6 +48,7 @@ __all__ = [
     "Layer",
     "Linear",
     "LinearKernels",
+    "LowRank",
     "Operand",
     "Quantized",
     "Residual",
@@ -50,4 +57,5 @@ __all__ = [
     "quantized_output",
     "rotate",
     "tile_rows",
+    "with_low_rank",
 ]

@@ -15,10 +15,8 @@ from ..runtime import DTYPE_CODES
 from ..selftest_case import BF16, FP16, FP32, Case, Trial
 from . import reference
 from .launch import is_aligned, launch_product
-from .selftest import random_codes, random_scales
-from .spec import Dense, Layer, Linear, Operand, Quantized, Residual
-
-_OPERANDS = {FP16: "fp16", BF16: "bf16", torch.int8: "int8"}
+from .selftest import CODES, code_size, random_codes, random_scales
+from .spec import Dense, Layer, Linear, LowRank, Operand, Quantized, Residual
 
 
 def _is_matrix(matrix: Tensor) -> bool:
@@ -46,24 +44,31 @@ class FusedKernels(Kernels):
     product: LinearTile | None = None
     gated: LinearTile | None = None
 
-    def takes(self, x: Tensor, layer: Dense, residual: Residual, out: Tensor) -> bool:
+    def takes(self, x: Tensor, layer: Dense, residual: Residual | None, out: Tensor) -> bool:
+        added, gate = residual or (out, None)
         return (
             self.product is not None
-            and x.dtype == layer.weight.dtype == out.dtype == residual.values.dtype
+            and x.dtype == layer.weight.dtype == out.dtype == added.dtype
             and all(map(_is_matrix, (x, layer.weight, out)))
-            and is_aligned(residual.values, 8)
+            and is_aligned(added, 8)
             and _is_vector(layer.bias)
-            and _is_vector(residual.gate)
+            and _is_vector(gate)
         )
 
-    def multiply(self, x: Tensor, layer: Dense, residual: Residual, out: Tensor) -> None:
+    def multiply(
+        self, x: Tensor, layer: Dense, residual: Residual | None, out: Tensor, side: Tensor | None
+    ) -> None:
+        """``side`` is the first product of the layer's side path."""
         assert self.product
-        launch_product(self.product, x, layer, out, *residual)
+        added, gate = residual or (None, None)
+        launch_product(self.product, x, layer, out, added, gate, side=side)
 
     def takes_swiglu(self, x: Operand, gate: Linear, up: Linear, out: Tensor) -> bool:
         matrix = x.codes if isinstance(x, Quantized) else x
         return (
             self.gated is not None
+            and gate.low_rank is None
+            and up.low_rank is None
             and _layout(gate) == _layout(up)
             and out.element_size() == 2
             and all(map(_is_matrix, (matrix, gate.weight, up.weight, out)))
@@ -89,47 +94,62 @@ def _product(x: Operand, layer: Linear) -> Tensor:
 
 def _case(tile: LinearTile, rows: int, dtype: torch.dtype, trial: Trial) -> None:
     columns, depth, has_bias = 328, 400, rows > 128
+    codes = CODES.get(tile.operands)
 
     def layer() -> Linear:
         bias = trial.random(columns, dtype=dtype) if has_bias else None
-        if tile.operands != "int8":
+        if codes is None:
             return Dense(trial.random(columns, depth, dtype=dtype, deviation=depth**-0.5), bias)
-        scale = random_scales(trial, columns if has_bias else 1, depth**-0.5 / 30)
-        return Layer(random_codes(trial, False, columns, depth), scale, bias)
+        scale = random_scales(trial, columns if has_bias else 1, depth**-0.5 / code_size(codes))
+        return Layer(random_codes(trial, codes, columns, depth), scale, bias)
 
     x: Operand = trial.random(rows, depth, dtype=dtype)
-    if tile.operands == "int8":
-        x = Quantized(random_codes(trial, False, rows, depth), random_scales(trial, rows, 1 / 30))
+    if codes is not None:
+        x = Quantized(
+            random_codes(trial, codes, rows, depth),
+            random_scales(trial, rows, 1 / code_size(codes)),
+        )
     first, up = layer(), layer() if tile.swiglu else None
     out, gate = trial.output(rows, columns, dtype=dtype), None
     if has_bias and up is None:
         out.copy_(trial.random(rows, columns, dtype=dtype))
         gate = trial.random(columns, dtype=FP32)
+    side = factor = None
+    if not has_bias and up is None:
+        side = trial.random(rows, 80, dtype=dtype)
+        factor = trial.random(columns, 80, dtype=dtype, deviation=0.1)
+        first = first._replace(low_rank=LowRank(first.weight[:80], factor))
     if trial.native:
-        launch_product(tile, x, first, out, None if gate is None else out, gate, up)
+        launch_product(tile, x, first, out, None if gate is None else out, gate, up, side)
     elif up is not None:
         out.copy_(functional.silu(_product(x, first)) * _product(x, up))
+    elif side is not None and factor is not None:
+        out.copy_(_product(x, first) + _product(side, Dense(factor)))
     else:
-        out.copy_(_product(x, first) if gate is None else out + gate * _product(x, first))
+        out.copy_(out + gate * _product(x, first))
 
 
-def _op(dtype: torch.dtype) -> Op[FusedKernels]:
-    tiles = [tile for tile in FUSED_TILES if tile.operands == _OPERANDS[dtype]]
+def _op(operands: str, *outputs: torch.dtype) -> Op[FusedKernels]:
+    tiles = [tile for tile in FUSED_TILES if tile.operands == operands]
 
     def kernels(instruction: str) -> FusedKernels:
         own = {tile.swiglu: tile for tile in tiles if tile.instruction == instruction}
         names = tuple(tile.name for tile in own.values())
         return FusedKernels(instruction, names, own.get(False), own.get(True))
 
-    outputs = (FP16, BF16) if dtype == torch.int8 else (dtype, dtype)
     cases = [
         Case((tile.name,), f"{rows} rows", partial(_case, tile, rows, out))
         for tile in tiles
         for rows, out in zip((300, 70), outputs, strict=True)
     ]
     native = tuple(map(kernels, dict.fromkeys(tile.instruction for tile in tiles)))
-    return Op(f"fused {_OPERANDS[dtype]} linear", native, FusedKernels("torch", ()), cases)
+    return Op(f"fused {operands} linear", native, FusedKernels("torch", ()), cases)
 
 
 #: By the weights' dtype.
-FUSED_LINEARS = {dtype: _op(dtype) for dtype in _OPERANDS}
+FUSED_LINEARS = {
+    FP16: _op("fp16", FP16, FP16),
+    BF16: _op("bf16", BF16, BF16),
+    torch.int8: _op("int8", FP16, BF16),
+}
+FP16_SUMS_SWIGLU = _op("fp16_sums", FP16, BF16)

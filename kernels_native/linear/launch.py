@@ -27,7 +27,9 @@ _BAND_ROWS = 2048
 _PREFETCH_BYTES = 2 << 20
 #: The mma kernel reaches a tile's rows by 32-bit offsets.
 _MAX_WEIGHT_STRIDE = 1 << 23
-_NO_MAPS = dict.fromkeys(("input_map", "weight_map", "up_map"), b"")
+_NO_MAPS = dict.fromkeys(
+    ("input_map", "weight_map", "up_map", "side_input_map", "side_weight_map"), b""
+)
 
 
 def _announce_copy(what: str) -> None:
@@ -55,15 +57,18 @@ def _padded_like(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def aligned(layer: Layer) -> Layer:
     """The layer with its parameters as the kernels read them; usually the very same tensors."""
-    weight, scale, bias, group, input_scale = layer
+    weight, scale, bias, group, input_scale, low_rank = layer
     rows, columns = weight.shape
-    if not (is_aligned(weight, 16) and columns <= weight.stride()[0] < _MAX_WEIGHT_STRIDE):
+    is_dense = columns <= weight.stride()[0] and _row_bytes(weight) < _MAX_WEIGHT_STRIDE
+    if not (is_aligned(weight, 16 // weight.element_size()) and is_dense):
         _announce_copy("weight, whose rows are not aligned runs of 16")
-        padded = weight.new_zeros((rows, round_up(columns, 16)), dtype=torch.int8)
-        weight = padded.view(weight.dtype)[:, :columns].copy_(weight)
+        size = rows, round_up(columns * weight.element_size(), 16)
+        weight = (
+            weight.new_zeros(size, dtype=torch.int8).view(weight.dtype)[:, :columns].copy_(weight)
+        )
     bias = None if bias is None else bias.contiguous()
     input_scale = None if input_scale is None else input_scale.float()
-    return Layer(weight, scale.float().contiguous(), bias, group, input_scale)
+    return Layer(weight, scale.float().contiguous(), bias, group, input_scale, low_rank)
 
 
 def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:
@@ -87,7 +92,7 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
     params = linear_abi.QUANTIZE.pack(
         of=product.pack(),
         out=out.codes.data_ptr(),
-        out_stride=out.codes.stride(0),
+        out_stride=_row_bytes(out.codes),
         scales=out.scales.data_ptr(),
         fp8_scale=address(layer.input_scale),
         rows=rows,
@@ -95,6 +100,7 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
         dtype=DTYPE_CODES[x.dtype],
         group=layer.group,
         rows_ahead=_PREFETCH_BYTES // (2 * columns * len(product.matrices)),
+        to_halves=out.codes.dtype == torch.float16,
         normalised=activation.weight is not None,
         eps=activation.eps,
     )
@@ -104,7 +110,12 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
 
 
 def multiply(
-    tile: LinearTile, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor
+    tile: LinearTile,
+    x: Quantized,
+    layer: Layer,
+    residual: Residual | None,
+    out: Tensor,
+    side: Tensor | None = None,
 ) -> None:
     """``layer`` is one that ``aligned`` returned."""
     added, gate = residual or (None, None)
@@ -117,7 +128,7 @@ def multiply(
         _announce_copy("out, whose rows are not aligned runs of 8")
         target = _padded_like(out, out.dtype)
     gate = None if gate is None else gate.contiguous()
-    launch_product(tile, x, layer, target, added, gate)
+    launch_product(tile, x, layer, target, added, gate, side=side)
     if target is not out:
         out.copy_(target)
 
@@ -139,8 +150,10 @@ def launch_product(
     added: Tensor | None = None,
     gate: Tensor | None = None,
     up: Linear | None = None,
+    side: Tensor | None = None,
 ) -> None:
-    """On aligned arguments. A SwiGLU tile takes ``up``, which is laid out as ``layer`` is."""
+    """Takes aligned arguments. A SwiGLU tile takes ``up``, which is laid out as ``layer`` is.
+    ``side`` is the first product of the layer's side path, and is contiguous."""
     matrix, row_scales = x if isinstance(x, Quantized) else (x, None)
     weight, scale, device = layer.weight, _scale(layer), out.device
     rows, columns = out.shape
@@ -151,6 +164,9 @@ def launch_product(
     column_tiles = ceil_div(columns, tile.columns // (1 + tile.swiglu))
     blocks = cluster * row_tiles * column_tiles
 
+    side_weight = None if side is None or layer.low_rank is None else layer.low_rank.up
+    side_depth = 0 if side_weight is None else 2 * side_weight.shape[1]
+
     maps = {}
     if is_wgmma:
         blocks = min(blocks, card(device.index).multiprocessors // cluster * cluster)
@@ -158,6 +174,9 @@ def launch_product(
         maps["weight_map"] = _map_arguments(weight, depth, tile.columns // 2)
         if up is not None:
             maps["up_map"] = _map_arguments(up.weight, depth, tile.columns // 2)
+        if side is not None and side_weight is not None:
+            maps["side_input_map"] = _map_arguments(side, side_depth, LINEAR_TILE_ROWS)
+            maps["side_weight_map"] = _map_arguments(side_weight, side_depth, tile.columns // 2)
     params = linear_abi.LINEAR.pack(
         **_NO_MAPS | {name: tensor_map(*arguments) for name, arguments in maps.items()},
         input=matrix.data_ptr(),
@@ -175,9 +194,13 @@ def launch_product(
         up_weight=0 if up is None else up.weight.data_ptr(),
         up_bias=0 if up is None else address(up.bias),
         up_scales=address(_scale(up)),
+        side_input=address(side),
+        side_weight=address(side_weight),
         rows=rows,
         columns=columns,
         depth=depth,
+        side_depth=side_depth,
+        row_scale_step=0 if row_scales is None else row_scales.stride(0),
         weight_scale_step=scale is not None and scale.numel() > 1,
         out_dtype=DTYPE_CODES[out.dtype],
         bias_dtype=0 if layer.bias is None else DTYPE_CODES[layer.bias.dtype],

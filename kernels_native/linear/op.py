@@ -1,4 +1,4 @@
-"""Quantized linear layers, as dispatch sees them: int8 and fp8 are an op each."""
+"""Quantized linear layers, as dispatch sees them: each dtype of codes is an op."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..catalog import LINEAR_TILES, LinearTile, variants_in
 from ..op import Kernels, Op
 from . import launch, reference, selftest
-from .spec import Activation, Layer, Quantized, Residual
+from .spec import FP8, Activation, Layer, Quantized, Residual
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +25,25 @@ class LinearKernels(Kernels):
     def quantize(self, x: Tensor, activation: Activation, layer: Layer, out: Quantized) -> None:
         (launch if self.tile else reference).quantize(x, activation, layer, out)
 
-    def multiply(self, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor) -> None:
+    def prefers_torch(self, layer: Layer, out: Tensor) -> bool:
+        """Says whether torch's GEMM runs the layer when it has no residual and no side path."""
+        return self.tile is not None and _suits_scaled_mm(layer, out)
+
+    def multiply(
+        self,
+        x: Quantized,
+        layer: Layer,
+        residual: Residual | None,
+        out: Tensor,
+        side: Tensor | None = None,
+    ) -> None:
+        """``side`` is the first product of the layer's side path."""
         if self.tile is None:
-            reference.multiply(x, layer, residual, out)
-        elif residual is None and _suits_scaled_mm(layer, out):
+            reference.multiply(x, layer, residual, out, side)
+        elif residual is None and side is None and _suits_scaled_mm(layer, out):
             _scaled_mm(x, layer, out)
         else:
-            launch.multiply(self.tile, x, layer, residual, out)
+            launch.multiply(self.tile, x, layer, residual, out, side)
 
     def dequantize(self, layer: Layer, out: Tensor) -> None:
         (launch if self.tile else reference).dequantize(layer, out)
@@ -55,11 +67,18 @@ def _scaled_mm(x: Quantized, layer: Layer, out: Tensor) -> None:
     torch._scaled_mm(x.codes, layer.weight.T, *scales, layer.bias, None, out.dtype, out=out)
 
 
-def _op(name: str, is_fp8: bool, passes: tuple[str, ...]) -> Op[LinearKernels]:
-    tiles = [tile for tile in LINEAR_TILES if tile.is_fp8 == is_fp8]
+def _op(
+    name: str, operands: str, passes: tuple[str, ...], is_narrow: bool = False
+) -> Op[LinearKernels]:
+    tiles = [t for t in LINEAR_TILES if (t.operands, t.is_narrow) == (operands, is_narrow)]
     native = tuple(LinearKernels(tile.instruction, (tile.name, *passes), tile) for tile in tiles)
     return Op(name, native, LinearKernels("torch", ()), selftest.CASES)
 
 
-INT8_LINEAR = _op("int8 linear", False, variants_in("linear_passes"))
-FP8_LINEAR = _op("fp8 linear", True, variants_in("linear_passes", "linear_quantize_fp8"))
+INT8_LINEAR = _op("int8 linear", "int8", variants_in("linear_passes"))
+FP8_LINEAR = _op("fp8 linear", "fp8", variants_in("linear_passes", "linear_quantize_fp8"))
+FP16_SUMS_LINEAR = _op("linear with fp16 sums", "fp16_sums", variants_in("linear_passes"))
+#: It only multiplies, for the first product of an int8 layer's side path.
+NARROW_LINEAR = _op("narrow int8 linear", "int8", (), is_narrow=True)
+#: By the dtype of their codes.
+QUANTIZED_LINEARS = {torch.int8: INT8_LINEAR, FP8: FP8_LINEAR, torch.float16: FP16_SUMS_LINEAR}

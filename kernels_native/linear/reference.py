@@ -65,18 +65,25 @@ def quantize(x: Tensor, activation: Activation, layer: Layer, out: Quantized) ->
         out.scales[:] = 1 if layer.input_scale is None else layer.input_scale
         limit = torch.finfo(FP8).max
         out.codes.copy_((values / out.scales[:, None]).clamp(-limit, limit))
+    elif layer.weight.dtype == torch.float16:
+        out.scales[:] = torch.exp2(values.abs().amax(-1).clamp(min=2.0**-97).frexp().exponent - 4.0)
+        out.codes.copy_(values / out.scales[:, None])
     else:
         out.scales[:] = (values.abs().amax(-1) / 127).clamp(min=1e-30)
         out.codes.copy_((values / out.scales[:, None]).round())
 
 
-def multiply(x: Quantized, layer: Layer, residual: Residual | None, out: Tensor) -> None:
+def multiply(
+    x: Quantized, layer: Layer, residual: Residual | None, out: Tensor, side: Tensor | None = None
+) -> None:
     result = torch.zeros_like(out, dtype=torch.float32)
     runs = zip(x.codes.split(_EXACT_RUN, 1), layer.weight.split(_EXACT_RUN, 1), strict=True)
     # Autocast would round these sums to 16 bits, where fp16 overflows.
     with torch.autocast(out.device.type, enabled=False):
         for codes, weight in runs:
             result += codes.float() @ weight.float().T
+        if side is not None and layer.low_rank is not None:
+            result += side.float() @ layer.low_rank.up.float().T
     result *= x.scales[:, None]
     result *= layer.scale.reshape(-1)
     if layer.bias is not None:

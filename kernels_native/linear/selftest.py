@@ -15,10 +15,22 @@ from ..catalog import LINEAR_TILES, QUANTIZE_KERNELS, LinearTile
 from ..selftest_case import BF16, FP16, FP32, Case, Trial, dtype_name
 from ..util import round_up
 from . import launch, reference
-from .spec import CODE_ALIGNMENT, FP8, Activation, ActivationName, Gate, Layer, Quantized, Residual
+from .spec import (
+    CODE_ALIGNMENT,
+    FP8,
+    Activation,
+    ActivationName,
+    Gate,
+    Layer,
+    LowRank,
+    Quantized,
+    Residual,
+)
 
 _ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "rms_norm")
 _GROUPS = (64, 256)
+#: By a tile's operands, for those that have scales.
+CODES = {"int8": torch.int8, "fp8": FP8, "fp16_sums": FP16}
 #: More columns than a quantizing block holds in its registers.
 _LONG_ROW = 33024
 
@@ -33,6 +45,7 @@ class _Product(NamedTuple):
     residual: bool = False
     gate: torch.dtype | None = None
     one_scale: bool = False
+    rank: int = 0
 
 
 _PRODUCTS = (
@@ -42,12 +55,18 @@ _PRODUCTS = (
     _Product("fp16 with one scale", FP16, rows=1, one_scale=True),
     _Product("bf16 in two bands of rows", BF16, rows=2200, columns=40, depth=144, bias=FP32),
     _Product("fp32", FP32, rows=130, depth=16),
+    _Product("bf16 with a side path", BF16, rows=130, columns=264, depth=272, bias=BF16, rank=144),
 )
 
 
-def random_codes(trial: Trial, is_fp8: bool, *size: int) -> Tensor:
-    values = trial.random(*size, dtype=FP32, deviation=30).cpu().clamp(-127, 127)
-    return values.to(FP8 if is_fp8 else torch.int8).to(trial.device)
+def random_codes(trial: Trial, dtype: torch.dtype, *size: int) -> Tensor:
+    values = trial.random(*size, dtype=FP32, deviation=code_size(dtype)).cpu().clamp(-127, 127)
+    return values.to(dtype).to(trial.device)
+
+
+def code_size(dtype: torch.dtype) -> float:
+    """Returns the deviation of ``random_codes``."""
+    return 3 if dtype == FP16 else 30
 
 
 def random_scales(trial: Trial, count: int, typical: float) -> Tensor:
@@ -60,18 +79,22 @@ def _multiply(tile: LinearTile, form: _Product, trial: Trial) -> None:
     def vector(dtype: torch.dtype | None) -> Tensor | None:
         return trial.random(columns, dtype=dtype) if dtype else None
 
-    codes = random_codes(trial, tile.is_fp8, rows, depth)
-    x = Quantized(codes, random_scales(trial, rows, 1 / 30))
-    scale = random_scales(trial, 1 if form.one_scale else columns, depth**-0.5 / 30)
-    layer = Layer(random_codes(trial, tile.is_fp8, columns, depth), scale, vector(form.bias))
+    dtype, side = CODES[tile.operands], None
+    size = code_size(dtype)
+    x = Quantized(random_codes(trial, dtype, rows, depth), random_scales(trial, rows, 1 / size))
+    scale = random_scales(trial, 1 if form.one_scale else columns, depth**-0.5 / size)
+    layer = Layer(random_codes(trial, dtype, columns, depth), scale, vector(form.bias))
+    if form.rank:
+        side, up = (trial.random(n, form.rank, dtype=BF16, deviation=size) for n in (rows, columns))
+        layer = layer._replace(low_rank=LowRank(layer.weight[: form.rank], up))
     residual = None
     if form.residual:
         residual = Residual(trial.random(rows, columns, dtype=form.out), vector(form.gate))
     out = trial.output(rows, columns, dtype=form.out)
     if trial.native:
-        launch.multiply(tile, x, layer, residual, out)
+        launch.multiply(tile, x, layer, residual, out, side)
     else:
-        reference.multiply(x, layer, residual, out)
+        reference.multiply(x, layer, residual, out, side)
 
 
 class _Rows(NamedTuple):
@@ -84,12 +107,16 @@ class _Rows(NamedTuple):
     columns: int
     #: A gate's activation and its columns.
     gate: tuple[ActivationName, int] | None = None
+    to_halves: bool = False
 
 
 @contextmanager
 def quantized_output(trial: Trial, rows: int, layer: Layer) -> Iterator[Quantized]:
     """A layer's poisoned input, which is compared afterwards."""
     columns, is_fp8 = layer.weight.shape[1], layer.is_fp8
+    if layer.weight.dtype == FP16:
+        yield Quantized(trial.output(rows, columns), trial.output(rows, dtype=FP32))
+        return
     # No kernel makes -128 in int8, or NaN in fp8.
     size, unwritten = (rows + 1, round_up(columns, CODE_ALIGNMENT)), -1 if is_fp8 else -128
     codes = layer.weight.new_full(size, unwritten, dtype=torch.int8)[:, :columns]
@@ -100,7 +127,7 @@ def quantized_output(trial: Trial, rows: int, layer: Layer) -> Iterator[Quantize
 
 
 def _quantize(is_fp8: bool, aligned: bool, form: _Rows, trial: Trial) -> None:
-    name, group, dtype, rows, columns, gated = form
+    name, group, dtype, rows, columns, gated, to_halves = form
     weight = trial.random(columns, dtype=dtype) if name == "rms_norm" else None
     gate = gated and Gate(trial.random(rows, gated[1], dtype=dtype, deviation=2), gated[0], -1.5)
     activation = Activation(name, weight, eps=0.5, gate=gate)
@@ -108,7 +135,7 @@ def _quantize(is_fp8: bool, aligned: bool, form: _Rows, trial: Trial) -> None:
     # Small enough that the largest values saturate fp8.
     input_scale = random_scales(trial, 1, 0.013) if is_fp8 and group else None
     layer = Layer(
-        random_codes(trial, is_fp8, 1, columns),
+        random_codes(trial, FP8 if is_fp8 else FP16 if to_halves else torch.int8, 1, columns),
         random_scales(trial, 1, 1),
         None,
         group,
@@ -135,20 +162,22 @@ def _quantize_cases(is_fp8: bool, aligned: bool) -> Iterator[Case]:
     forms.append(_Rows("none", 64, next(dtypes), 2, 320, ("gelu", 320)))
     if aligned:
         forms.append(_Rows("none", 64, BF16, 2, 320, ("sigmoid", 8)))
+    if not is_fp8:
+        forms.append(_Rows("swiglu", 0, BF16, 3, 336, to_halves=True))
     for form in forms:
         label = f"{form.columns} {dtype_name(form.dtype)} columns, activation {form.activation}"
         yield Case(
             (QUANTIZE_KERNELS[is_fp8, aligned],),
             f"{label}, gate {form.gate or 'off'}, ConvRot {form.group or 'off'}",
             partial(_quantize, is_fp8, aligned, form),
-            tolerance=1e-3,
+            tolerance=2e-3 if form.to_halves else 1e-3,
         )
 
 
 def _dequantize(group: int, dtype: torch.dtype, trial: Trial) -> None:
     rows, columns = 3, 4096 + group
     scale = random_scales(trial, 1 if dtype == BF16 else rows, 1 / 30)
-    layer = Layer(random_codes(trial, False, rows, columns), scale, group=group)
+    layer = Layer(random_codes(trial, torch.int8, rows, columns), scale, group=group)
     out = trial.output(rows, columns, dtype=dtype)
     (launch if trial.native else reference).dequantize(layer, out)
 
@@ -158,6 +187,7 @@ CASES = [
         Case((tile.name,), form.label, partial(_multiply, tile, form))
         for tile in LINEAR_TILES
         for form in _PRODUCTS
+        if not (form.rank and tile.is_narrow)
     ),
     *(case for kind in QUANTIZE_KERNELS for case in _quantize_cases(*kind)),
     *(

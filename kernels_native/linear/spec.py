@@ -23,21 +23,35 @@ GROUPS = (64, 256)
 CODE_ALIGNMENT = 128
 
 
+class LowRank(NamedTuple):
+    """A side path, which adds ``(x @ down.T) @ up.T`` to a GEMM's sums. ``with_low_rank`` makes it.
+
+    In a quantized layer, ``x`` and ``down`` are codes, and the sums have not yet been scaled.
+    """
+
+    down: Tensor  #: ``[rank, K]``, in the weight's dtype
+    up: Tensor  #: ``[N, rank]``, contiguous, and bf16 in a quantized layer
+    one: Tensor | None = None  #: the fp32 scale of the first product, in a quantized layer
+
+
 class Dense(NamedTuple):
     """A linear layer in the activations' own dtype."""
 
     weight: Tensor  #: ``[N, K]``
     bias: Tensor | None = None
+    low_rank: LowRank | None = None
 
 
 class Layer(NamedTuple):
     """One quantized linear layer's parameters."""
 
-    weight: Tensor  #: int8 or e4m3, ``[N, K]``
+    #: ``[N, K]`` codes: int8, e4m3, or fp16 of at most 16, whose products are summed in fp16.
+    weight: Tensor
     scale: Tensor  #: one, or one for each output channel
     bias: Tensor | None = None
     group: int = 0  #: the size of ConvRot's groups; 0 without rotation
     input_scale: Tensor | None = None  #: what fp8 activations are divided by; None is 1
+    low_rank: LowRank | None = None
 
     @property
     def is_fp8(self) -> bool:
@@ -82,7 +96,7 @@ class Residual(NamedTuple):
 
 
 Linear = Dense | Layer
-#: What a GEMM reads: a matrix for a ``Dense`` layer, and 8-bit codes for a quantized one.
+#: What a GEMM reads: a matrix for a ``Dense`` layer, and codes for a quantized one.
 Operand = Tensor | Quantized
 
 

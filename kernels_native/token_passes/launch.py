@@ -142,6 +142,7 @@ def _launch_norm(
         first_token=norm.first_token,
         group_tokens=norm.group_tokens,
         rotation_group=rotation_group,
+        to_halves=out.dtype == torch.float16,
         eps=norm.eps,
     )
     grid = (ceil_div(tokens, threads // token_threads), 1, 1)

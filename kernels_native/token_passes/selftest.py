@@ -42,7 +42,7 @@ def _normalise(
     if output == "values":
         passes.normalise(x, norm, trial.output(_TOKENS, channels, dtype=dtype))
         return
-    weight = x.new_empty((1, channels), dtype=FP8 if output == "fp8" else torch.int8)
+    weight = x.new_empty((1, channels), dtype={"fp8": FP8, "fp16": FP16}.get(output, torch.int8))
     scale = trial.random(1, dtype=FP32, deviation=0.001, mean=0.013)
     layer = Layer(weight, scale, None, group, scale if output == "fp8" and group else None)
     with quantized_output(trial, _TOKENS, layer) as out:
@@ -133,6 +133,11 @@ _ACTIVATIONS: tuple[ActivationName, ...] = ("gelu_tanh", "gelu", "sigmoid", "rel
 
 CASES = [
     *(case for output in TOKEN_NORMS for case in _norm_cases(output)),
+    Case(
+        (TOKEN_NORMS["int8"].name,),
+        "fp16 codes",
+        partial(_normalise, "fp16", "layer", 336, 0, BF16),
+    ),
     *(Case(_MAP, f"{name} in bf16", partial(_activate, name, BF16)) for name in _ACTIVATIONS),
     Case(_MAP, "SwiGLU in fp16", partial(_activate, "swiglu", FP16)),
     Case(_MAP, "a gate for each channel in bf16", partial(_gate, "relu", 328, BF16)),

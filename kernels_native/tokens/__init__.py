@@ -1,6 +1,17 @@
 """The steps of a transformer block, for any model. ``select_tokens`` gives them for a device."""
 
-from ..linear import ActivationName, Dense, Gate, Layer, Linear, Operand, Quantized
+from ..linear import (
+    RANK_STEP,
+    ActivationName,
+    Dense,
+    Gate,
+    Layer,
+    Linear,
+    LowRank,
+    Operand,
+    Quantized,
+    with_low_rank,
+)
 from ..token_passes import HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
 from .attention import attention_bytes, describe_sdpa, fastest_sdpa
 from .fp16_timing import fp16_attention_pays
@@ -17,6 +28,7 @@ from .spec import FeedForward, LinearShape, share_operand, some_outputs
 
 __all__ = [
     "CONVERTED_GROUP",
+    "RANK_STEP",
     "ActivationName",
     "Dense",
     "FeedForward",
@@ -25,6 +37,7 @@ __all__ = [
     "Layer",
     "Linear",
     "LinearShape",
+    "LowRank",
     "Norm",
     "NormedTurn",
     "Operand",
@@ -47,4 +60,5 @@ __all__ = [
     "some_outputs",
     "take_matrix",
     "take_operand",
+    "with_low_rank",
 ]

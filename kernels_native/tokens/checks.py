@@ -7,7 +7,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from ..linear import FP8, Activation, ActivationName, Layer, Linear
+from ..linear import FP8, RANK_STEP, Activation, ActivationName, Layer, Linear
 from ..token_passes import GatedResidual, HeadNorm, Norm, QKNorm, Rope, RopeMatrices
 
 _ACTIVATIONS = get_args(ActivationName)
@@ -84,6 +84,14 @@ def check_layer(x: Tensor, layer: Linear, gate: Tensor | None, out: Tensor) -> N
     check_size("a layer's gate", gate, x, out_channels)
     if isinstance(layer, Layer):
         _check_scale(layer.scale, layer.weight)
+    if layer.low_rank is not None:
+        down, up, _ = layer.low_rank
+        check_size("a side path's first factor", down, x, len(down), in_channels)
+        check_size("a side path's second factor", up, x, out_channels, len(down))
+        dtypes = x.dtype, torch.bfloat16 if isinstance(layer, Layer) else x.dtype
+        is_packed = len(down) % RANK_STEP == 0 and up.is_contiguous() and up.data_ptr() % 16 == 0
+        if (down.dtype, up.dtype) != dtypes or not is_packed:
+            raise ValueError("a layer's side path is not one that with_low_rank made for it")
 
 
 def check_heads(q: Tensor, k: Tensor, norm: HeadNorm | None, rope: Rope | None) -> None:

@@ -15,19 +15,16 @@ from torch import Tensor
 from ..attention import FP16_ATTENTION, HEAD_ATTENTION, Fp16Problem, fp16_scratch_bytes
 from ..dispatch import Backend, select
 from ..linear import (
-    FP8,
-    FP8_LINEAR,
     FUSED_LINEARS,
     GROUPS,
     INT8_LINEAR,
+    QUANTIZED_LINEARS,
     Activation,
     ActivationName,
     Dense,
-    FusedKernels,
     Gate,
     Layer,
     Linear,
-    LinearKernels,
     Operand,
     Quantized,
     Residual,
@@ -45,6 +42,7 @@ from ..token_passes import (
     RopeMatrices,
     TokenPasses,
 )
+from ..util import round_up
 from . import attention
 from .checks import (
     check_activation,
@@ -56,10 +54,10 @@ from .checks import (
     check_residual,
     check_size,
 )
+from .gemm import Gemms, multiply_with_gelu
 from .scratch import (
     feed_forward_bytes,
     linear_bytes,
-    matrix_bytes,
     operand_bytes,
     take_matrix,
     take_operand,
@@ -69,7 +67,6 @@ from .spec import FeedForward, LinearShape, share_operand, swiglu_factors
 
 #: ``to_int8`` takes layers whose input channels are a multiple of this.
 CONVERTED_GROUP = 256
-_UNFUSED = FusedKernels("torch", ())
 
 
 @dataclass(frozen=True)
@@ -77,9 +74,8 @@ class TokenOps:
     device: torch.device
     dtype: torch.dtype
     backend: Backend
-    #: The 8-bit kernels take fp32 activations too, which no others do.
-    eight_bit_backend: Backend
-    #: The dtypes of the 8-bit weights that were announced.
+    gemms: Gemms
+    #: The dtypes of the quantized layers' codes that were announced.
     quantized: tuple[torch.dtype, ...] = ()
     #: Whether attention sums in fp16, where the kernels take a call.
     fp16_accumulate: bool = False
@@ -88,16 +84,10 @@ class TokenOps:
     def _passes(self) -> TokenPasses:
         return self.backend.select(TOKEN_PASSES).kernels
 
-    def _eight_bit(self, weights: torch.dtype) -> LinearKernels:
-        return self.eight_bit_backend.select(FP8_LINEAR if weights == FP8 else INT8_LINEAR).kernels
-
-    def _fused(self, weights: torch.dtype) -> FusedKernels:
-        op = FUSED_LINEARS.get(weights)
-        return _UNFUSED if op is None else self.backend.select(op).kernels
-
     def _summary(self) -> tuple[str, str]:
-        ops = [FP8_LINEAR if weights == FP8 else INT8_LINEAR for weights in self.quantized]
-        for needed in (self.backend.select(TOKEN_PASSES), *map(self.eight_bit_backend.select, ops)):
+        ops = [QUANTIZED_LINEARS[weights] for weights in self.quantized]
+        quantized = map(self.gemms.quantized_backend.select, ops)
+        for needed in (self.backend.select(TOKEN_PASSES), *quantized):
             if not needed.kernels.is_native:
                 return "torch", needed.reason
         gemms = self.backend.select(ops[0] if ops else FUSED_LINEARS[self.dtype])
@@ -105,7 +95,7 @@ class TokenOps:
 
     @property
     def name(self) -> str:
-        """ "wgmma", "mma", or "torch" if any pass or 8-bit GEMM is on the reference."""
+        """ "wgmma", "mma", or "torch" if any pass or quantized GEMM is on the reference."""
         return self._summary()[0]
 
     @property
@@ -125,9 +115,9 @@ class TokenOps:
     def describe(self) -> dict[str, str]:
         """What runs each kind of op, for a report."""
         library = "cuBLAS" if self.device.type == "cuda" else "torch"
-        gemms = [str(self._eight_bit(weights).tile or "torch") for weights in self.quantized]
+        gemms = [str(self.gemms.quantized(weights).tile or "torch") for weights in self.quantized]
         if not gemms:
-            tile = self._fused(self.dtype).product
+            tile = self.gemms.fused(self.dtype).product
             gemms = [f"{tile}, and {library}" if tile else library]
         return {
             "passes": "Halo's kernels" if self._passes.is_native else "torch",
@@ -289,17 +279,29 @@ class TokenOps:
             passes = self.backend.select(FP8_TOKEN_PASSES if layer.is_fp8 else TOKEN_PASSES).kernels
             passes.normalise_and_quantize(x, norm, layer, out)
             return
-        kernels = self._eight_bit(layer.weight.dtype)
+        kernels = self.gemms.quantized(layer.weight.dtype)
         if kernels.is_native and layer.group and layer.group not in GROUPS:
             warn_once(f"ConvRot groups of {layer.group} are rotated by torch: no kernel takes them")
             kernels = INT8_LINEAR.reference
         kernels.quantize(x, activation, kernels.prepare(layer), out)
 
     def to_int8(self, layer: Dense) -> Layer:
-        """The layer in ConvRot's form, in new memory. Its rows are quantized as tokens are."""
-        codes = torch.empty(layer.weight.shape, dtype=torch.int8, device=layer.weight.device)
-        scales = codes.new_empty(len(codes), dtype=torch.float32)
-        result = Layer(codes, scales, layer.bias, CONVERTED_GROUP)
+        """Returns the layer in ConvRot's form, in new memory."""
+        return self._converted(layer, torch.int8, CONVERTED_GROUP)
+
+    def to_fp16_sums(self, layer: Dense) -> Layer:
+        """Returns the layer in new memory, in the form whose products are summed in fp16. Each row
+        of weights and each token has a power of two as its scale, so no size overflows."""
+        return self._converted(layer, torch.float16, 0)
+
+    def _converted(self, layer: Dense, dtype: torch.dtype, group: int) -> Layer:
+        """A weight's rows are quantized as tokens are."""
+        if layer.low_rank is not None:
+            raise ValueError("a layer is converted before it is given a side path, and not after")
+        rows, depth = layer.weight.shape
+        codes = layer.weight.new_empty((rows, round_up(depth, 16)), dtype=dtype)[:, :depth]
+        scales = codes.new_empty(rows, dtype=torch.float32)
+        result = Layer(codes, scales, layer.bias, group)
         self.fill(layer.weight, result, Quantized(codes, scales))
         return result
 
@@ -307,13 +309,8 @@ class TokenOps:
         self, tokens: int, shape: LinearShape, dtype: torch.dtype, residual: bool
     ) -> int:
         """Returns the scratch that ``multiply`` needs, for weights of this dtype. It is zero where
-        the GEMM's epilogue adds the residual."""
-        if not residual or shape.quantized:
-            return 0
-        is_aligned = (shape.in_channels | shape.out_channels) % 8 == 0
-        if is_aligned and self._fused(self.dtype).product:
-            return 0
-        return matrix_bytes(tokens, shape.out_channels, self.dtype)
+        there is no side path, and the GEMM's epilogue always adds the residual."""
+        return self.gemms.scratch_bytes(tokens, shape, dtype, residual)
 
     def multiply(
         self,
@@ -341,30 +338,14 @@ class TokenOps:
             return
         added = None if residual is None else Residual(residual, gate)
         if isinstance(x, Quantized) and isinstance(layer, Layer):
-            kernels = self._eight_bit(layer.weight.dtype)
-            kernels.multiply(x, kernels.prepare(layer), added, out)
+            self.gemms.multiply_quantized(x, layer, added, out, scratch)
         else:
             assert isinstance(x, Tensor) and isinstance(layer, Dense)
-            self._multiply_dense(x, layer, added, out, scratch)
+            if activation == "gelu_tanh" and multiply_with_gelu(x, layer, out):
+                return
+            self.gemms.multiply_dense(x, layer, added, out, scratch)
         if activation != "none":
             self.activate(out, out, activation=activation)
-
-    def _multiply_dense(
-        self, x: Tensor, layer: Dense, residual: Residual | None, out: Tensor, scratch: Tensor
-    ) -> None:
-        if residual is None:
-            _library_product(x, layer, out)
-        elif (fused := self._fused(x.dtype)).takes(x, layer, residual, out):
-            fused.multiply(x, layer, residual, out)
-        elif residual.values is out and residual.gate is None and layer.bias is None:
-            out.addmm_(x, layer.weight.T)
-        else:
-            if fused.product and scratch.numel() < out.nbytes:
-                warn_once("a linear layer's residual takes memory, because a view is not aligned")
-                scratch = scratch.new_empty(out.nbytes)
-            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
-            _library_product(x, layer, product)
-            self._passes.add_residual(product, None, GatedResidual(*residual), out)
 
     def linear(
         self,
@@ -425,26 +406,28 @@ class TokenOps:
                 for layer, result in zip(layers.up, results, strict=True):
                     if not share_operand(layers.up[0], layer):
                         operand = self.operand(part, layer, rest, norm=own_norm)
-                    self.multiply(operand, layer, result, rest)
+                    used = operand_bytes(len(part), LinearShape.of(layer), x.dtype)
+                    self.multiply(operand, layer, result, rest[used:])
             self.linear(
                 hidden, layers.down, out[rows], rest, activation=activation, add=add, gate=gate
             )
 
-    def fuses_swiglu(self, weights: torch.dtype) -> bool:
-        """Says whether ``swiglu`` has a kernel for aligned weights of this dtype."""
-        return self._fused(weights).gated is not None
+    def fuses_swiglu(self, weights: torch.dtype, quantized: bool = False) -> bool:
+        """Says whether ``swiglu`` has a kernel for aligned weights of this dtype with no side path.
+        ``quantized`` tells fp16 codes from a ``Dense`` layer's weights."""
+        return self.gemms.fused(weights, quantized).gated is not None
 
     def swiglu(self, x: Operand, layers: Sequence[Linear], room: Tensor) -> Tensor | None:
         """Returns ``silu(gate(x)) * up(x)``, or None if one kernel cannot make it. ``layers`` is
         the gate and up, or one layer with the gate's rows first. The result is ``room`` if that has
         its shape, and otherwise lies in the first half of it."""
         first, last = layers[0], layers[-1]
-        fused = self._fused(first.weight.dtype)
+        fused = self.gemms.fused(first.weight.dtype, isinstance(first, Layer))
         if not fused.gated or not share_operand(first, last):
             return None
         factors = list(layers)
         if isinstance(first, Layer):
-            prepare = self._eight_bit(first.weight.dtype).prepare
+            prepare = self.gemms.quantized(first.weight.dtype).prepare
             factors = [prepare(layer) for layer in factors if isinstance(layer, Layer)]
         gate, up = factors if len(factors) == 2 else swiglu_factors(*factors)
         out = room
@@ -459,20 +442,14 @@ class TokenOps:
         return out
 
 
-def _library_product(x: Tensor, layer: Dense, out: Tensor) -> None:
-    if layer.bias is None:
-        torch.mm(x, layer.weight.T, out=out)
-    else:
-        torch.addmm(layer.bias, x, layer.weight.T, out=out)
-
-
 def select_tokens(
     device: torch.device, dtype: torch.dtype, quantized: tuple[torch.dtype, ...] = ()
 ) -> TokenOps:
     """The fastest ops that work and that ``HALO_BACKEND`` allows, compiled and ready.
-    ``quantized`` has the dtypes of the 8-bit weights that they will meet."""
-    ops = TokenOps(device, dtype, select(device, dtype), select(device), quantized)
+    ``quantized`` has the dtypes of the quantized weights that they will meet."""
+    backend = select(device, dtype)
+    ops = TokenOps(device, dtype, backend, Gemms(dtype, backend, select(device)), quantized)
     if ops.is_native:
         for weights in quantized:
-            ops._fused(weights)
+            ops.gemms.fused(weights, quantized=True)
     return ops

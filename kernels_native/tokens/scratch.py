@@ -26,8 +26,8 @@ def matrix_bytes(tokens: int, channels: int, dtype: torch.dtype) -> int:
 def operand_bytes(tokens: int, shape: LinearShape, dtype: torch.dtype) -> int:
     if not shape.quantized:
         return matrix_bytes(tokens, shape.in_channels, dtype)
-    codes = matrix_bytes(tokens, round_up(shape.in_channels, CODE_ALIGNMENT), torch.int8)
-    return codes + matrix_bytes(tokens, 1, torch.float32)
+    row = round_up(shape.in_channels, CODE_ALIGNMENT) * shape.code_bytes
+    return matrix_bytes(tokens, row, torch.int8) + matrix_bytes(tokens, 1, torch.float32)
 
 
 def linear_bytes(
@@ -36,7 +36,7 @@ def linear_bytes(
     """For tiles of ``tokens``. ``norm`` is whether the call has a norm or an activation."""
     operand = operand_bytes(tokens, shape, dtype) if norm or shape.quantized else 0
     product = matrix_bytes(tokens, shape.out_channels, dtype) if add and not shape.quantized else 0
-    return operand + product
+    return operand + matrix_bytes(tokens, shape.rank, dtype) + product
 
 
 def feed_forward_bytes(
@@ -44,7 +44,7 @@ def feed_forward_bytes(
 ) -> int:
     """For tiles of ``tokens``. GEMMs reach their full rate at a few thousand."""
     hidden = matrix_bytes(tokens, sum(shape.out_channels for shape in up), dtype)
-    first = max(operand_bytes(tokens, shape, dtype) for shape in up)
+    first = max(linear_bytes(tokens, shape, dtype, norm=True) for shape in up)
     return hidden + max(first, linear_bytes(tokens, down, dtype, norm=True, add=True))
 
 

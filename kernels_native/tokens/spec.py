@@ -13,11 +13,18 @@ class LinearShape(NamedTuple):
     in_channels: int
     out_channels: int
     quantized: bool = False
+    #: The rank of its side path, once that is padded to a multiple of ``RANK_STEP``.
+    rank: int = 0
+    #: The size of a quantized layer's codes.
+    code_bytes: int = 1
 
     @staticmethod
     def of(layer: Linear) -> LinearShape:
         out_channels, in_channels = layer.weight.shape
-        return LinearShape(in_channels, out_channels, isinstance(layer, Layer))
+        rank = 0 if layer.low_rank is None else len(layer.low_rank.down)
+        if isinstance(layer, Dense):
+            return LinearShape(in_channels, out_channels, rank=rank)
+        return LinearShape(in_channels, out_channels, True, rank, layer.weight.element_size())
 
 
 class FeedForward(NamedTuple):
@@ -32,10 +39,11 @@ class FeedForward(NamedTuple):
 def some_outputs(layer: Linear, rows: slice) -> Linear:
     """The layer that gives only these output channels."""
     weight, bias = layer.weight[rows], None if layer.bias is None else layer.bias[rows]
+    low_rank = layer.low_rank and layer.low_rank._replace(up=layer.low_rank.up[rows])
     if isinstance(layer, Dense):
-        return Dense(weight, bias)
+        return Dense(weight, bias, low_rank)
     scale = layer.scale[rows] if layer.scale.numel() > 1 else layer.scale
-    return layer._replace(weight=weight, bias=bias, scale=scale)
+    return layer._replace(weight=weight, bias=bias, scale=scale, low_rank=low_rank)
 
 
 def swiglu_factors(layer: Linear) -> list[Linear]:
@@ -47,5 +55,6 @@ def swiglu_factors(layer: Linear) -> list[Linear]:
 def share_operand(a: Linear, b: Linear) -> bool:
     """Whether two layers' GEMMs read an input in the same form."""
     if isinstance(a, Layer) and isinstance(b, Layer):
-        return (a.is_fp8, a.group) == (b.is_fp8, b.group) and a.input_scale is b.input_scale
+        is_alike = (a.weight.dtype, a.group) == (b.weight.dtype, b.group)
+        return is_alike and a.input_scale is b.input_scale
     return type(a) is type(b)

@@ -55,9 +55,11 @@ struct GatedProduct {
   i32 head_dim, head_dtype;  // head_dim is a multiple of 8
   float scale;
 
-  // What `a` has for the head that this column is in; zero when not `valid`.
+  // What `a` has for the head whose octet starts at this column; zero when not `valid`.
   HALO_DEVICE float load_head(u32 row, u32 column, bool valid) const {
-    return valid ? load_element(a + row * a_stride, column / head_dim, head_dtype) : 0.f;
+    // The middle of the column's octet is too far from a head's edge for any rounding to cross it.
+    const u32 head = __fdividef(column + 4, head_dim);
+    return valid ? load_element(a + row * a_stride, head, head_dtype) : 0.f;
   }
 };
 

@@ -42,7 +42,7 @@ HALO_DEVICE ColumnPair read_column_pair(const ColumnPair* in_shared) {
 
 template <bool kScaled>
 HALO_DEVICE float load_row_scale(const LinearParams& p, int row) {
-  return kScaled ? __ldg(p.row_scales + min(row, p.rows - 1)) : 1.f;
+  return kScaled ? __ldg(p.row_scales + min(row, p.rows - 1) * p.row_scale_step) : 1.f;
 }
 
 // Between a pair from each of four octets, as the tensor cores leave them, and one whole octet.

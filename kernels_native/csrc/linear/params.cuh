@@ -2,22 +2,33 @@
 //
 //   out[m, n] = residual[m, n] + gate[n] * (sum[m, n] * row_scale[m] * weight_scale[n] + bias[n])
 //
-// where sum is the product of 8-bit activations [M, K] and weights [N, K], both dense along K.
+// where sum is the product of activations [M, K] and weights [N, K], both dense along K.
 // Everything after the sum is fp32, rounded once. Rows of out and residual start on 16 bytes, and
-// have room for N rounded up to 8. 16-bit operands have no scales, and their K is given in bytes.
+// have room for N rounded up to 8. K is given in bytes. Operands are codes with scales (int8,
+// fp8, or fp16 below 16 for fp16 sums), or else fp16 or bf16 with none.
 //
-// A SwiGLU kernel has no gate or residual. It multiplies by a second layer, `up`, which is laid out
-// as the first is, and gives silu(first) * up. A warp's first columns are the first layer's, and
-// its last are the same columns of up, so that a thread holds both factors.
+// A low-rank side path is a second segment of K: sum also has the product of side_input [M, R] and
+// side_weight [N, R], which are contiguous. Beside codes they are bf16, in the units of the sum.
+//
+// A SwiGLU kernel has no gate, residual or side path.
+// It multiplies by a second layer, `up`, which is laid out as the first is, and gives
+// silu(first) * up. A warp's first columns are the first layer's, and its last are the same columns
+// of up, so that a thread holds both factors.
 #pragma once
 #include "common.cuh"
 
 namespace halo {
 
-enum OperandType : i32 { kInt8Operands, kFp8Operands, kHalfOperands, kBFloatOperands };
+enum OperandType : i32 {
+  kInt8Operands,
+  kFp8Operands,
+  kHalfOperands,
+  kBFloatOperands,
+  kHalfSumOperands
+};
 
 struct LinearParams {
-  TensorMap input_map, weight_map, up_map;  // wgmma only
+  TensorMap input_map, weight_map, up_map, side_input_map, side_weight_map;  // wgmma only
   u64 input, weight, out, residual;
   i64 input_stride, weight_stride, out_stride, residual_stride;  // bytes between rows
   const float* row_scales;
@@ -25,8 +36,9 @@ struct LinearParams {
   u64 bias, gate;
   u64 up_weight, up_bias;
   const float* up_scales;
-  i32 rows, columns, depth;
-  i32 weight_scale_step;  // 0 for one scale
+  u64 side_input, side_weight;
+  i32 rows, columns, depth, side_depth;
+  i32 row_scale_step, weight_scale_step;  // 0 for one scale
   i32 out_dtype, bias_dtype, gate_dtype;
   i32 row_tiles, column_tiles;  // a row tile is a whole cluster's
   i32 band, cluster;
@@ -43,16 +55,6 @@ struct LinearTile {
     row = top + within % height;
     column = within / height;
   }
-};
-
-// int8 products are summed exactly; the others in floating point.
-template <OperandType kOperands>
-struct SumOf {
-  using Type = float;
-};
-template <>
-struct SumOf<kInt8Operands> {
-  using Type = i32;
 };
 
 }  // namespace halo

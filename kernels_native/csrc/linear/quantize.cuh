@@ -1,4 +1,4 @@
-// The passes around the quantized GEMM: activations to 8 bits, and ConvRot weights back.
+// The passes around the quantized GEMM: activations to codes, and ConvRot weights back.
 //
 // Four neighbouring threads hold 256 columns of a row in fp32. With a column written in base 4 as
 // (run, thread, i / 4, i % 4), the rotation is one 4 x 4 butterfly on each digit, and only one of
@@ -31,6 +31,18 @@ HALO_DEVICE u32 pack_fp8(const float* v, float multiplier) {
 HALO_DEVICE float int8_scale(float peak) {
   const float scale = peak * (1.f / 127);
   return scale < 1e-30f ? 1e-30f : scale;
+}
+
+// The power of two that brings `peak` to at least 8 and below 16, as fp16 sums need.
+HALO_DEVICE float half_scale(float peak) {
+  return fmaxf(__uint_as_float(__float_as_uint(peak) & 0x7f800000u) * 0.125f, 0x1p-100f);
+}
+
+HALO_DEVICE Vector pack_halves(const float* v, float multiplier) {
+  Vector packed;
+  HALO_UNROLL for (int i = 0; i < 4; ++i)
+    packed.pair[i] = pack_pair<false>(v[2 * i] * multiplier, v[2 * i + 1] * multiplier);
+  return packed;
 }
 
 struct RowPiece {
@@ -81,6 +93,12 @@ struct RowPiece {
       store_vector(out + 64 * run, packed, first + 64 * run < columns);
     }
   }
+
+  HALO_DEVICE void store_halves(u64 row, int first, int columns, float multiplier) const {
+    HALO_UNROLL for (int i = 0; i < 8; ++i)
+      store_vector(row + 2 * i64(first) + i / 2 * 128 + i % 2 * 16,
+                   pack_halves(value[i / 2] + i % 2 * 8, multiplier), first + i / 2 * 64 < columns);
+  }
 };
 
 struct QuantizeParams {
@@ -91,6 +109,7 @@ struct QuantizeParams {
   const float* fp8_scale;  // null for 1
   i32 rows, columns, dtype, group;
   i32 rows_ahead;  // how far on the row is that this block asks L2 to fetch
+  i32 to_halves;   // the codes are fp16, instead of int8
   i32 normalised;  // the product is divided by the root mean square of `a`
   float eps;
 };
@@ -200,12 +219,15 @@ struct LinearQuantize {
         if constexpr (kIsFp8) {
           scale = p.fp8_scale ? __ldg(p.fp8_scale) : 1.f;
         } else {
-          scale = int8_scale(peak * fabsf(factor));
+          peak *= fabsf(factor);
+          scale = p.to_halves ? half_scale(peak) : int8_scale(peak);
         }
         multiplier = __fdividef(factor, scale);
         if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
       }
-      piece.store<kIsFp8>(p.out + blockIdx.x * p.out_stride, first, p.columns, multiplier);
+      const u64 out = p.out + blockIdx.x * p.out_stride;
+      if (!kIsFp8 && p.to_halves) piece.store_halves(out, first, p.columns, multiplier);
+      else piece.store<kIsFp8>(out, first, p.columns, multiplier);
     }
   }
 };

@@ -19,7 +19,7 @@ struct LinearWgmma {
   static constexpr int kTableBytes = 128 * sizeof(ColumnPair);
   static constexpr int kOutColumns = kIsSwiGlu ? kColumns / 2 : kColumns;
   static constexpr bool kScaled = kOperands == kInt8Operands || kOperands == kFp8Operands;
-  using Sum = typename SumOf<kOperands>::Type[kColumns / 2];
+  using Sum = float[kColumns / 2];
 
   // Shared memory: two column tables for each consumer, the barriers, then the stages.
   static constexpr int kAllTableBytes = 2 * kConsumers * kTableBytes, kBarrierBytes = 128;
@@ -47,13 +47,14 @@ struct LinearWgmma {
     }
   }
 
-  HALO_DEVICE static void load(const Params& p, Pipeline& pipe, int row, int column) {
-    // A stage's weights come in two parts.
-    auto map = [&](int part) { return kIsSwiGlu && part ? &p.up_map : &p.weight_map; };
+  // Loads one segment of K. A stage's weights come in two parts.
+  HALO_DEVICE static void load(const Params& p, Pipeline& pipe, const TensorMap& input,
+                               const TensorMap& weight, int depth, int row, int column) {
+    auto map = [&](int part) { return kIsSwiGlu && part ? &p.up_map : &weight; };
     auto first = [&](int part) { return kIsSwiGlu ? column : column + part * (kColumns / 2); };
-    HALO_NO_UNROLL for (int k = 0; k < p.depth; k += kDepth) {
+    HALO_NO_UNROLL for (int k = 0; k < depth; k += kDepth) {
       pipe.ring.acquire(kStageBytes);
-      copy_rows(pipe.stage(), &p.input_map, pipe.ring.full(), k, row);
+      copy_rows(pipe.stage(), &input, pipe.ring.full(), k, row);
       const u32 weights = pipe.stage() + kInputBytes;
       if (p.cluster == 1) {
         copy_rows(weights, map(0), pipe.ring.full(), k, first(0));
@@ -67,9 +68,11 @@ struct LinearWgmma {
     }
   }
 
-  // Sets `sum` to the product of the next `stages` stages, which is at least one.
+  // Sets `sum` to the product of the next `stages` stages, which is at least one. A side path's
+  // product is added instead.
+  template <bool kIsSide = false, class Sums>
   HALO_DEVICE static void multiply(const Params& p, Pipeline& pipe, int warpgroup, int stages,
-                                   Sum& sum) {
+                                   Sums& sum) {
     const u32 lane = threadIdx.x % 32;
     u32 in_flight = 0;
     pin_registers(sum);
@@ -79,7 +82,8 @@ struct LinearWgmma {
       pipe.ring.wait_until_full();
       wgmma_fence();
       HALO_UNROLL for (int step = 0; step < kDepth / 32; ++step) {
-        if constexpr (kScaled) wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
+        if constexpr (kIsSide) wgmma_or_set<true>(sum, a + 2 * step, b + 2 * step, true);
+        else if constexpr (kScaled) wgmma_bytes(sum, a + 2 * step, b + 2 * step, i || step);
         else wgmma_or_set<kOperands == kBFloatOperands>(sum, a + 2 * step, b + 2 * step, i || step);
       }
       wgmma_commit();
@@ -100,6 +104,15 @@ struct LinearWgmma {
     table[thread] = load_table_entry<kScaled, kIsSwiGlu, kColumns>(p, column, thread);
 
     const int stages = (p.depth + kDepth - 1) / kDepth;
+    const int side_stages = kIsSwiGlu ? 0 : (p.side_depth + kDepth - 1) / kDepth;
+    auto store = [&](const auto& sums) {
+      warpgroup_sync(warpgroup);
+      with_out_dtype<kOperands>(p, [&](auto dtype) {
+        constexpr int kDType = decltype(dtype)::value;
+        store_results<kDType, kIsSwiGlu, kColumns>(p, sums, table, row_scales, row, column);
+      });
+    };
+
     Sum sum = {};
     if constexpr (kOperands == kFp8Operands) {
       Sum run = {};
@@ -109,15 +122,19 @@ struct LinearWgmma {
         multiply(p, pipe, warpgroup, min(left, length), run);
         HALO_UNROLL for (int i = 0; i < kColumns / 2; ++i) sum[i] += run[i];
       }
+    } else if constexpr (kOperands == kInt8Operands) {
+      i32 exact[kColumns / 2] = {};
+      multiply(p, pipe, warpgroup, stages, exact);
+      // The epilogue hides the conversions behind its stores, so only a side path has them first.
+      if (!side_stages) return store(exact);
+      HALO_UNROLL for (int i = 0; i < kColumns / 2; ++i) sum[i] = float(exact[i]);
     } else {
-      multiply(p, pipe, warpgroup, stages, sum);
+      multiply(p, pipe, warpgroup, stages + side_stages, sum);
     }
-
-    warpgroup_sync(warpgroup);
-    with_out_dtype<kOperands>(p, [&](auto dtype) {
-      constexpr int kDType = decltype(dtype)::value;
-      store_results<kDType, kIsSwiGlu, kColumns>(p, sum, table, row_scales, row, column);
-    });
+    if constexpr (kScaled && !kIsSwiGlu) {
+      if (side_stages) multiply<true>(p, pipe, warpgroup, side_stages, sum);
+    }
+    store(sum);
   }
 
   HALO_DEVICE static void run(const Params& p) {
@@ -126,7 +143,11 @@ struct LinearWgmma {
     set_up_barriers(kStages, [&](u32 stage) { pipe.ring.init(stage, p.cluster); });
 
     auto produce = [&p, pipe]() mutable {
-      for_each_tile(p, [&](int row, int column) { load(p, pipe, row, column); });
+      for_each_tile(p, [&](int row, int column) {
+        load(p, pipe, p.input_map, p.weight_map, p.depth, row, column);
+        if constexpr (!kIsSwiGlu)
+          load(p, pipe, p.side_input_map, p.side_weight_map, p.side_depth, row, column);
+      });
       pipe.ring.drain(kStages);
     };
     split_roles<40>(produce, [&](int warpgroup) {

@@ -311,6 +311,7 @@ HALO_DEVICE i32 dot_bytes(u32 unsigned_bytes, u32 signed_bytes, i32 sum) {
   return sum;
 }
 
+#define HALO_OPERANDS_192 HALO_SUMS_96("+f")
 #define HALO_OPERANDS_256 HALO_SUMS_96("+f"), HALO_SUMS_32("+f", 96)
 #define HALO_WGMMA_OR_SET_OF(type, n, matrices, adds)                          \
   asm volatile("{.reg .pred p; setp.ne.u32 p, " adds ", 0;"                    \
@@ -322,11 +323,12 @@ HALO_DEVICE i32 dot_bytes(u32 unsigned_bytes, u32 signed_bytes, i32 sum) {
   if constexpr (2 * kSums == n && kIsBFloat) HALO_WGMMA_OR_SET_OF("bf16", n, matrices, adds); \
   if constexpr (2 * kSums == n && !kIsBFloat) HALO_WGMMA_OR_SET_OF("f16", n, matrices, adds)
 
-// d[64 x n] = a[64 x 16] * b[16 x n] in 16 bits, plus d if `add`; n is 128 or 256.
+// d[64 x n] = a[64 x 16] * b[16 x n] in 16 bits, plus d if `add`; n is 128, 192 or 256.
 template <bool kIsBFloat, int kSums>
 HALO_DEVICE void wgmma_or_set(float (&d)[kSums], u64 a, u64 b, bool add) {
-  static_assert(kSums == 64 || kSums == 128);
+  static_assert(kSums == 64 || kSums == 96 || kSums == 128);
   HALO_WGMMA_OR_SET(128, "%64, %65", "%66");
+  HALO_WGMMA_OR_SET(192, "%96, %97", "%98");
   HALO_WGMMA_OR_SET(256, "%128, %129", "%130");
 }
 

@@ -29,6 +29,7 @@ struct TokenNormParams {
   i32 centred;  // a layer norm
   i32 first_token, group_tokens;
   i32 rotation_group;
+  i32 to_halves;  // the codes are fp16, instead of int8
   float eps;
 };
 
@@ -109,7 +110,7 @@ struct TokenNorm {
       float peak = 0;
       HALO_UNROLL for (int i = 0; i < kColumns; ++i) peak = max_or_nan(peak, fabsf(values[i]));
       peak = reduce<2>(p, peak, [](float a, float b) { return max_or_nan(a, b); });
-      scale = int8_scale(peak * factor);
+      scale = p.to_halves ? half_scale(peak * factor) : int8_scale(peak * factor);
     }
     // Found afresh, so that no register holds them through the rotation.
     const auto [token, thread, first, left] = place(p, fresh_thread_index());
@@ -120,8 +121,15 @@ struct TokenNorm {
       if constexpr (kOutput == kFp8Codes) return u64(pack_fp8(values + i, multiplier));
       else return u64(pack_int8(values + i, multiplier));
     };
-    u64* out = reinterpret_cast<u64*>(p.out + token * p.out_stride + first);
     const int with_padding = left + p.channels % 16;
+    if (kOutput == kInt8Codes && p.to_halves) {
+      const u64 halves = p.out + token * p.out_stride + 2 * first;
+      HALO_UNROLL for (int i = 0; i < kVectors; ++i)
+        if (offset(i) < with_padding)
+          store_vector(halves + 2 * offset(i), pack_halves(values + 8 * i, multiplier), true);
+      return;
+    }
+    u64* out = reinterpret_cast<u64*>(p.out + token * p.out_stride + first);
     HALO_UNROLL for (int i = 0; i < kVectors; ++i) {
       const u64 eight = codes(8 * i) | codes(8 * i + 4) << 32;
       if (offset(i) < with_padding) out[offset(i) / 8] = eight;

@@ -275,7 +275,7 @@ def test_the_cards_rates_are_measured_once_and_stored_if_they_agree(machine, agr
     ("rival", "drift", "winner"), [(0.8, 1, "rival"), (0.95, 1, "usual"), (0.1, 1.2, "rival")]
 )
 def test_a_choice_is_stored_for_its_version_if_its_timings_agree(machine, rival, drift, winner):
-    def seconds(work, device):
+    def seconds(work, device, kernels_only):
         machine.timed.append(device)
         return work() * drift ** len(machine.timed)
 

@@ -13,8 +13,11 @@ from comfy_halo.kernels_native.tokens import (
     LinearShape,
     Norm,
     feed_forward_bytes,
+    gemm,
     linear_bytes,
     select_tokens,
+    some_outputs,
+    with_low_rank,
 )
 
 ACTIVATIONS = {
@@ -140,7 +143,132 @@ def test_what_follows_a_gemm(ops, poisoned, device, dtype, kind, step):
     ops.multiply(operand, layer, out, scratch, **options)
     assert_only_view_written(whole, out)
     assert (guard == 255).all()
+    if step == "gelu_tanh":  # cuBLAS has its epilogue only for a contiguous output
+        ops.multiply(
+            operand, layer, dense := torch.empty_like(exact, dtype=dtype), scratch, **options
+        )
+        assert_rounded(dense, exact, noise(kind, dtype, gemms=2))
     assert_rounded(out, exact, noise(kind, dtype, gemms=2 if step == "gelu_tanh" else 1))
+
+
+def converted(ops, kind, layer):
+    if kind == "fp8":
+        scale = layer.weight.float().abs().max() / 448
+        codes = (layer.weight.float() / scale).to(torch.float8_e4m3fn)
+        return Layer(codes, scale, layer.bias, input_scale=torch.full_like(scale, 1 / 64))
+    return {"dense": lambda same: same, "int8": ops.to_int8, "fp16": ops.to_fp16_sums}[kind](layer)
+
+
+def worst_token(out, exact):
+    return ((out - exact).norm(dim=1) / exact.norm(dim=1)).max()
+
+
+def run_layer(ops, x, layer, **options):
+    """Returns the layer's result, from exactly the scratch that the ops ask for."""
+    shape, out = LinearShape.of(layer), x.new_full((len(x), len(layer.weight)), torch.nan)
+    operand = ops.operand(
+        x, layer, guarded_scratch(linear_bytes(len(x), shape, x.dtype), x.device)[1]
+    )
+    size = ops.multiply_bytes(len(x), shape, layer.weight.dtype, bool(options))
+    guard, scratch = guarded_scratch(size, x.device)
+    ops.multiply(operand, layer, out, scratch, **options)
+    assert (guard == 255).all()
+    return out
+
+
+@pytest.mark.parametrize("kind", ["dense", "int8", "fp8", "fp16"])
+@pytest.mark.parametrize(("tokens", "rank", "has_residual"), [(131, 5, False), (9, 200, True)])
+def test_a_side_path_costs_no_precision(ops, device, dtype, kind, tokens, rank, has_residual):
+    dense, function = random_layer("dense", 272, 256, dtype, device)
+    x, layer = torch.randn(tokens, 256, device=device).to(dtype), converted(ops, kind, dense)
+    down = torch.randn(rank, 256, device=device) * torch.logspace(-3, 0, rank).to(device)[:, None]
+    up = torch.randn(272, rank, device=device) / down.norm(dim=1) * 0.3 * rank**-0.5
+    residual, gate, options = 0, 1, {}
+    if has_residual:
+        residual, gate = (
+            torch.randn(tokens, 272, device=device).to(dtype),
+            1 + torch.rand(272).to(x),
+        )
+        options = {"residual": residual, "gate": gate}
+    plain = residual + gate * function(x)
+    exact = plain + gate * (x.double() @ down.double().T @ up.double().T)
+    updated = with_low_rank(layer, down, up)
+    assert updated.weight is layer.weight
+    out = run_layer(ops, x, updated, **options)
+    # A library's GEMM rounds before the side path is added.
+    allowed = {"dense": 1.7, "fp16": 1.25}.get(kind, 1.1)
+    without = worst_token(run_layer(ops, x, layer, **options), plain)
+    if kind == "fp16":  # its side path is in bf16, whatever the activations are in
+        without = max(without, torch.finfo(torch.bfloat16).eps / 6)
+    assert worst_token(out, exact) <= allowed * without < 0.06
+    if not has_residual:
+        part = run_layer(ops, x, some_outputs(updated, slice(16, 160)))
+        assert worst_token(part, exact[:, 16:160]) <= 1.5 * allowed * without
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 32])
+@pytest.mark.parametrize("way", ["apart", "in the epilogue", None])
+def test_an_fp8_layer_adds_its_residual_once_on_either_way(
+    ops, device, dtype, monkeypatch, way, rank
+):
+    if way:
+        monkeypatch.setattr(gemm, "choose", lambda *arguments, **options: way)
+    dense, function = random_layer("dense", 272, 256, dtype, device)
+    x, layer = torch.randn(300, 256, device=device).to(dtype), converted(ops, "fp8", dense)
+    down, up = torch.randn(rank, 256, device=device) / 16, torch.randn(272, rank, device=device) / 8
+    layer = with_low_rank(layer, down, up) if rank else layer
+    out = torch.randn(300, 272, device=device).to(dtype)
+    exact = out + function(x) + x.double() @ (up @ down).double().T
+    operand = ops.operand(x, layer, guarded_scratch(1 << 17, device)[1])
+    size = ops.multiply_bytes(300, LinearShape.of(layer), layer.weight.dtype, True)
+    ops.multiply(operand, layer, out, guarded_scratch(size, device)[1], residual=out)
+    assert worst_token(out, exact) < 0.04
+
+
+def test_a_feed_forward_with_side_paths(ops, device, dtype, kind):
+    def made(columns, depth):
+        layer, function = random_layer(kind, columns, depth, dtype, device)
+        down, up = torch.randn(8, depth, device=device) / 32, torch.randn(columns, 8, device=device)
+        update = (up @ down).double()
+        return with_low_rank(layer, down, up / 2), lambda x: function(x) + x.double() @ update.T / 2
+
+    (up, first), (down, second) = made(256, 64), made(64, 128)
+    x = torch.randn(37, 64, device=device).to(dtype)
+    exact = x + second(ACTIVATIONS["swiglu"](first(x)))
+    size = feed_forward_bytes(20, [LinearShape.of(up)], LinearShape.of(down), dtype)
+    guard, scratch = guarded_scratch(size, device)
+    ops.feed_forward(x, FeedForward((up,), "swiglu", down), x, scratch, add=True)
+    assert (guard == 255).all()
+    assert worst_token(x, exact) < noise(kind, dtype)
+
+
+@pytest.mark.parametrize("norm", [None, Norm("layer", 1e-30)], ids=["plain", "norm"])
+def test_fp16_sums_take_sizes_that_overflow_fp16(ops, device, dtype, norm):
+    reach = 12 if dtype == torch.bfloat16 else 1
+    sizes = torch.logspace(-reach, reach, 37, device=device)[:, None]
+    x = (torch.randn(37, 328, device=device) * sizes).to(dtype)
+    weight = (torch.randn(40, 328, device=device) * 3).to(dtype)
+    x[3], weight[5] = 0, 0
+    if norm is None:  # the largest sums that codes can have
+        x[7], weight[9] = 15.9, 3.98
+    layer, out = ops.to_fp16_sums(Dense(weight)), x.new_empty(37, 40)
+    _, scratch = guarded_scratch(linear_bytes(37, LinearShape.of(layer), dtype), device)
+    ops.linear(x, layer, out, scratch, norm=norm)
+    values = functional.layer_norm(x.double(), (328,), eps=1e-30) if norm else x.double()
+    exact, others = values @ weight.double().T, torch.arange(37, device=device) != 3
+    assert not out[3].any() and not out[:, 5].any()
+    assert worst_token(out[others], exact[others]) < max(torch.finfo(dtype).eps / 2, 1.2e-3)
+
+
+def test_swiglu_with_fp16_sums(ops, device, dtype):
+    (dense, function), x = random_layer("dense", 272, 72, dtype, device), torch.randn(9, 72)
+    layer, x = ops.to_fp16_sums(dense), x.to(dense.weight)
+    operand = ops.operand(x, layer, guarded_scratch(1 << 12, device)[1])
+    out = ops.swiglu(operand, [layer], x.new_empty(9, 136))
+    assert (out is not None) == ops.fuses_swiglu(torch.float16, quantized=True) == ops.is_native
+    if out is not None:
+        assert_rounded(out, ACTIVATIONS["swiglu"](function(x)), noise=0.01)
 
 
 def test_an_int8_layer_takes_fp32_activations(backend, device):
@@ -162,5 +290,7 @@ def test_bad_arguments_are_refused():
         ops.linear(x, layer, x[:3].clone(), scratch)
     with pytest.raises(ValueError, match="there is no residual"):
         ops.linear(x, layer, x.clone(), scratch, gate=x[0])
+    with pytest.raises(ValueError, match=r"\[16, 4\] by \[4, 8\] does not fit"):
+        with_low_rank(layer, x[:, :8], x.T)
     with pytest.raises(ValueError, match=r"weight is torch\.float16"):
         ops.linear(x, Dense(layer.weight.half()), x.clone(), scratch)

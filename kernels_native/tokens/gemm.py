@@ -1,0 +1,151 @@
+"""Routes a layer's GEMM, with its side path and its residual, to our kernels or to torch's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Backend, choose
+from ..linear import (
+    FP8,
+    FP16_SUMS_SWIGLU,
+    FUSED_LINEARS,
+    NARROW_LINEAR,
+    QUANTIZED_LINEARS,
+    Dense,
+    FusedKernels,
+    Layer,
+    LinearKernels,
+    Quantized,
+    Residual,
+)
+from ..log import warn_once
+from ..token_passes import TOKEN_PASSES, GatedResidual
+from .scratch import matrix_bytes, take_matrix
+from .spec import LinearShape
+
+_UNFUSED = FusedKernels("torch", ())
+
+
+@dataclass(frozen=True)
+class Gemms:
+    """The arguments of these methods have been checked, and have at least one token."""
+
+    dtype: torch.dtype
+    backend: Backend
+    #: The quantized kernels take fp32 activations too, which no others do.
+    quantized_backend: Backend
+
+    def quantized(self, weights: torch.dtype) -> LinearKernels:
+        return self.quantized_backend.select(QUANTIZED_LINEARS[weights]).kernels
+
+    def fused(self, weights: torch.dtype, quantized: bool = False) -> FusedKernels:
+        has_fp16_sums = quantized and weights == torch.float16
+        op = FP16_SUMS_SWIGLU if has_fp16_sums else FUSED_LINEARS.get(weights)
+        return _UNFUSED if op is None else self.backend.select(op).kernels
+
+    def scratch_bytes(
+        self, tokens: int, shape: LinearShape, weights: torch.dtype, residual: bool
+    ) -> int:
+        if shape.quantized:
+            adds_apart = weights == FP8 and self.quantized(FP8).is_native
+        else:
+            is_aligned = (shape.in_channels | shape.out_channels) % 8 == 0
+            adds_apart = not (is_aligned and self.fused(self.dtype).product)
+        product = matrix_bytes(tokens, shape.out_channels * (residual and adds_apart), self.dtype)
+        return matrix_bytes(tokens, shape.rank, self.dtype) + product
+
+    def _add(self, product: Tensor, residual: Residual, out: Tensor) -> None:
+        passes = self.backend.select(TOKEN_PASSES).kernels
+        passes.add_residual(product, None, GatedResidual(*residual), out)
+
+    def multiply_quantized(
+        self, x: Quantized, layer: Layer, residual: Residual | None, out: Tensor, scratch: Tensor
+    ) -> None:
+        kernels = self.quantized(layer.weight.dtype)
+        layer, side = kernels.prepare(layer), None
+        if layer.low_rank is not None:
+            side, scratch = take_matrix(scratch, len(out), len(layer.low_rank.down), torch.bfloat16)
+
+        def in_epilogue(to: Tensor) -> None:
+            if side is not None and (low_rank := layer.low_rank) and low_rank.one is not None:
+                unscaled = Quantized(x.codes, low_rank.one.expand(len(to)))
+                self._first_product(unscaled, Layer(low_rank.down, low_rank.one), side)
+            kernels.multiply(x, layer, residual, to, side)
+
+        if not layer.is_fp8 or (residual is None and side is None):
+            return in_epilogue(out)
+        product = out
+        if residual is not None:
+            if scratch.numel() < out.nbytes:
+                return in_epilogue(out)
+            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
+        if not kernels.prefers_torch(layer, product) or (
+            side is not None and side.dtype != out.dtype
+        ):
+            return in_epilogue(out)
+
+        def apart(to: Tensor) -> None:
+            kernels.multiply(x, layer, None, product)
+            if side is not None and layer.low_rank is not None:
+                self._first_product(x, Layer(layer.low_rank.down, layer.scale), side)
+                product.addmm_(side, layer.low_rank.up.T)
+            if residual is not None:
+                self._add(product, residual, to)
+
+        # torch's fp8 GEMM is faster than ours, but leaves all else to passes. The card decides
+        # which counts for more, in timings that leave the residual as it is.
+        ways = {"apart": apart, "in the epilogue": in_epilogue}
+        sizes = len(out).bit_length() // 2, LinearShape.of(layer), residual is None
+        timed = {name: partial(way, product) for name, way in ways.items()}
+        key = "fp8 GEMM", kernels.tier, *sizes
+        return ways[choose(key, timed, out.device, kernels_only=True)](out)
+
+    def _first_product(self, x: Quantized, down: Layer, side: Tensor) -> None:
+        kernels = self.quantized(down.weight.dtype)
+        if down.weight.dtype == torch.int8:
+            kernels = self.quantized_backend.select(NARROW_LINEAR).kernels
+        kernels.multiply(x, kernels.prepare(down), None, side)
+
+    def multiply_dense(
+        self, x: Tensor, layer: Dense, residual: Residual | None, out: Tensor, scratch: Tensor
+    ) -> None:
+        fused, side = self.fused(x.dtype), None
+        if layer.low_rank is not None:
+            side, scratch = take_matrix(scratch, len(x), len(layer.low_rank.down), x.dtype)
+            torch.mm(x, layer.low_rank.down.T, out=side)
+        if (residual is not None or side is not None) and fused.takes(x, layer, residual, out):
+            fused.multiply(x, layer, residual, out, side)
+        elif residual is None:
+            _library_product(x, layer, side, out)
+        elif (
+            residual.values is out and residual.gate is None and layer.bias is None and side is None
+        ):
+            out.addmm_(x, layer.weight.T)
+        else:
+            if fused.product and scratch.numel() < out.nbytes:
+                warn_once("a linear layer's residual takes memory, because a view is not aligned")
+                scratch = scratch.new_empty(out.nbytes)
+            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
+            _library_product(x, layer, side, product)
+            self._add(product, residual, out)
+
+
+def multiply_with_gelu(x: Tensor, layer: Dense, out: Tensor) -> bool:
+    """Runs the layer with cuBLAS's tanh GELU as its epilogue, or returns False if that cannot."""
+    if not x.is_cuda or layer.bias is None or layer.low_rank is not None:
+        return False
+    torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True, out=out)
+    return True
+
+
+def _library_product(x: Tensor, layer: Dense, side: Tensor | None, out: Tensor) -> None:
+    if layer.bias is None:
+        torch.mm(x, layer.weight.T, out=out)
+    else:
+        torch.addmm(layer.bias, x, layer.weight.T, out=out)
+    if side is not None and layer.low_rank is not None:
+        out.addmm_(side, layer.low_rank.up.T)
