@@ -215,8 +215,9 @@ class TokenOps:
             chosen = self.backend.select(FP16_ATTENTION["both"], Fp16Problem.of(q, k, v, out))
             if chosen.kernels.is_native:
                 least = fp16_scratch_bytes(1, k.shape[1], k.shape[3])
-                size = max(attention.attention_bytes(*q.shape[:3], q.shape[3], q.dtype), least)
-                scratch = q.new_empty(size, dtype=torch.uint8)
+                batch, tokens, heads, head_dim = q.shape
+                size = attention.attention_bytes(batch, tokens, heads, head_dim, q.dtype)
+                scratch = q.new_empty(max(size, least), dtype=torch.uint8)
                 return chosen.kernels.attend(q, k, v, out, scratch, scale, finite)
         op = HEAD_ATTENTION.get(q.dtype)
         if op and (ours := self.backend.select(op).kernels).takes(q, k, v, out, scale):
