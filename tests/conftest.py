@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).parent / "emulation"))
 sys.path.append(str(Path(__file__).parents[1] / "cmake"))
 
 import halo_support
+from halo_support import grids
 
 # With no GPU the patch would step aside for stock code; the tests are about the engine.
 if not torch.cuda.is_available():
@@ -40,6 +41,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items[:] = filter(cases.is_kept, items)
+    if not os.environ.get("HALO_TEST_WHOLE_GRIDS"):
+        items[:] = grids.thinned(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

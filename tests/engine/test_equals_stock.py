@@ -57,6 +57,7 @@ def _check(vae, operation, frames, cuts, *, winograd=1, height=2, width=3, clips
     return plan
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("frames", [1, 5, 9, 21])
 @pytest.mark.parametrize("winograd", [1, 2, 4])
@@ -64,6 +65,7 @@ def test_clip_lengths(vae, operation, frames, winograd):
     _check(vae, operation, frames, Tiling(), winograd=winograd)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("step", [1, 2, 3, 5, 6, 7, 8, 20])
 def test_step_lengths(vae, operation, step):
@@ -84,6 +86,7 @@ def test_clips_of_a_batch_share_their_filters(vae, operation):
     assert packs[0] == packs[1]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("seed", range(5))
 def test_any_bands_and_any_spills(vae, operation, seed):
@@ -99,6 +102,7 @@ def test_bands_taller_than_the_networks_reach(vae, operation):
     _check(vae, operation, 5, Tiling(4, 8, 1), winograd=4, height=33, width=1)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
     ("cuts", "squeeze"), [(Tiling(), None), (Tiling(4, 2, 4), 0.3), (Tiling(2, 0, 4), 0)]

@@ -30,6 +30,7 @@ def assert_attended(out, frame, context):
     assert ((out.flatten(0, 1) - exact).abs() / allowed).max() <= 1
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT])
 @pytest.mark.parametrize("channels", WIDTHS)
 @pytest.mark.parametrize("size", [(1, 1), (3, 5), (8, 16), (3, 43), (19, 23)])
@@ -64,7 +65,9 @@ def test_scores_beyond_the_exponentials_range(backend, device, channels, first, 
 @pytest.mark.parametrize("rows", [128, 129, 259])
 def test_contexts_long_enough_to_be_stored_in_parts(backend, device, rows, rise, channels, dtype):
     """Later keys outweigh what was stored not at all, somewhat, or wholly."""
-    if device.type == "cpu" and channels > 384 and (rows, rise) != (129, 4):
+    # Every width has one case in both dtypes. In the narrowest one's others, they take turns.
+    has_turn = channels == 384 and (dtype == HALF) == ((rows == 129) == (rise == 4))
+    if device.type == "cpu" and (rows, rise) != (129, 4) and not has_turn:
         pytest.skip("takes the emulator seconds")
     clip = torch.randn(rows, 64, 3 * channels, device=device)
     clip[..., 0] = channels**0.5

@@ -63,6 +63,7 @@ def test_ragged_tiles_and_borders(device, size):
     assert_rounded(conv3d(x, weight, padding=SAME), _exact(x, weight, padding=SAME), NOISE)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("operand", [HALF, BFLOAT])
 @pytest.mark.parametrize("added", [HALF, BFLOAT])
 @pytest.mark.parametrize("stored", [HALF, BFLOAT])
