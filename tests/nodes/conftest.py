@@ -30,7 +30,8 @@ def new_server(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Server
 
 
 def _with_seedvr2(server: Server) -> Iterator[Server]:
-    server.add_vae("seedvr2.safetensors", seeded_state_dict("seedvr2"))
+    state = seeded_state_dict("seedvr2", dim=None if server.gpu else 32)
+    server.add_vae("seedvr2.safetensors", state)
     with server:
         yield server
 

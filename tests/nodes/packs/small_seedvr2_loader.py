@@ -1,15 +1,20 @@
-"""A node that the test servers install. ComfyUI's own loader builds SeedVR2 only at full size."""
+"""A small SeedVR2 model, and on the CPU a narrow VAE. ComfyUI builds both only at full size."""
 
 from unittest import mock
 
 import comfy.model_detection
 import comfy.sd
 import torch
+from comfy.cli_args import args
+from comfy.ldm.seedvr import vae
 from comfy.ldm.seedvr.model import NaDiT
 from comfy_api.latest import ComfyExtension, io
 
 CONFIG = {"image_model": "seedvr2", "vid_dim": 128, "heads": 1, "num_layers": 2, "mm_layers": 1}
 CONFIG |= {"norm_eps": 1e-5, "mlp_type": "swiglu", "vid_out_norm": True}
+
+if args.cpu:
+    vae.BYTEDANCE_BLOCK_OUT_CHANNELS = (32, 64, 128, 128)
 
 
 class SmallSeedVR2Loader(io.ComfyNode):
