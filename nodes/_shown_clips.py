@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..patches import records
+from ..patches.video import Saved
 
 #: Under a key that ComfyUI does not know, Assets counts a file only if it has such a format.
 _FRAME = {"format": "video/x-frame"}
@@ -15,7 +16,7 @@ _FRAME = {"format": "video/x-frame"}
 class ShownClips(ui.PreviewVideo):
     """Has every key, even an empty one: ComfyUI joins the outputs of a list by the first's keys."""
 
-    def __init__(self, clips: Sequence[Any], warnings: Sequence[str] = ()) -> None:
+    def __init__(self, clips: Sequence[Saved], warnings: Sequence[str] = ()) -> None:
         super().__init__([_video(clip) for clip in clips])
         self._clips, self._warnings = clips, list(warnings)
 
@@ -34,12 +35,12 @@ class ShownClips(ui.PreviewVideo):
         return super().as_dict() | listed
 
 
-def show_early(clip: Any) -> None:
+def show_early(clip: Saved) -> None:
     """Keep a finished clip for the editor, in case a later one of the batch is cancelled."""
     records.publish_output(ShownClips([clip]).as_dict())
 
 
-def _video(clip: Any) -> ui.SavedResult:
+def _video(clip: Saved) -> ui.SavedResult:
     shown = ui.SavedResult(clip.name, clip.subfolder, io.FolderType.output)
     if clip.sequence:  # Assets shows this name, and gives it to a download
         shown["display_name"] = f"Lossy preview of {clip.sequence.name}{clip.path.suffix}"

@@ -24,10 +24,10 @@ TEMPLATES = sorted(path.stem for path in ROOT.glob("example_workflows/*.json"))
 
 
 @contextmanager
-def calls_changed(editor, *changes):
+def calls_changed(editor, *changes, **fields):
     """The editor is told of the last run's call once for each change, as a GPU might leave it."""
     (run,) = editor.server.get("/halo/prompts?limit=1")
-    run["calls"] = [run["calls"][0] | change for change in changes]
+    run |= {"calls": [run["calls"][0] | change for change in changes]} | fields
     editor.page.route("**/halo/prompts*", lambda route: route.fulfill(json=[run]))
     editor.page.evaluate("app.api.dispatchCustomEvent('halo.record', {})")
     try:
@@ -57,6 +57,12 @@ def test_a_panel_gives_the_picture_the_memory_and_each_notice_once(editor):
         expect(editor.warnings).to_have_text(["<b>why</b>"])
         expect(editor.panel).to_contain_text("the last of 2 calls")
         expect(editor.page.locator(".halo-panel b")).to_have_count(0)
+
+    lines = ["40 blocks: fused", "Attention: exact, because int8 needs heads of 128"]
+    model = {"summary": "\n".join(lines), "active": True, "has_run": True, "notices": lines[1:]}
+    with calls_changed(editor, models=[model]):
+        expect(editor.popover).to_contain_text("".join(lines))
+        expect(editor.popover.locator(".halo-warning")).to_have_text(lines[1:])
 
 
 def test_passing_through_is_said_once(editor):
