@@ -28,7 +28,7 @@ jobs:
         run: |
           comfyui=$(python -I tests/support/halo_support/host.py | tr -d '\r')
           grep -v '^comfyui-workflow-templates' <"$comfyui/requirements.txt" >"$RUNNER_TEMP/wanted.txt"
-          python -m pip install --requirement "$RUNNER_TEMP/wanted.txt" pytest
+          python -m pip install --requirement "$RUNNER_TEMP/wanted.txt" pytest scikit-image gguf==0.19.0
       - name: Test
         env:
           OMP_WAIT_POLICY: PASSIVE
