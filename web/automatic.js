@@ -14,7 +14,8 @@ let questions = 0;
 let runs = [];
 
 const isOverridden = () => mode.set_by === "HALO_AUTO";
-const usesHalo = (run) => run.automatic || Object.keys(run.nodes).some((id) => views.isOurs(run, id));
+const usesHalo = (run) =>
+  run.automatic || Object.keys(run.nodes).some((id) => views.isOurs(run, id));
 
 function modeText() {
   const text = `Automatic mode is ${mode.enabled ? "on" : "off"}`;
@@ -24,9 +25,10 @@ function modeText() {
 
 function render() {
   const run = runs.at(-1);
-  const [calls, models] = ["calls", "models"].map((kind) => (run ? views.recordsOf(run, kind) : []));
+  const [calls, models] = run ? ["calls", "models"].map((kind) => views.recordsOf(run, kind)) : [];
   const records = run ? [...views.modelsView(run, models), ...views.callsView(run, calls)] : [];
-  const lines = run ? [...views.outcome(run), ...views.nodeWarningsView(run, calls), ...records] : [];
+  const lines = run ? [...views.outcome(run), ...views.nodeWarningsView(run, calls)] : [];
+  lines.push(...records);
   if (!run) lines.push(muted("Run the workflow to see what Halo did."));
   else if (!lines.length) lines.push(muted("Halo ran no model and no VAE in it."));
   const heading = element("halo-verdict", "Halo in this workflow's last run");
