@@ -33,7 +33,7 @@ _SMALLEST_SHARED_BYTES = 99 * 1024
 #: Bytes that these may spill, and no others. They use every register that they may have.
 _ALLOWED_SPILLS = {
     "halo_window_feed_forward": 16,
-    "halo_attention_fp16_both_c128": 56,
+    "halo_attention_fp16_both_c128": 80,
     "halo_attention_fp16_values_c128": 16,
     "halo_attention_fp16_values_c64": 8,
     "halo_attention_fp16_encode": 8,

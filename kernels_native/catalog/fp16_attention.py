@@ -113,7 +113,7 @@ class Tile(NamedTuple):
 TILES = {
     (tile.width, tile.sums): tile
     for tile in (
-        Tile(128, "both", keys=128, warps=8, run=2, ahead=2),
+        Tile(128, "both", keys=128, warps=8, run=1, ahead=1),
         Tile(128, "values", keys=64, warps=8, run=2, ahead=1),
         Tile(64, "both", keys=128, warps=4, run=4, ahead=2),
         Tile(64, "values", keys=128, warps=4, run=4, ahead=1),
