@@ -398,3 +398,23 @@ def _attention_error(results: Any) -> Iterator[Row]:
     for row in (row for row in results if "inputs" in row):
         errors = {_ATTENTIONS[name]: (error, 2) for name, error in row["error_percent"].items()}
         yield {"Inputs": row["inputs"], **errors}
+
+
+_FP16_ATTENTIONS = {"flash": "torch's flash", "both": "Both products", "values": "P·V alone"}
+
+
+@table("fp16_attention", "attention")
+def _fp16_attention(results: Any) -> Iterator[Row]:
+    for row in (row for row in results if "tflops" in row):
+        sizes: Row = {key.title(): (row[key], 0) for key in ("heads", "width", "queries", "keys")}
+        yield sizes | {_FP16_ATTENTIONS[name]: (rate, 0) for name, rate in row["tflops"].items()}
+
+
+@table("fp16_attention_error", "attention")
+def _fp16_attention_error(results: Any) -> Iterator[Row]:
+    for row in (row for row in results if "fp32_inputs" in row):
+        cells: Row = {"Inputs": row["fp32_inputs"]}
+        for contender, error in row["worst_token_percent"].items():
+            name, dtype = contender.split(", ")
+            cells[f"{_FP16_ATTENTIONS[name]}, {dtype}"] = error, 2
+        yield cells
