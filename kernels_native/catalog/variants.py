@@ -322,47 +322,42 @@ def _token_norm_variant(output: str) -> Variant:
 
 #: By what they write: "values", "int8" or "fp8".
 TOKEN_NORMS = {output: _token_norm_variant(output) for output in token_abi.NORM_OUTPUTS}
-TOKEN_MAP = Variant(
-    "halo_token_map",
-    "token_passes",
-    "token_passes/map.cuh",
-    "halo::TokenMap",
-    80,
+
+
+def _token_pass(name: str, header: str, kernel: str, **rest: Any) -> Variant:
+    name, header = f"halo_token_{name}", f"token_passes/{header}.cuh"
+    return Variant(name, "token_passes", header, f"halo::{kernel}", 80, recordable=True, **rest)
+
+
+TOKEN_MAP = _token_pass(
+    "map",
+    "map",
+    "TokenMap",
     params=token_abi.MAP,
-    recordable=True,
     threads=256,
     constants={"Kernel::kTokens": token_abi.MAP_TOKENS, **_enumerators(linear_abi.ACTIVATIONS)},
 )
-TOKEN_ROPE = Variant(
-    "halo_token_rope",
-    "token_passes",
-    "token_passes/rope.cuh",
-    "halo::TokenRope",
-    80,
+TOKEN_ROPE = _token_pass(
+    "rope",
+    "rope",
+    "TokenRope",
     params=token_abi.ROPE,
-    recordable=True,
     threads=128,
     constants={"Kernel::kHeads": token_abi.ROPE_HEADS, "Kernel::kAxes": token_abi.ROPE_MAX_AXES},
 )
-QK_NORM_ROPE = Variant(
-    "halo_token_qk_norm_rope",
-    "token_passes",
-    "token_passes/qk_norm_rope.cuh",
-    "halo::QKNormRope",
-    80,
+QK_NORM_ROPE = _token_pass(
+    "qk_norm_rope",
+    "qk_norm_rope",
+    "QKNormRope",
     params=token_abi.QK_NORM_ROPE,
-    recordable=True,
     threads=640,
     constants={"Kernel::kHeads": token_abi.QK_HEADS, **_enumerators(token_abi.QK_NORM_KINDS)},
 )
-WEIGHT_CAST = Variant(
-    "halo_token_weight_cast",
-    "token_passes",
-    "token_passes/cast.cuh",
-    "halo::WeightCast",
-    80,
+WEIGHT_CAST = _token_pass(
+    "weight_cast",
+    "cast",
+    "WeightCast",
     params=token_abi.CAST,
-    recordable=True,
     threads=256,
     constants={"Kernel::kRows": token_abi.CAST_ROWS},
 )

@@ -125,7 +125,7 @@ def _case(tile: LinearTile, rows: int, dtype: torch.dtype, trial: Trial) -> None
         out.copy_(functional.silu(_product(x, first)) * _product(x, up))
     elif side is not None and factor is not None:
         out.copy_(_product(x, first) + _product(side, Dense(factor)))
-    else:
+    elif gate is not None:
         out.copy_(out + gate * _product(x, first))
 
 

@@ -34,8 +34,8 @@ def with_low_rank(layer: Linear, down: Tensor, up: Tensor) -> Linear:
     down = functional.pad(down.to(device).float(), (0, 0, 0, padding))
     up = functional.pad(up.to(device).float(), (0, padding))
     if isinstance(layer, Dense):
-        factors = (each.to(layer.weight.dtype).contiguous() for each in (down, up))
-        return layer._replace(low_rank=LowRank(next(factors), next(factors)))
+        down, up = (each.to(layer.weight.dtype).contiguous() for each in (down, up))
+        return layer._replace(low_rank=LowRank(down, up))
     if not layer.scale.all():
         raise ValueError("a layer with a scale of zero cannot take a low-rank update")
     down = reference.rotate(down, layer.group)
