@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from ..linear import (
     Dense,
     FusedKernels,
     Layer,
+    Linear,
     LinearKernels,
     Quantized,
     Residual,
@@ -27,6 +29,8 @@ from ..token_passes import TOKEN_PASSES, GatedResidual
 from .scratch import matrix_bytes, take_matrix
 from .spec import LinearShape
 
+#: Does a layer's work, given the output.
+_Way = Callable[[Tensor], None]
 _UNFUSED = FusedKernels("torch", ())
 
 
@@ -50,11 +54,7 @@ class Gemms:
     def scratch_bytes(
         self, tokens: int, shape: LinearShape, weights: torch.dtype, residual: bool
     ) -> int:
-        if shape.quantized:
-            adds_apart = weights == FP8 and self.quantized(FP8).is_native
-        else:
-            is_aligned = (shape.in_channels | shape.out_channels) % 8 == 0
-            adds_apart = not (is_aligned and self.fused(self.dtype).product)
+        adds_apart = not shape.quantized or (weights == FP8 and self.quantized(FP8).is_native)
         product = matrix_bytes(tokens, shape.out_channels * (residual and adds_apart), self.dtype)
         return matrix_bytes(tokens, shape.rank, self.dtype) + product
 
@@ -76,16 +76,11 @@ class Gemms:
                 self._first_product(unscaled, Layer(low_rank.down, low_rank.one), side)
             kernels.multiply(x, layer, residual, to, side)
 
-        if not layer.is_fp8 or (residual is None and side is None):
+        has_passes = residual is not None or side is not None
+        product = _room_for_product(residual, out, scratch) if layer.is_fp8 and has_passes else None
+        if product is None or not kernels.prefers_torch(layer, product):
             return in_epilogue(out)
-        product = out
-        if residual is not None:
-            if scratch.numel() < out.nbytes:
-                return in_epilogue(out)
-            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
-        if not kernels.prefers_torch(layer, product) or (
-            side is not None and side.dtype != out.dtype
-        ):
+        if side is not None and side.dtype != out.dtype:
             return in_epilogue(out)
 
         def apart(to: Tensor) -> None:
@@ -96,13 +91,7 @@ class Gemms:
             if residual is not None:
                 self._add(product, residual, to)
 
-        # torch's fp8 GEMM is faster than ours, but leaves all else to passes. The card decides
-        # which counts for more, in timings that leave the residual as it is.
-        ways = {"apart": apart, "in the epilogue": in_epilogue}
-        sizes = len(out).bit_length() // 2, LinearShape.of(layer), residual is None
-        timed = {name: partial(way, product) for name, way in ways.items()}
-        key = "fp8 GEMM", kernels.tier, *sizes
-        return ways[choose(key, timed, out.device, kernels_only=True)](out)
+        return _faster(apart, in_epilogue, kernels.tier, layer, residual, product)(out)
 
     def _first_product(self, x: Quantized, down: Layer, side: Tensor) -> None:
         kernels = self.quantized(down.weight.dtype)
@@ -117,21 +106,54 @@ class Gemms:
         if layer.low_rank is not None:
             side, scratch = take_matrix(scratch, len(x), len(layer.low_rank.down), x.dtype)
             torch.mm(x, layer.low_rank.down.T, out=side)
-        if (residual is not None or side is not None) and fused.takes(x, layer, residual, out):
-            fused.multiply(x, layer, residual, out, side)
         elif residual is None:
-            _library_product(x, layer, side, out)
-        elif (
-            residual.values is out and residual.gate is None and layer.bias is None and side is None
-        ):
-            out.addmm_(x, layer.weight.T)
-        else:
-            if fused.product and scratch.numel() < out.nbytes:
-                warn_once("a linear layer's residual takes memory, because a view is not aligned")
-                scratch = scratch.new_empty(out.nbytes)
-            product, _ = take_matrix(scratch, len(out), out.shape[1], out.dtype)
+            return _library_product(x, layer, None, out)
+        in_epilogue = partial(fused.multiply, x, layer, residual, side=side)
+        is_ours = fused.takes(x, layer, residual, out)
+        if (product := _room_for_product(residual, out, scratch)) is None:
+            if is_ours:
+                return in_epilogue(out)
+            warn_once("a linear layer's residual takes memory, because its scratch is too small")
+            product = torch.empty_like(out)
+        is_bare = layer.bias is None and side is None and residual and residual.gate is None
+
+        def apart(to: Tensor) -> None:
+            if is_bare and residual and residual.values is out:
+                to.addmm_(x, layer.weight.T)
+                return
             _library_product(x, layer, side, product)
-            self._add(product, residual, out)
+            if residual is not None:
+                self._add(product, residual, to)
+
+        if not is_ours:
+            return apart(out)
+        return _faster(apart, in_epilogue, fused.tier, layer, residual, product)(out)
+
+
+def _room_for_product(residual: Residual | None, out: Tensor, scratch: Tensor) -> Tensor | None:
+    """Returns where torch's GEMM can write without harm to the residual, if there is room."""
+    if residual is None:
+        return out
+    if scratch.numel() < out.nbytes:
+        return None
+    return take_matrix(scratch, len(out), out.shape[1], out.dtype)[0]
+
+
+def _faster(
+    apart: _Way,
+    in_epilogue: _Way,
+    tier: str,
+    layer: Linear,
+    residual: Residual | None,
+    product: Tensor,
+) -> _Way:
+    """torch's GEMM is often faster than ours, but leaves a residual or a side path to a pass. The
+    card decides which counts for more, in timings that write only to ``product``."""
+    ways = {"apart": apart, "in the epilogue": in_epilogue}
+    form = layer.weight.dtype, layer.bias is None, residual is None, LinearShape.of(layer)
+    key = "GEMM", tier, len(product).bit_length(), *form
+    timed = {name: partial(way, product) for name, way in ways.items()}
+    return ways[choose(key, timed, product.device, kernels_only=True)]
 
 
 def multiply_with_gelu(x: Tensor, layer: Dense, out: Tensor) -> bool:

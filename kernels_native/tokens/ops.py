@@ -309,8 +309,8 @@ class TokenOps:
     def multiply_bytes(
         self, tokens: int, shape: LinearShape, dtype: torch.dtype, residual: bool
     ) -> int:
-        """Returns the scratch that ``multiply`` needs, for weights of this dtype. It is zero where
-        there is no side path, and the GEMM's epilogue always adds the residual."""
+        """Returns the scratch that ``multiply`` needs, for weights of this dtype. Where a residual
+        may be added by a pass, the first call of each size times that against our epilogue."""
         return self.gemms.scratch_bytes(tokens, shape, dtype, residual)
 
     def multiply(
@@ -372,9 +372,13 @@ class TokenOps:
             part, own_norm = x[rows], norm and norm.from_token(rows.start)
             operand = self.operand(part, layer, scratch, norm=own_norm, activation=activation)
             used = 0 if operand is part else operand_bytes(len(part), shape, x.dtype)
-            result = out[rows]
+            # Tiles are tall enough for our epilogue, so they leave no room for a pass to be timed.
+            result, end = out[rows], None
+            if add and isinstance(operand, Tensor) and isinstance(layer, Dense) and not shape.rank:
+                fused = self.gemms.fused(x.dtype)
+                end = used if fused.takes(operand, layer, Residual(result, gate), result) else None
             residual = result if add else None
-            self.multiply(operand, layer, result, scratch[used:], residual=residual, gate=gate)
+            self.multiply(operand, layer, result, scratch[used:end], residual=residual, gate=gate)
 
     def feed_forward(
         self,

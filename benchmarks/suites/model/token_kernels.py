@@ -11,7 +11,13 @@ from timing import backend, kernel_seconds
 DTYPE, FP8 = torch.bfloat16, torch.float8_e4m3fn
 PASS_SIZES = ((4096, 3072), (32768, 3072), (32768, 5120), (8192, 14336))
 #: Each is tokens, input channels and output channels.
-GEMM_SIZES = ((4096, 3072, 3072), (4096, 3072, 12288), (4096, 12288, 3072), (16384, 5120, 5120))
+GEMM_SIZES = (
+    (256, 12288, 3072),
+    (4096, 3072, 3072),
+    (4096, 3072, 12288),
+    (4096, 12288, 3072),
+    (16384, 5120, 5120),
+)
 HEAD_DIM, RANK, GRAPH_RUNS = 128, 128, 4
 #: Lets the card recover from its power limit, which would count against whatever is timed later.
 REST_SECONDS = 0.06

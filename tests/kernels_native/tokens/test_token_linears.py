@@ -208,14 +208,16 @@ def test_a_side_path_costs_no_precision(ops, device, dtype, kind, tokens, rank, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 32])
+@pytest.mark.parametrize("kind", ["fp8", "dense", "dense without bias"])
 @pytest.mark.parametrize("way", ["apart", "in the epilogue", None])
-def test_an_fp8_layer_adds_its_residual_once_on_either_way(
-    ops, device, dtype, monkeypatch, way, rank
-):
+def test_a_residual_is_added_once_on_either_way(ops, device, dtype, monkeypatch, way, kind, rank):
     if way:
         monkeypatch.setattr(gemm, "choose", lambda *arguments, **options: way)
-    dense, function = random_layer("dense", 272, 256, dtype, device)
-    x, layer = torch.randn(300, 256, device=device).to(dtype), converted(ops, "fp8", dense)
+    dense, function = random_layer("dense", 272, 256, dtype, device, "bias" not in kind)
+    x, layer = (
+        torch.randn(300, 256, device=device).to(dtype),
+        converted(ops, kind.split()[0], dense),
+    )
     down, up = torch.randn(rank, 256, device=device) / 16, torch.randn(272, rank, device=device) / 8
     layer = with_low_rank(layer, down, up) if rank else layer
     out = torch.randn(300, 272, device=device).to(dtype)
@@ -223,7 +225,7 @@ def test_an_fp8_layer_adds_its_residual_once_on_either_way(
     operand = ops.operand(x, layer, guarded_scratch(1 << 17, device)[1])
     size = ops.multiply_bytes(300, LinearShape.of(layer), layer.weight.dtype, True)
     ops.multiply(operand, layer, out, guarded_scratch(size, device)[1], residual=out)
-    assert worst_token(out, exact) < 0.04
+    assert worst_token(out, exact) < (0.04 if kind == "fp8" else torch.finfo(dtype).eps)
 
 
 def test_a_feed_forward_with_side_paths(ops, device, dtype, kind):
