@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,10 @@ def poisoned_arena(monkeypatch):
         tensor = empty(*size, **options)
         return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
 
-    monkeypatch.setattr(torch, "empty", poisoned)
+    # Halo steps aside for another pack's functions, which it tells by their globals.
+    home = {"__name__": "torch", "torch": torch}
+    as_torchs = types.FunctionType(poisoned.__code__, home, closure=poisoned.__closure__)
+    monkeypatch.setattr(torch, "empty", as_torchs)
 
 
 @pytest.fixture

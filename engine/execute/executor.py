@@ -176,6 +176,7 @@ class _Executor:
             step.padding,
             step.border,
             step.along_columns,
+            step.winograd_points,
         )
 
     def convolve(self, step: steps.Convolve) -> None:

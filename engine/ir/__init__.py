@@ -27,6 +27,7 @@ from .stages import (
     Window,
 )
 from .steps import Convolve, Copy, Emit, Job, Normalise, Step, StepBehaviour, derive_bytes
+from .stream_scales import stream_scales
 from .target import Target, stored_channels
 from .time_taps import Recipe, recipe_for, time_runs, whole_recipe
 
@@ -82,6 +83,7 @@ __all__ = [
     "sizes",
     "steps",
     "stored_channels",
+    "stream_scales",
     "time_runs",
     "whole_recipe",
 ]

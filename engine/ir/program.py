@@ -36,6 +36,11 @@ class Program:
         assert isinstance(first, Input)
         return first
 
+    @property
+    def is_encoder(self) -> bool:
+        """An encoder takes a picture's few channels to a latent's many."""
+        return self.input.channels < self.output.channels
+
     @cached_property
     def live(self) -> tuple[int, ...]:
         """The stages that run, in order."""
@@ -44,6 +49,13 @@ class Program:
             if index in wanted:
                 wanted.update(self.stages[index].sources())
         return tuple(sorted(wanted))
+
+    def index_of(self, stage: Stage) -> int:
+        return self._indices[stage]
+
+    @cached_property
+    def _indices(self) -> dict[Stage, int]:
+        return {self.stages[index]: index for index in self.live}
 
     @cached_property
     def norms(self) -> tuple[tuple[int, int, Norm], ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ...kernels_native.attention import ATTENTION
-from ...kernels_native.conv import ConvConfig, FilterShape
+from ...kernels_native.conv import ConvConfig, FilterShape, winograd
 from ...kernels_native.norm import NORM, Border
 from ...kernels_native.norm_conv import NormConvKernels
 from .buffers import Buffer, View, Views, first_view
@@ -164,6 +164,7 @@ class Normalise(NamedTuple):
     #: The transform is along the columns of one input. The one output holds its passes, each under
     #: the last.
     along_columns: bool = False
+    winograd_points: winograd.Points = winograd.BALANCED
 
     def reads(self) -> list[Buffer]:
         return _buffers(self.inputs, self.stats)

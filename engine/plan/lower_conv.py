@@ -197,6 +197,7 @@ class ConvLowering:
                 together=False,
                 padding=(under.above - top, 1),
                 along_columns=True,
+                winograd_points=config.shape.winograd_points,
             )
         ]
         key = index, recipe._replace(along_columns=True), _COLUMNS
@@ -262,10 +263,9 @@ class ConvLowering:
         if norm.shape.kind == "group":
             finished = self._statistics.finished
             stats = [None if frame is None else finished[conv.source, frame] for frame in tapped]
-        together = not steady.is_native
-        return steps.Normalise(
-            norm, winograd_m, views, stats, outputs, together, padding, conv.window.border
-        )
+        together, border = not steady.is_native, conv.window.border
+        step = steps.Normalise(norm, winograd_m, views, stats, outputs, together, padding, border)
+        return step._replace(winograd_points=steady.shape.winograd_points)
 
     def _pack(self, index: int, recipe: Recipe, winograd_m: int, inputs: int) -> steps.Pack:
         conv, steady = self._layers[index]

@@ -22,7 +22,9 @@ class Statistics:
         self._kernels = target.backend.select(NORM).kernels
         #: The group norm that reads each stage that has one.
         self.norms = {
-            source: norm for _, source, norm in program.norms if norm.shape.kind == "group"
+            source: target.norm_of(program, source, norm)
+            for _, source, norm in program.norms
+            if norm.shape.kind == "group"
         }
         #: By (stage, frame), as are the rest.
         self.finished: dict[tuple[int, int], View] = {}

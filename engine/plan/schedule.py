@@ -199,7 +199,8 @@ class _Scheduler:
         """Frames are copied as soon as they are made, so that the clip is never held twice."""
         frames, height, width = self.clip_sizes[source]
         shape = (frames * height, width, stored_channels(self._program, source))
-        self._lowering.contexts[source] = Buffer(shape, self._target.dtype)
+        dtype = self._target.stage_dtype(self._program, source)
+        self._lowering.contexts[source] = Buffer(shape, dtype)
         for run in self._runs.within(source, 0, self._sizes[source].frames):
             self._demand(source, run[-1], 0)
             self._steps.append(self._lowering.gather(source, run))

@@ -132,6 +132,9 @@ PACK = Struct(
     tile_pitch=U32,
     transformed=I32,
     transform=Array(F32, 6, 3),
+    sum_factor=F32,
+    bias_factor=F32,
+    skip_ratio=F32,
 )
 
 # csrc/attention/

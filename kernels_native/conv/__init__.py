@@ -5,13 +5,14 @@ from .configs import TiledConv, TorchConv
 from .launch import prepare
 from .op import CONVOLUTION
 from .packing import Layout
-from .spec import ConvConfig, ConvJob, ConvProblem, Filter, FilterShape, FilterValues
+from .spec import ConvConfig, ConvJob, ConvProblem, Factors, Filter, FilterShape, FilterValues
 
 __all__ = [
     "CONVOLUTION",
     "ConvConfig",
     "ConvJob",
     "ConvProblem",
+    "Factors",
     "Filter",
     "FilterShape",
     "FilterValues",

@@ -13,9 +13,7 @@ from ..runtime import DTYPE_CODES, addresses, card, launch, layout, tensor_map
 from ..util import ceil_div, first_frame
 from .packing import Layout
 from .spec import ConvJob
-from .winograd import FAR, NEAR
 
-_MIX = (NEAR**2, FAR**2 - NEAR**2, NEAR, FAR)
 #: By Winograd's m: the order in which a job's frames leave (csrc/conv/winograd.cuh).
 _FRAME_ORDER = {2: (0, 1), 4: (2, 1, 0, 3)}
 
@@ -87,6 +85,7 @@ def prepare(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> Prepared:
     if is_wgmma:
         blocks = min(blocks, card(out.device.index).multiprocessors // cluster * cluster)
 
+    a, b = model.filter.shape.winograd_points
     params = abi.CONV.pack(
         maps=[tensor_map(*s.map_arguments) if s.map_arguments else b"" for s in sources],
         sources=[source.packed for source in sources],
@@ -100,7 +99,7 @@ def prepare(jobs: Sequence[ConvJob], layouts: Sequence[Layout]) -> Prepared:
         column_tiles=column_tiles,
         pixel_tiles=pixel_tiles,
         stats_pitch=first_frame(model.partials).stride(0) // 2 if model.partials else 0,
-        mix=_MIX,
+        mix=(a**2, b**2 - a**2, a, b),
         pixel_stages=pipeline.pixel_stages,
         pixel_stage_bytes=pipeline.pixel_stage_bytes,
         weight_stages=pipeline.weight_stages,

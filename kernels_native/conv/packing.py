@@ -11,7 +11,6 @@ from torch import Tensor
 from ..catalog import CONV_CHUNK, CONV_PACK, ConvTile, abi
 from ..runtime import DTYPE_CODES, address, launch
 from ..util import ceil_div
-from . import winograd
 from .spec import FilterShape, FilterValues
 from .tiles import Pipeline, Plane, pipeline, planes
 
@@ -60,7 +59,7 @@ def packed_layout(shape: FilterShape, tile: ConvTile) -> Layout:
 
 def pack(shape: FilterShape, where: Layout, values: FilterValues, data: Tensor) -> None:
     bias = None if values.bias is None else values.bias.contiguous()
-    rows = winograd.transforms(shape.winograd_m).filter if shape.winograd_m > 1 else ()
+    rows = shape.transforms.filter if shape.winograd_m > 1 else ()
     params = abi.PACK.pack(
         sources=(
             _filter_source(shape, values.weight, where),
@@ -76,6 +75,9 @@ def pack(shape: FilterShape, where: Layout, values: FilterValues, data: Tensor) 
         tile_pitch=where.tile_pitch,
         transformed=shape.winograd_m > 1,
         transform=[entry for row in rows for entry in row],
+        sum_factor=shape.factors.filter,
+        bias_factor=shape.factors.bias,
+        skip_ratio=shape.factors.skip / shape.factors.filter,
     )
     blocks = where.channel_tiles * where.tile.channels
     launch(CONV_PACK.name, data.device, (blocks, 1, 1), params)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..util import Frames, first_frame, round_up
-from . import winograd
 from .spec import ConvJob, FilterShape, FilterValues
 
 
@@ -44,13 +43,15 @@ def pack(shape: FilterShape, values: FilterValues, data: Tensor) -> None:
     weight, bias, skip = _parts(shape, data)
     source = values.weight
     if shape.winograd_m > 1:
-        transform = torch.tensor(winograd.transforms(shape.winograd_m).filter, device=data.device)
+        transform = torch.tensor(shape.transforms.filter, device=data.device)
         source = torch.einsum("st,oithw->oishw", transform, source.float())
     weight.copy_(source)
     bias.zero_()
     if values.bias is not None:
         rows = values.bias.reshape(-1, shape.out_channels)
         bias[: len(rows)] = rows
+        if shape.factors.bias != 1:
+            bias *= shape.factors.bias
     if values.skip is not None:
         skip.copy_(values.skip)
 
@@ -121,12 +122,14 @@ def _winograd_sums(job: ConvJob, weight: Tensor) -> Tensor:
         _conv3d(job, clip[index : index + 1], weight[:, :, index : index + 1].float())
         for index in range(len(clip))
     ]
-    mix = torch.tensor(winograd.transforms(job.filter.shape.winograd_m).output, device=clip.device)
+    mix = torch.tensor(job.filter.shape.transforms.output, device=clip.device)
     return torch.einsum("fs,shwc->fhwc", mix, torch.cat(passes))
 
 
 def _finish(job: ConvJob, sums: Tensor, bias: Tensor, skip: Tensor) -> None:
-    bias = bias.to(sums.dtype)
+    bias, factors = bias.to(sums.dtype), job.filter.shape.factors
+    if factors.filter != 1:
+        sums *= factors.filter
     for index, out in enumerate(job.outputs):
         if out is None:
             continue
@@ -139,7 +142,7 @@ def _finish(job: ConvJob, sums: Tensor, bias: Tensor, skip: Tensor) -> None:
                 total[row] += bias[1]
                 total[row, column] += bias[3] - bias[1] - bias[2]
         if job.skips and (source := job.skips[index]) is not None:
-            total += F.linear(source.to(total.dtype), skip.to(total.dtype))
+            total.add_(F.linear(source.to(total.dtype), skip.to(total.dtype)), alpha=factors.skip)
         if job.residuals and (residual := job.residuals[index]) is not None:
             torch.add(total.add_(bias[0]), residual, out=out)
         else:

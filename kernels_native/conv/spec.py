@@ -12,6 +12,15 @@ from torch import Tensor
 
 from ..catalog import ConvTile
 from ..util import Frames
+from .winograd import BALANCED, Points, Transforms, transforms
+
+
+class Factors(NamedTuple):
+    """Powers of two that the filter's sum, the bias and the skip's sum are multiplied by."""
+
+    filter: float = 1.0
+    bias: float = 1.0
+    skip: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,11 +39,17 @@ class FilterShape:
     skip_channels: int = 0
     skip_dtype: torch.dtype = torch.float16
     fp16_accumulate: bool = False
+    winograd_points: Points = BALANCED
+    factors: Factors = Factors()  # noqa: RUF009
 
     @property
     def input_tile(self) -> int:
         """The input frames a job takes."""
         return self.kernel[0] + self.winograd_m - 1
+
+    @property
+    def transforms(self) -> Transforms:
+        return transforms(self.winograd_m, self.winograd_points)
 
 
 class FilterValues(NamedTuple):

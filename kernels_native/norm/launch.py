@@ -25,9 +25,11 @@ _LOG2_E = math.log2(math.e)
 
 
 @cache
-def _transform(winograd_m: int, present: tuple[bool, ...]) -> tuple[float, ...]:
+def _transform(
+    winograd_m: int, points: winograd.Points, present: tuple[bool, ...]
+) -> tuple[float, ...]:
     entries: list[float] = []
-    for row in winograd.input_transform(winograd_m, present):
+    for row in winograd.input_transform(winograd_m, points, present):
         entries += row
         entries += [0.0] * (abi.NORM_MAX_INPUT_TILE - len(row))
     return tuple(entries)
@@ -77,7 +79,9 @@ def normalise(job: NormJob) -> None:
             groups_per_channel=shape.groups / channels,
             eps=shape.eps,
             floor=shape.floor,
-            transform=_transform(winograd_m, present) if winograd_m > 1 else (),
+            transform=_transform(winograd_m, job.winograd_points, present)
+            if winograd_m > 1
+            else (),
             inputs=addresses(inputs),
             outputs=addresses(job.outputs[start : start + batch]),
             stats=addresses(stats[start : start + batch]),

@@ -48,8 +48,7 @@ def normalise(job: NormJob) -> None:
             size = height, width, channels
             frames = [_normalised(job, index, size) for index in range(start, start + run)]
         if run > 1:
-            mix = torch.tensor(winograd.transforms(job.winograd_m).input, device=frames[0].device)
-            frames = list(torch.einsum("sf,fhwc->shwc", mix, torch.stack(frames)))
+            frames = _transformed(frames, winograd.transforms(m, job.winograd_points).input)
         for frame, out in zip(frames, job.outputs[start : start + run], strict=True):
             if out is not None:
                 out.copy_(frame)
@@ -62,6 +61,13 @@ def modulate(frames: Sequence[Tensor], by: Sequence[Tensor], top: int) -> None:
         scale, shift = rows[top : top + len(frame), :, None].chunk(2, dim=3)
         cells = frame.unflatten(1, (-1, side))
         torch.addcmul(shift, cells, scale, out=cells)
+
+
+def _transformed(frames: list[Tensor], rows: winograd.Matrix) -> list[Tensor]:
+    """Works on differences from one frame, so that equal frames cancel as they do in the kernel."""
+    mix, pivot = torch.tensor(rows, device=frames[1].device), frames[1]
+    passes = torch.einsum("sf,fhwc->shwc", mix, torch.stack(frames).sub_(pivot))
+    return [each.add_(pivot, alpha=sum(row)) for each, row in zip(passes, rows, strict=True)]
 
 
 def _normalised(job: NormJob, index: int, size: tuple[int, int, int]) -> Tensor:

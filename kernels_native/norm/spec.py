@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ..conv import winograd
 from ..util import Frames
 
 Border = Literal["zero", "reflect", "replicate"]
@@ -47,3 +48,5 @@ class NormJob(NamedTuple):
     #: The transform is along the columns of one input, whose width is a multiple of m. Column i of
     #: the ``m + 2`` outputs is made from as many padded columns, from ``m * i`` on.
     along_columns: bool = False
+    #: Those of the filter that reads the outputs.
+    winograd_points: winograd.Points = winograd.BALANCED

@@ -39,7 +39,8 @@ def run(job: NormConvJob) -> None:
     lead_rows = TILE.rows * ceil_div(_LEAD_ROUNDS * main.blocks, tiles_across) + 2
     row_bytes, groups = source.nbytes // len(source), len(progress) - 1
     lead_groups = min(ceil_div(lead_rows * row_bytes, GROUP_BYTES), groups)
-    rows = winograd.input_transform(4, tuple([frame is not None for frame in norm.inputs]))
+    present = tuple([frame is not None for frame in norm.inputs])
+    rows = winograd.input_transform(4, norm.winograd_points, present)
     params = abi.AHEAD.pack(
         inputs=addresses([source if frame is None else frame for frame in norm.inputs]),
         outputs=addresses(norm.outputs),

@@ -1,14 +1,23 @@
 """Halo stands in only for code that it has seen to be ComfyUI's, and that is still in place."""
 
+from . import wrapper_checks
 from .bindings import Bindings
+from .fingerprint import Fingerprint, walk
+from .overrides import override
 from .provenance import foreign_in_class, is_stock_class, is_stock_function, pack_of
+from .vae_witness import VaeWitness
 from .witness import Witness
 
 __all__ = [
     "Bindings",
+    "Fingerprint",
+    "VaeWitness",
     "Witness",
     "foreign_in_class",
     "is_stock_class",
     "is_stock_function",
+    "override",
     "pack_of",
+    "walk",
+    "wrapper_checks",
 ]

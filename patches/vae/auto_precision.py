@@ -14,17 +14,15 @@ from torch.nn import Module
 
 from ...engine.ir import Target
 from ...engine.plan import BudgetTooSmall
-from ...kernels_native.dispatch import Backend
 from ..families import Network
 from ..memory import is_out_of_memory
-from .parity_check import on_engine
+from . import probes
 
 #: A call with fewer pixels, in all its frames, would not repay the trial.
 LEAST_PIXELS = 12_000_000
 _CROP_PIXELS, _LEAST_CROP = 128, 4
 # In dB. The promise; and the margin, since a whole clip's worst frame is worse than a crop's.
 _BELOW_STOCK, _ENOUGH, _MARGIN = 1, 65, 2
-_IN_FP32 = Target(Backend("torch"), torch.float32, torch.float32)
 
 
 class Verdict(NamedTuple):
@@ -44,17 +42,11 @@ def trial(
     model: Module, operation: str, network: Network, target: Target, crop: Tensor, room: int
 ) -> Verdict:
     """``target`` sums in fp16. The model is loaded, and the crop is on its device."""
-    crop, cudnn = crop.to(target.dtype), torch.backends.cudnn
-    devices = [crop.device] if crop.is_cuda else []
+    crop = crop.to(target.dtype)
     try:
-        # All three draw the same noise, if any, and leave the caller's seed as it was.
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            stock = getattr(model, operation)(crop.clone()).to("cpu", torch.float32)
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            ours = on_engine(model, network, crop, target, room)
-        without_tf32 = cudnn.flags(cudnn.enabled, allow_tf32=False)
-        with torch.no_grad(), torch.random.fork_rng(devices), without_tf32:
-            exact = on_engine(model, network, crop.float(), _IN_FP32, room)
+        stock = probes.on_stock(model, operation, crop)
+        ours = probes.on_engine(model, network, crop, target, room)
+        exact = probes.on_engine_in_fp32(model, network, crop, room)
     except Exception as error:
         if isinstance(error, BudgetTooSmall | MemoryError) or is_out_of_memory(error):
             return Verdict("full", "there is too little memory to try fp16 sums on a crop")

@@ -1,30 +1,47 @@
 """Checks a reading against ComfyUI's own code, before its first call.
 
 Readers go by parameter names, and ComfyUI can change what a network computes without renaming
-anything. A tiny clip through both shows that before a user's picture does.
+anything. A tiny clip through both shows that before a user's picture does. It also shows whose code
+ComfyUI runs, and the verdict stands only while that code is in place.
+
+Results that are close pass. Trained weights can make both sides' rounding large, so results that
+are not close are judged against ComfyUI's own code in fp32.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import comfy.model_management as management
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.execute import group_size, into
-from ...engine.ir import Size
-from ...engine.kinds import Problem, Target, fit, output_shape, run
+from ...engine.kinds import Target
 from ..families import Network
-from ..memory import COMFY_PINNING, is_out_of_memory
-from .lent_weights import LentWeights
+from ..guards import Bindings, VaeWitness
+from ..memory import is_out_of_memory, vram
+from . import probes
 from .targets import safest
 
-# Of the result's root mean square; stock's own rounding is a fifth of these or less.
-_TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.02, torch.float32: 0.02}
+# What counts as close, as a share of the result's root mean square.
+_TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.02, torch.float32: 0.02}
 # Halo and ComfyUI round int8 activations at different points, and each is a percent or two off.
 _QUANTIZED_TOLERANCE = 0.1
+# Halo may be this many times as far from fp32 as ComfyUI is. On a tiny clip, either may be lucky.
+_ROUNDING_RATIO = 3
 
-_verdicts: WeakKeyDictionary[Network, dict[object, str | None]] = WeakKeyDictionary()
+
+class _Verdict(NamedTuple):
+    reason: str | None
+    #: The code that ComfyUI ran for it.
+    bindings: Bindings
+
+
+_verdicts: WeakKeyDictionary[Network, dict[object, _Verdict]] = WeakKeyDictionary()
 
 
 class _Inconclusive(Exception):
@@ -40,82 +57,92 @@ def disagreement(
     """
     verdicts = _verdicts.setdefault(network, {})
     key = target.dtype, target.backend.name, target.fp16_accumulate
-    if key not in verdicts:
+    if key not in verdicts or not verdicts[key].bindings.hold():
         try:
             verdicts[key] = _compare(model, operation, network, target, device)
         except _Inconclusive as reason:
             return str(reason)
-    return verdicts[key]
+    return verdicts[key].reason
 
 
 def _compare(
     model: torch.nn.Module, operation: str, network: Network, target: Target, device: torch.device
-) -> str | None:
-    shapes = network.probe, *network.more_probes
-    found = (_compare_on(model, operation, network, target, device, shape) for shape in shapes)
-    return next(filter(None, found), None)
+) -> _Verdict:
+    witness = VaeWitness()
+    # Halo calls a few of these where ComfyUI may not, so a change there needs a new check too.
+    witness.bindings.add_entries(vars(F), [name for name in vars(F) if not name.startswith("_")])
+    for shape in (network.probe, *network.more_probes):
+        probe = probes.picture_like(shape).to(device, target.dtype)
+        comparison = _Comparison(model, operation, network, target, probe)
+        with witness:
+            theirs = comparison.on_stock()
+        if witness.foreign:
+            reason = f"another node's code, {witness.foreign}, runs in this {operation}"
+            return _Verdict(f"{reason}, and Halo would bypass that", witness.bindings)
+        if difference := comparison.difference_from(theirs):
+            reason = (
+                f"Halo's {operation} of a test clip {difference}; another node or this version of "
+                "ComfyUI may have changed what the VAE computes"
+            )
+            return _Verdict(reason, witness.bindings)
+    return _Verdict(None, witness.bindings)
 
 
-def _compare_on(
-    model: torch.nn.Module,
-    operation: str,
-    network: Network,
-    target: Target,
-    device: torch.device,
-    shape: tuple[int, ...],
-) -> str | None:
-    generator = torch.Generator().manual_seed(0)
-    probe = torch.rand((1, *shape), generator=generator, device="cpu")
-    probe = (2 * probe - 1).to(device, target.dtype)
-    # Both draw the same noise, if any, and the caller's seed still gives the picture it would have.
-    devices = [device] if device.type == "cuda" else []
-    running = "ComfyUI"
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            theirs = getattr(model, operation)(probe.clone()).to("cpu", torch.float32)
-        running = "Halo"
-        # The real call, too, is redone on the safest target when fp16 overflows.
-        for attempt in dict.fromkeys((target, safest(target))):
-            with torch.no_grad(), torch.random.fork_rng(devices):
-                ours = on_engine(model, network, probe, attempt)
-            if ours is not None:
-                break
-    except Exception as error:  # a newer model may count on something that its wrapper sets
-        if is_out_of_memory(error) or isinstance(error, MemoryError):
-            raise
-        raise _Inconclusive(f"{running}'s {operation} failed on a test clip ({error})") from None
+@dataclass(frozen=True)
+class _Comparison:
+    model: torch.nn.Module
+    operation: str
+    network: Network
+    target: Target
+    probe: Tensor
 
-    if not theirs.isfinite().all():
-        raise _Inconclusive(
-            f"ComfyUI's {operation} of a test clip is not finite, so Halo's cannot be checked"
-        )
-    if ours is None:
-        raise _Inconclusive(f"Halo's {operation} of a test clip is not finite")
-    if ours.shape != theirs.shape:
-        difference = f"has shape {list(ours.shape)}, and ComfyUI's {list(theirs.shape)}"
-    else:
-        distance, scale = (ours.double() - theirs).norm(), theirs.double().norm()
-        is_quantized = bool(getattr(network.program, "quantized", ()))
-        if distance <= max(_TOLERANCES[target.dtype], is_quantized * _QUANTIZED_TOLERANCE) * scale:
+    def on_stock(self) -> Tensor:
+        return self._finite("ComfyUI", probes.on_stock, self.operation, self.probe)
+
+    def difference_from(self, theirs: Tensor) -> str | None:
+        ours = self._finite("Halo", self._on_engine)
+        if ours.shape != theirs.shape:
+            return f"has shape {list(ours.shape)}, and ComfyUI's {list(theirs.shape)}"
+        is_quantized = bool(getattr(self.network.program, "quantized", ()))
+        tolerance = max(_TOLERANCES[self.target.dtype], is_quantized * _QUANTIZED_TOLERANCE)
+        if (distance := _distance(ours, theirs)) <= tolerance:
             return None
-        difference = f"differs from ComfyUI's by {distance / scale:.0%}"
-    return (
-        f"Halo's {operation} of a test clip {difference}; another node or this version of ComfyUI "
-        "may have changed what the VAE computes"
-    )
+        if self.target.dtype == torch.float32 or is_quantized:
+            return f"differs from ComfyUI's by {distance:.0%}"
+        return self._difference_in_fp32(ours, theirs)
+
+    def _difference_in_fp32(self, ours: Tensor, theirs: Tensor) -> str | None:
+        """Both must compute the same without rounding, and Halo must not round much worse."""
+        device = self.probe.device
+        exact = self._finite("ComfyUI", probes.on_stock_in_fp32, self.operation, self.probe)
+        room = vram.room(int(management.get_free_memory(device)), device, 0).bytes
+        read = self._finite("Halo", probes.on_engine_in_fp32, self.network, self.probe, room)
+        if (distance := _distance(read, exact)) > _TOLERANCES[torch.float32]:
+            return f"differs from ComfyUI's by {distance:.0%} in fp32"
+        our_error, their_error = _distance(ours, exact), _distance(theirs, exact)
+        if our_error > _ROUNDING_RATIO * their_error:
+            return f"is {our_error:.0%} from fp32, and ComfyUI's only {their_error:.1%}"
+        return None
+
+    def _on_engine(self, model: torch.nn.Module) -> Tensor | None:
+        """The real call, too, is redone on the safest target when fp16 overflows."""
+        targets = dict.fromkeys((self.target, safest(self.target)))
+        results = (probes.on_engine(model, self.network, self.probe, each) for each in targets)
+        return next((result for result in results if result is not None), None)
+
+    def _finite(self, side: str, run: Callable[..., Tensor | None], *arguments: object) -> Tensor:
+        what = f"{side}'s {self.operation}"
+        try:
+            result = run(self.model, *arguments)
+        except Exception as error:  # a newer model may count on something that its wrapper sets
+            if is_out_of_memory(error) or isinstance(error, MemoryError):
+                raise
+            raise _Inconclusive(f"{what} failed on a test clip ({error})") from None
+        if result is None or not result.isfinite().all():
+            raise _Inconclusive(f"{what} of a test clip is not finite")
+        return result
 
 
-def on_engine(
-    model: torch.nn.Module, network: Network, probe: Tensor, target: Target, room: int | None = None
-) -> Tensor | None:
-    """The method's result on the CPU, if it is finite."""
-    device, program = probe.device, network.program
-    clips = network.prepare(network.preprocess(probe), device, target.dtype)
-    size = Size(*clips.shape[2:])
-    shape = len(clips), *output_shape(program, size)
-    result = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
-    plan = fit(Problem(program, size, group_size(len(clips)), target), room)
-    weights = LentWeights(model, device, target.dtype, network.derived)
-    finite = run(plan, weights, device, clips.movedim(1, -1), into(result), pinning=COMFY_PINNING)
-    result = network.postprocess(result.movedim(-1, 1), probe.shape)
-    return result if finite and result.isfinite().all() else None
+def _distance(result: Tensor, reference: Tensor) -> float:
+    scale = reference.double().norm().clamp(min=torch.finfo(torch.float32).tiny)
+    return float((result.double() - reference).norm() / scale)

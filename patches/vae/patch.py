@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from ...kernels_native import settings
 from ..families import Unrecognised
+from ..guards import wrapper_checks
 from ..memory import allocation_graph, vram
 from ..records import AUTOMATIC, CallRecord, Picture, StrictError, publish
-from . import reading, targets, wrapper_checks
+from . import reading, targets
 from .options import Options
 
 _OPERATIONS = ("decode", "encode")
@@ -33,7 +34,11 @@ class Final(Exception):
 
     def __init__(self, error: Exception) -> None:
         super().__init__(str(error))
-        self.error = error
+        self._errors = [error]
+
+    def take(self) -> Exception:
+        """Gives the error up. One that its own traceback leads to would keep the VAE alive."""
+        return self._errors.pop()
 
 
 @dataclass
@@ -115,12 +120,12 @@ class Patch:
         picture_of: Callable[[Any], Picture],
     ) -> _Result:
         """``ours()``, or else ``stock()`` with a record of why. Cancel is not an Exception."""
-        final, is_strange = None, False
+        final, is_strange = list[Exception](), False
         try:
             with allocation_graph.paused():  # a preview may decode in the middle of a sampling
                 return ours()
         except Final as carrier:
-            final = carrier.error
+            final.append(carrier.take())
         except (Declined, Unrecognised, settings.SettingError) as declined:
             reason, is_strange = str(declined), isinstance(declined, StrangeInput)
         except Exception as error:
@@ -130,8 +135,8 @@ class Patch:
                 _log.exception("Halo: a %s failed. Please report this.", operation)
                 reason = f"Halo failed ({type(error).__name__}: {error})"
         # Out here, no traceback keeps the failed attempt's tensors alive.
-        if final is not None:
-            raise final
+        if final:
+            raise final.pop()
         if settings.strict():
             raise StrictError(f"ComfyUI's own {operation} would have to run: {reason}")
 

@@ -9,8 +9,7 @@ from torch import nn
 
 from .. import families
 from ..families import Network, Tree, Unrecognised, Unsupported
-from ..fingerprint import Fingerprint, walk
-from ..overrides import is_stock_class, override
+from ..guards import Bindings, Fingerprint, is_stock_class, override, walk
 
 _OTHER_NETWORK = {
     "decode": ("encoder", "quant_conv", "conv1", "regularization"),
@@ -20,6 +19,7 @@ _OTHER_NETWORK = {
 
 class _Reading(NamedTuple):
     fingerprint: Fingerprint
+    bindings: Bindings
     family: str | None
     network: Network | Unsupported
 
@@ -53,21 +53,23 @@ def family_name(model: object) -> str | None:
 def _current(model: nn.Module, operation: str) -> _Reading:
     readings = _readings.setdefault(model, {})
     reading = readings.get(operation)
-    if reading is None or not reading.fingerprint.matches(model):
+    if reading is None or not (reading.fingerprint.matches(model) and reading.bindings.hold()):
         reading = readings[operation] = _read(model, operation)
     return reading
 
 
 def _read(model: nn.Module, operation: str) -> _Reading:
     other = _OTHER_NETWORK[operation]
-    fingerprint, tree = Fingerprint(model, other), Tree(model)
+    fingerprint, bindings, tree = Fingerprint(model, other), Bindings(), Tree(model)
     reader = families.reader_for(tree)
-    reason = override(dict(walk(model, other)), operation)
+    reason = override(dict(walk(model, other)), operation, bindings)
     if reader is None:
         # Wrapping both networks hides the names that a family is known by.
         own = tree.modules.get(f"{operation}r")
-        is_hidden = own is not None and is_stock_class(model) and not is_stock_class(own)
+        is_hidden = (
+            own is not None and is_stock_class(type(model)) and not is_stock_class(type(own))
+        )
         reason = reason if reason and is_hidden else families.unknown(model)
-        return _Reading(fingerprint, None, Unsupported(reason))
+        return _Reading(fingerprint, bindings, None, Unsupported(reason))
     network = Unsupported(reason) if reason else families.read(reader, tree, operation)
-    return _Reading(fingerprint, reader.name(tree), network)
+    return _Reading(fingerprint, bindings, reader.name(tree), network)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..guards import wrapper_checks
 from ..records import Picture
 from . import value_ranges
 from .call import Work
@@ -87,8 +88,8 @@ class _Method:
     ) -> Tensor:
         if arguments or keywords:
             raise Declined(f"{operation} was given options that Halo does not know")
-        if self.name in vars(self.model) and self.name != operation:
-            raise Declined(f"another node has replaced this VAE's {self.name}")
+        if self.name != operation:
+            wrapper_checks.check_tiling(self.name, self.model, type(self.model))
         network, device = network_of(self.model, operation), torch.device(device or x.device)
         work = Work(self.patch, operation, self.model, network, device, x.dtype, x)
         result = output_buffer

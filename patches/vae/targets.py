@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ...engine import kinds
-from ...engine.ir import Attention, Conv, Program, Target
+from ...engine.ir import Attention, Conv, Program, Target, stream_scales
 from ...engine.tokens import TokenProgram, TokenTarget
 from ...kernels_native import dispatch
 from ...kernels_native.attention import ATTENTION
@@ -94,6 +94,10 @@ def choose(
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
+        if dtype == torch.bfloat16 and stream_scales(program):
+            scaled = replace(target, scales_stream=True)
+            is_native = all(scaled.convolution(program, conv).is_native for conv in convs)
+            target = scaled if is_native and not target.left_to_cudnn else target
     return Choice(target, (*notes, *_losses(program, target)), is_settled)
 
 
@@ -148,6 +152,13 @@ def _timed(verdict: Callable[..., _Answer | None], *arguments: object, room: int
         if not is_out_of_memory(error):
             raise
     return None
+
+
+def in_fp32(program: kinds.Program, device: torch.device) -> kinds.Target:
+    """The ops' torch references, with no rounding to 16 bits."""
+    if isinstance(program, TokenProgram):
+        return TokenTarget.of(program, device, torch.float32)
+    return Target(dispatch.Backend("torch"), torch.float32, torch.float32)
 
 
 def safest(target: kinds.Target) -> kinds.Target:

@@ -22,8 +22,9 @@ from ...engine.execute import Feed, OpenFrames
 from ...kernels_native.util import GIB
 from .. import records
 from ..families import Network
+from ..guards import wrapper_checks
 from ..memory import vram
-from . import value_ranges, wrapper_checks
+from . import value_ranges
 from .call import Work
 from .options import Options
 from .outputs import Filled, Frames, Streamed, empty_result, require_ram
@@ -122,7 +123,7 @@ def encode_stream(
         try:
             require_ram(size, " Encode fewer frames, or use a VAE that Halo runs.", "whole clip")
         except Final as refusal:
-            raise refusal.error from None
+            raise refusal.take() from None
         warn(f"This encode cannot stream, so the whole clip is held in RAM: {size / GIB:.2f} GiB.")
         clip = torch.empty(shape, dtype=torch.float32, device="cpu")
         with closing(open_frames()) as frames:

@@ -63,3 +63,12 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(tiles, "OVERLAP", tiles.OVERLAP // 8)
     with torch.inference_mode():
         yield state
+
+
+@pytest.fixture
+def as_comfyuis_own(request, monkeypatch):
+    """Makes the test module's functions pass for those of a later ComfyUI."""
+    from comfy_halo.patches.guards import provenance
+
+    package = request.module.__name__.partition(".")[0]
+    monkeypatch.setattr(provenance, "_STOCK", provenance._STOCK | {package})

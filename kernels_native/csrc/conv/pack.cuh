@@ -35,6 +35,9 @@ struct PackParams {
   u32 tile_pitch;
   i32 transformed;
   float transform[6][3];
+  // Powers of two for the whole sum and for the bias; and one for the skip's weights alone, which
+  // are summed in fp32 and so may pass 2^-4.
+  float sum_factor, bias_factor, skip_ratio;
 };
 
 struct ConvPack {
@@ -76,9 +79,9 @@ struct ConvPack {
 
     if (threadIdx.x < kAffineRows) {
       const int row = int(threadIdx.x) - 1;
-      float value = row < 0 ? __int_as_float((exponent + 5) << 23) : 0;
+      float value = row < 0 ? p.sum_factor * __int_as_float((exponent + 5) << 23) : 0;
       if (real && row >= 0 && row < p.bias_rows)
-        value = load_element(p.bias, row * p.channels + channel, p.bias_dtype);
+        value = p.bias_factor * load_element(p.bias, row * p.channels + channel, p.bias_dtype);
       reinterpret_cast<float*>(p.affine)[threadIdx.x * gridDim.x + channel] = value;
     }
 
@@ -89,6 +92,7 @@ struct ConvPack {
 
     HALO_NO_UNROLL for (int index = 0; index < 2; ++index) {
       const PackSource& s = p.sources[index];
+      const float factor = index ? scale * p.skip_ratio : scale;
       const int octets = (s.channels + kChunk - 1) / kChunk * 4;
       for (int item = threadIdx.x; item < octets * s.taps; item += kThreads) {
         const int octet = item / s.taps, tap = item % s.taps;
@@ -96,7 +100,7 @@ struct ConvPack {
         HALO_UNROLL for (int time = 0; time < 3; ++time) {
           HALO_UNROLL for (int i = 0; i < 8; ++i) {
             const bool exists = real && time < s.time_taps && 8 * octet + i < s.channels;
-            values[time][i] = exists ? scale * read(s, 8 * octet + i, time, tap) : 0;
+            values[time][i] = exists ? factor * read(s, 8 * octet + i, time, tap) : 0;
           }
         }
         const u64 to = tile + s.tap[tap].packed_offset + octet / 4 * s.tap[tap].chunk_pitch +

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from halo_support.tensors import assert_rounded
 
-from comfy_halo.kernels_native.conv.spec import ConvJob, Filter, FilterShape, FilterValues
+from comfy_halo.kernels_native.conv import winograd
+from comfy_halo.kernels_native.conv.spec import ConvJob, Factors, Filter, FilterShape, FilterValues
 from comfy_halo.kernels_native.dispatch.backend import Backend
 from comfy_halo.kernels_native.norm import NORM, NormJob, NormShape
 
@@ -109,3 +110,53 @@ def test_bias_on_an_edge_and_interleaved_output(backend, device):
     exact[18, 0] += values.bias[3]
     assert_rounded(whole[1::2, ::2], exact, 3e-4)
     assert whole[::2].isnan().all() and whole[:, 1::2].isnan().all()
+
+
+@pytest.mark.parametrize("along_columns", [False, True])
+def test_a_flat_input_gives_every_output_of_a_tile_the_same_bits(backend, device, along_columns):
+    """Each row has a colour of its own, which is the same in every column and frame."""
+    height, width, channels, norm = 6, 16, 64, NormShape("group", True, 4, 1e-6)
+    x = torch.randn(height, 1, channels, device=device).half().repeat(1, width, 1)
+    gain, shift = 8 * torch.randn(2, channels, device=device)
+    weight = torch.randn(channels, channels, 3, 3, 1 if along_columns else 3, device=device) / 24
+    ops, stats = Backend(backend).select(NORM).kernels, torch.empty(4, 2, device=device)
+    ops.measure(norm, [x], [stats])
+    count, columns = (1, width // 4) if along_columns else (6, width)
+    job = NormJob(norm, [x] * count, (), gain, shift, [stats] * count, 4)
+    if along_columns:
+        job = job._replace(padding=(0, 1), border="replicate", along_columns=True)
+
+    def outputs(points):
+        passes, out = x.new_empty(6, height, columns, channels), x.new_empty(4, height, columns, 64)
+        ops.normalise(job._replace(outputs=[*passes], winograd_points=points))
+        kernel = weight.shape[2:]
+        shape = FilterShape(channels, channels, kernel, HALF, winograd_m=4, winograd_points=points)
+        config = Backend(backend).convolution(shape)
+        packed = _pack(config, FilterValues(weight))
+        config.convolve([ConvJob(packed, [*passes], [*out], (1, kernel[2] // 2))])
+        return passes, out
+
+    (passes, flat), (_, striped) = outputs(winograd.FLAT), outputs(winograd.BALANCED)
+    assert not passes[[0, 2, 3, 4, 5]].any()
+    assert (flat == flat[0]).all() and (striped != striped[0]).any()
+    normed = F.group_norm(x.double().permute(2, 0, 1)[None], 4, gain.double(), shift.double(), 1e-6)
+    taps, padding = weight.double().sum(2), (1, weight.shape[4] // 2)
+    exact = F.conv2d(F.silu(normed), taps, padding=padding)[0].permute(1, 2, 0)
+    assert_rounded(flat[0], exact[:, :columns], 2e-3)
+
+
+def test_a_stream_beyond_fp16_is_stored_at_a_fraction_of_its_size(backend, device):
+    scale, size = 2.0**-10, (5, 7)
+    x, stream = (
+        torch.randn(1, *size, 32, device=device),
+        1e5 * torch.randn(*size, 64, device=device),
+    )
+    weight, bias = 1e4 * torch.randn(32, 32, 1, 3, 3, device=device), 1e5 * x[0, 0, 0]
+    weight, skip = weight.clamp(-6e4, 6e4).half(), (torch.randn(32, 64, device=device) / 8).half()
+    shape = FilterShape(32, 32, (1, 3, 3), HALF, skip_channels=64, factors=Factors(scale, scale, 1))
+    config, x, stored = Backend(backend).convolution(shape), x.half(), (scale * stream).half()
+    out = x.new_full((*size, 32), torch.nan)
+    packed = _pack(config, FilterValues(weight, bias, skip))
+    config.convolve([ConvJob(packed, [x[0]], [out], (1, 1), skips=[stored])])
+    exact = scale * (_convolved(x, weight)[0] + bias) + stored.double() @ skip.double().T
+    assert_rounded(out, exact, 1e-3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from halo_support import latent_for, seeded_vae, synthetic_clip
 
-from comfy_halo.patches import overrides, patch_vae, records
+from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.vae.wrapper import decode_stream
 
 
@@ -15,11 +15,6 @@ def _assert_stock(vae, operation, x, reason):
         results.append(getattr(each, operation)(x))
     assert torch.equal(*results)
     assert records.latest()["ran_stock"] and reason in records.latest()["fallbacks"][0]
-
-
-def _pass_for_comfyuis_own(monkeypatch):
-    packages = *overrides._STOCK_PACKAGES, __name__.partition(".")[0]
-    monkeypatch.setattr(overrides, "_STOCK_PACKAGES", packages)
 
 
 @pytest.mark.parametrize(
@@ -51,16 +46,17 @@ def test_a_parameter_that_no_reader_knows_declines_only_its_network():
     assert not records.latest()["ran_stock"]
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 def test_a_comfyui_that_computes_something_else_under_the_same_names(monkeypatch):
     from comfy.ldm.wan.vae2_2 import DupUp3D
 
     forward = DupUp3D.forward
     monkeypatch.setattr(DupUp3D, "forward", lambda *arguments: -forward(*arguments))
-    _pass_for_comfyuis_own(monkeypatch)
     vae = seeded_vae("wan22", dim=8, dtype=torch.float32, device="cpu")
     _assert_stock(vae, "decode", latent_for(vae, 2, 2, 2), "differs from ComfyUI's")
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 def test_a_variant_that_refuses_the_test_clip(monkeypatch):
     """MiniMax H3 has image VAEs with the video one's encoder, which take nothing but one frame."""
     vae = seeded_vae("minimax", dim=32, dtype=torch.float32, device="cpu")
@@ -69,7 +65,6 @@ def test_a_variant_that_refuses_the_test_clip(monkeypatch):
         raise ValueError("single pictures only")
 
     monkeypatch.setattr(type(vae.first_stage_model), "encode_temporal", refuse)
-    _pass_for_comfyuis_own(monkeypatch)
     _assert_stock(vae, "encode", synthetic_clip(1, 32, 32), "single pictures only")
 
 

@@ -12,17 +12,20 @@ from comfy_halo.engine.ir.program import output_size
 from comfy_halo.engine.plan import Problem
 from comfy_halo.engine.plan.search import fit
 from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.vae import parity_check
 from comfy_halo.patches.vae.lent_weights import LentWeights
 from comfy_halo.patches.vae.reading import network_of
 from comfy_halo.patches.vae.targets import choose
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 @pytest.mark.parametrize("family", ["sd", "seedvr2"])
 def test_a_weight_outlasts_the_next_cast(narrow, monkeypatch, family):
     vae = narrow(family)
     latent, patched = latent_for(vae, 2, 2, 3), patch_vae(vae)
     expected = vae.decode(latent)
-    patched.decode(latent)  # the reader's check runs stock's code, which this cast would break
+    # The first-call check runs stock's code, which this cast would break.
+    monkeypatch.setattr(parity_check, "disagreement", lambda *_: None)
     cast, buffer = comfy.ops.cast_bias_weight, torch.empty(1 << 22)
 
     def into_one_buffer(*arguments, **options):

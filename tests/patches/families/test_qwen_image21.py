@@ -40,6 +40,7 @@ def _model():
     return model
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 @pytest.mark.parametrize("operation", ["decode", "encode"])
 def test_it_is_read_as_wan_22s_first_frame(operation, monkeypatch):
     monkeypatch.setitem(parity_check._TOLERANCES, torch.float32, 1e-5)

@@ -43,9 +43,8 @@ def _reason(model, operation):
 
 def _assert_equals_stock(model, operation, monkeypatch):
     monkeypatch.setitem(parity_check._TOLERANCES, torch.float32, 1e-4)
-    assert (
-        parity_check._compare(model, operation, network_of(model, operation), TARGET, CPU) is None
-    )
+    verdict = parity_check._compare(model, operation, network_of(model, operation), TARGET, CPU)
+    assert verdict.reason is None
 
 
 @pytest.mark.parametrize(

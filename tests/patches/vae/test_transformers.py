@@ -12,7 +12,7 @@ import torch
 from halo_support import architectures, diffusion, latent_for, transformers, worst_frame_psnr
 
 from comfy_halo.engine.tokens import session, tiled_run
-from comfy_halo.patches import overrides, patch_vae, records
+from comfy_halo.patches import patch_vae, records
 from comfy_halo.patches.compare import compare
 from comfy_halo.patches.vae import decode_stream
 
@@ -51,9 +51,7 @@ def _assert_stock(vae, reason, **options):
     assert records.latest()["ran_stock"] and reason in records.latest()["fallbacks"][0]
 
 
-def _as_comfyuis_own(monkeypatch, vae, **methods):
-    packages = *overrides._STOCK_PACKAGES, __name__.partition(".")[0]
-    monkeypatch.setattr(overrides, "_STOCK_PACKAGES", packages)
+def _set_methods(monkeypatch, vae, **methods):
     for name, method in methods.items():
         monkeypatch.setattr(type(vae.first_stage_model), name, method)
 
@@ -105,6 +103,7 @@ def _rows_then_columns(model, latent):
     return joined(list(map(row, rows)), overlaps, -2)
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 def test_the_blend_and_the_stills_of_later_comfyui(monkeypatch):
     vae = _h3()
     decode, latent = type(vae.first_stage_model).decode, latent_for(vae, 2, 8, 6)
@@ -117,18 +116,20 @@ def test_the_blend_and_the_stills_of_later_comfyui(monkeypatch):
         short._adaptive_decode = lambda z: model._adaptive_decode(z.repeat(1, 1, 5, 1, 1))[:, :, :4]
         return decode(short, latent, **options)
 
-    _as_comfyuis_own(monkeypatch, vae, tiled_decode=_rows_then_columns, decode=stills_from_copies)
+    _set_methods(monkeypatch, vae, tiled_decode=_rows_then_columns, decode=stills_from_copies)
     assert (vae.decode(latent) - before).abs().max() > 2e-3
     _assert_halo(vae, latent)
     _assert_halo(vae, latent[:, :, :1])
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 def test_a_blend_that_halo_does_not_know(monkeypatch):
     vae = _h3()
-    _as_comfyuis_own(monkeypatch, vae, blend=lambda model, a, b, extent, dim: b)
+    _set_methods(monkeypatch, vae, blend=lambda model, a, b, extent, dim: b)
     _assert_stock(vae, "blends its tiles")
 
 
+@pytest.mark.usefixtures("as_comfyuis_own")
 def test_the_first_call_check_sees_tiles_cross(monkeypatch):
     """The change hides from the miniature, whose patches are smaller."""
     vae = _h3()
@@ -140,7 +141,7 @@ def test_the_first_call_check_sees_tiles_cross(monkeypatch):
             picture[..., 16:64, 16:64] *= 0.5
         return picture
 
-    _as_comfyuis_own(monkeypatch, vae, tiled_decode=tiled_decode)
+    _set_methods(monkeypatch, vae, tiled_decode=tiled_decode)
     _assert_stock(vae, "differs from ComfyUI's")
 
 

@@ -1,0 +1,38 @@
+"""A bf16 network with GroupNorm keeps its stream in fp16, at a fraction of its size."""
+
+import pytest
+import torch
+from halo_support import FAMILIES, result_psnr, seeded_vae, synthetic_clip
+
+from comfy_halo.engine.ir import stream_scales
+from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.families import recognise
+
+
+@pytest.mark.parametrize(
+    ("family", "is_scaled"),
+    [("flux2", True), ("hunyuan", True), ("cogvideox", True), ("wan21", False), ("ltx090", False)],
+)
+def test_only_a_stream_that_group_norms_alone_read_is_scaled(family, is_scaled):
+    with FAMILIES[family].architecture(32) as build, torch.device("meta"):
+        networks = recognise(build().eval())
+    for program, is_encoder in ((networks.decode.program, False), (networks.encode.program, True)):
+        assert (bool(stream_scales(program)), program.is_encoder) == (is_scaled, is_encoder)
+
+
+@pytest.mark.parametrize(("size", "is_redone"), [(2**18, False), (2**30, True)])
+def test_a_stream_beyond_fp16s_range(emulated_card, size, is_redone):
+    stock, in_fp32 = (
+        seeded_vae("sd", dim=32, dtype=dtype, device="cpu")
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    for vae in (stock, in_fp32):
+        vae.first_stage_model.encoder.down[1].block[0].conv2.weight.mul_(size)
+    pixels = synthetic_clip(1, 16, 32)
+    exact = in_fp32.encode(pixels)
+    ours, theirs = (
+        result_psnr("encode", vae.encode(pixels), exact) for vae in (patch_vae(stock), stock)
+    )
+    record = records.latest()
+    assert record["backend"] == "mma" and ("redone" in str(record["fallbacks"])) == is_redone
+    assert ours > theirs + (-1 if is_redone else 6)
