@@ -24,6 +24,7 @@ SUITES = (
     "tokens",
     "token_kernels",
     "precision",
+    "trained",
     "budgets",
     "scarce",
     "families",
