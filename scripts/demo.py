@@ -16,6 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 import halo_support
+from halo_support import trained
 from halo_support.server import Server, link, node
 
 
@@ -30,7 +31,12 @@ class Measurement:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/demo.sh", description=__doc__)
     weights = parser.add_mutually_exclusive_group()
-    weights.add_argument("--vae", type=existing_file, help="a VAE file; default: seeded weights")
+    weights.add_argument(
+        "--vae",
+        type=vae_file,
+        help="a VAE file, or a Hugging Face name such as stabilityai/sdxl-vae or "
+        "owner/repository/path/file.safetensors; default: seeded weights",
+    )
     weights.add_argument(
         "--family",
         choices=("wan21", "seedvr2"),
@@ -55,7 +61,25 @@ def parse_arguments() -> argparse.Namespace:
 def existing_file(text: str) -> Path:
     if not Path(text).is_file():
         raise argparse.ArgumentTypeError(f"there is no file {text}")
-    return Path(text).resolve()
+    return Path(text).absolute()
+
+
+def vae_file(text: str) -> Path:
+    """A file that exists, or else a download. A path under a folder that exists is no hub name."""
+    first, *rest = text.split("/")
+    if (
+        Path(text).exists()
+        or not rest
+        or not re.fullmatch(r"\w[\w.-]*", first)
+        or Path(first).exists()
+    ):
+        return existing_file(text)
+    try:
+        return Path(trained.hub_file(text))
+    except Exception as error:  # the client raises its HTTP library's errors too
+        raise argparse.ArgumentTypeError(
+            f"there is no file {text}, and it could not be downloaded from Hugging Face: {error}"
+        ) from None
 
 
 def clip_size(text: str) -> tuple[int, int, int]:
@@ -90,13 +114,15 @@ def read_clip(path: Path, width: int, height: int, frames: int) -> tuple[torch.T
     return torch.stack(pictures[: (len(pictures) - 1) // 4 * 4 + 1]) / 255, fps
 
 
-def measure(server: Server, vae_name: str, value: torch.Tensor, patched: bool) -> Measurement:
+def measure(
+    server: Server, vae_name: str, operation: str, value: torch.Tensor, patched: bool
+) -> Measurement:
     """Encode frames or decode a latent, twice: the first call also loads and compiles."""
     graph = {"vae": node("VAELoader", vae_name=vae_name)}
     if patched:
         graph["patch"] = node("HaloPatchVAE", vae=["vae", 0])
     vae = ["patch" if patched else "vae", 0]
-    if value.ndim == 5:
+    if operation == "decode":
         graph["call"] = node("VAEDecode", samples=["input", 1], vae=vae)
     else:
         graph["call"] = node("VAEEncode", pixels=["input", 0], vae=vae)
@@ -161,17 +187,21 @@ def main() -> None:
         server = Server(Path(directory), ["--cpu"] if arguments.cpu else [])
         vae_name = arguments.vae.name if arguments.vae else f"{arguments.family}.safetensors"
         if arguments.vae:
-            link(server.vaes / vae_name, arguments.vae)
+            link(server.vaes / vae_name, arguments.vae.resolve())
         else:
             server.add_vae(vae_name, halo_support.seeded_state_dict(arguments.family))
         with server:
-            stock, halo = (measure(server, vae_name, clip, patched) for patched in (False, True))
+            stock, halo = (
+                measure(server, vae_name, "encode", clip, patched) for patched in (False, True)
+            )
             latent = stock.result
             psnr = halo_support.result_psnr("encode", halo.result, latent)
             report("encode", stock, halo, psnr)
 
             # Both decode stock's latent, so that this figure is the decoders' alone.
-            stock, halo = (measure(server, vae_name, latent, patched) for patched in (False, True))
+            stock, halo = (
+                measure(server, vae_name, "decode", latent, patched) for patched in (False, True)
+            )
             report("decode", stock, halo, halo_support.worst_frame_psnr(halo.result, stock.result))
 
     path = write_side_by_side(arguments.output, [clip, stock.result, halo.result], fps)
