@@ -14,8 +14,7 @@ import torch
 from comfy_api.latest import Input, InputImpl, Types
 from torch import Tensor
 
-from .container import Media
-from .reader import VideoFile
+from .reading import Media, VideoFile
 from .sound import Warn
 
 UPSCALE_METHODS = ("nearest-exact", "bilinear", "area", "bicubic", "lanczos")

@@ -15,7 +15,7 @@ from comfy_api.latest import InputImpl
 from halo_support.video import ffmpeg, footage_from, shown
 
 from comfy_halo.nodes import HaloDecodeToVideo, HaloEncodeFromVideo
-from comfy_halo.patches.video.timeline import timeline
+from comfy_halo.patches.video.reading.timeline import timeline
 
 # Each frame's brightness tells its number. The right half flashes, with a beep, at 1.6 and 3.2 s.
 FLASH = "between(mod({},1.6),0,0.19)*gt({},1)".format

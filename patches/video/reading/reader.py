@@ -16,10 +16,10 @@ import av
 import comfy.model_management as management
 from torch import Tensor
 
+from ..sound import Warn
 from .container import AGAIN, Media
 from .picture import Converter, Form, Orientation
 from .scan import scan
-from .sound import Warn
 from .timeline import ROUNDING, timeline
 from .track import Window, read_sound
 

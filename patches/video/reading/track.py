@@ -11,8 +11,8 @@ import comfy.model_management as management
 import numpy as np
 import torch
 
+from ..sound import Warn
 from .container import Streams
-from .sound import Warn
 
 # A timestamp is heeded once this many in a row disagree with the samples counted. Fewer are jitter.
 _AGREEING = 8
