@@ -67,7 +67,10 @@ class _Executor:
         self.norms = self.backend.select(NORM).kernels
         self.frame_io = self.backend.select(FRAME_IO).kernels
         given, own = input_values, plan.program.input.values
-        self.input_values = ValueMap(given.scale * own.scale, given.offset * own.scale + own.offset)
+        stored, offset = plan.target.stage_scale(plan.program, 0), given.offset * own.scale
+        self.input_values = ValueMap(
+            stored * given.scale * own.scale, stored * (offset + own.offset)
+        )
         self.output_values = output_values
         self.not_finite = arena.bytes.new_zeros(1, dtype=torch.int32)
         self.replay = Replay(plan, arena.bytes.data_ptr(), arena.bytes.device)

@@ -27,7 +27,7 @@ from .stages import (
     Window,
 )
 from .steps import Convolve, Copy, Emit, Job, Normalise, Step, StepBehaviour, derive_bytes
-from .stream_scales import stream_scales
+from .stream_scales import can_scale_pixels, stream_scales
 from .target import Target, stored_channels
 from .time_taps import Recipe, recipe_for, time_runs, whole_recipe
 
@@ -69,6 +69,7 @@ __all__ = [
     "View",
     "Views",
     "Window",
+    "can_scale_pixels",
     "causal_window",
     "coarser",
     "depth",

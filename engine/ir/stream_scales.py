@@ -1,7 +1,8 @@
-"""Lets a bf16 network keep its residual stream in fp16, which has three more bits.
+"""The factors at which a network with GroupNorm stores its values, to keep more of them in fp16.
 
-The stream is unbounded, and SDXL's reaches 400,000, where fp16 ends at 65,504. But GroupNorm
-divides any constant factor out again, so the stream can be stored at a fraction of its size.
+fp16 has three more bits than bf16. The residual stream is unbounded, and SDXL's reaches 400,000,
+where fp16 ends at 65,504. But GroupNorm divides any constant factor out again, so the stream can be
+stored at a fraction of its size.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from .stages import Attention, Conv, Modulate, Pool
 
 #: The stream may then reach 67 million, and values down to 0.01 keep more bits than in bf16.
 STREAM_SCALE = 2.0**-10
+#: From -1..1, this takes 8-bit pixels to integers, which fp16 holds exactly. Otherwise a dark
+#: picture's detail is only 16 rounding steps deep, and GroupNorm brings it to full contrast.
+PIXEL_SCALE = 255.0
 
 
 @lru_cache(maxsize=64)
@@ -39,3 +43,14 @@ def stream_scales(program: Program) -> Sequence[float] | None:
         if added is not None and scales[added] != scales[index]:
             return None
     return None if any(scales[index] != 1 for index in exact) else tuple(scales)
+
+
+@lru_cache(maxsize=64)
+def can_scale_pixels(program: Program) -> bool:
+    """Whether it is an encoder with GroupNorm, whose input only one plain convolution reads."""
+    readers = [s for index in program.live if 0 in (s := program.stages[index]).sources()]
+    is_plain = [
+        isinstance(s, Conv) and s.sources() == (0,) and not s.source_norm() for s in readers
+    ]
+    is_grouped = any(norm.shape.kind == "group" for _, _, norm in program.norms)
+    return program.is_encoder and is_grouped and is_plain == [True]

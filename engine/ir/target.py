@@ -19,7 +19,7 @@ from ...kernels_native.norm_conv import NormConvProblem
 from ...kernels_native.util import round_up
 from .program import Program, depth
 from .stages import Conv, Input, Modulate, Norm
-from .stream_scales import stream_scales
+from .stream_scales import PIXEL_SCALE, stream_scales
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Target:
     #: Whether the stream is narrow too, at the program's ``stream_scales``. cuDNN's layers cannot
     #: write such a stream.
     scales_stream: bool = False
+    #: Whether the input is stored times ``PIXEL_SCALE``, which cuDNN's layers cannot read either.
+    scales_pixels: bool = False
 
     def stage_dtype(self, program: Program, index: int) -> torch.dtype:
         is_bounded = isinstance(program.stages[index], Modulate) or index in (
@@ -46,6 +48,8 @@ class Target:
         return self.narrow if is_bounded or self.scales_stream else self.dtype
 
     def stage_scale(self, program: Program, index: int) -> float:
+        if index == 0:
+            return PIXEL_SCALE if self.scales_pixels else 1.0
         scales = stream_scales(program) if self.scales_stream else None
         return scales[index] if scales else 1.0
 
@@ -77,7 +81,7 @@ class Target:
             # The last layer is cheap, and its error goes straight into the picture.
             self.fp16_accumulate and norm is not None and conv.arrangement == "plain",
             _points(program, conv),
-            self._factors(program, conv) if self.scales_stream else Factors(),
+            self._factors(program, conv) if self.scales_stream or self.scales_pixels else Factors(),
         )
 
     def _factors(self, program: Program, conv: Conv) -> Factors:

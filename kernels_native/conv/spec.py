@@ -16,7 +16,8 @@ from .winograd import BALANCED, Points, Transforms, transforms
 
 
 class Factors(NamedTuple):
-    """Powers of two that the filter's sum, the bias and the skip's sum are multiplied by."""
+    """What the filter's sum, the bias and the skip's sum are multiplied by, in fp32. With a skip,
+    its factor is a power of two times the filter's."""
 
     filter: float = 1.0
     bias: float = 1.0

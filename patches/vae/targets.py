@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ...engine import kinds
-from ...engine.ir import Attention, Conv, Program, Target, stream_scales
+from ...engine.ir import Attention, Conv, Program, Target, can_scale_pixels, stream_scales
 from ...engine.tokens import TokenProgram, TokenTarget
 from ...kernels_native import dispatch
 from ...kernels_native.attention import ATTENTION
@@ -94,11 +94,19 @@ def choose(
         verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
-        if dtype == torch.bfloat16 and stream_scales(program):
-            scaled = replace(target, scales_stream=True)
-            is_native = all(scaled.convolution(program, conv).is_native for conv in convs)
-            target = scaled if is_native and not target.left_to_cudnn else target
+        target = _scaled(program, convs, target)
     return Choice(target, (*notes, *_losses(program, target)), is_settled)
+
+
+def _scaled(program: Program, convs: list[Conv], target: Target) -> Target:
+    """Only our own convolutions apply a factor before they round."""
+    if can_scale_pixels(program) and target.convolution(program, convs[0]).is_native:
+        target = replace(target, scales_pixels=True)
+    if target.dtype == torch.bfloat16 and stream_scales(program) and not target.left_to_cudnn:
+        scaled = replace(target, scales_stream=True)
+        if all(scaled.convolution(program, conv).is_native for conv in convs):
+            return scaled
+    return target
 
 
 def why_no_fp16_sums(problem: kinds.Problem, device: torch.device, room: int) -> str | None:

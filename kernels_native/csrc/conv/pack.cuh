@@ -35,8 +35,8 @@ struct PackParams {
   u32 tile_pitch;
   i32 transformed;
   float transform[6][3];
-  // Powers of two for the whole sum and for the bias; and one for the skip's weights alone, which
-  // are summed in fp32 and so may pass 2^-4.
+  // Factors for the whole sum and for the bias; and a power of two for the skip's weights alone,
+  // which are summed in fp32 and so may pass 2^-4.
   float sum_factor, bias_factor, skip_ratio;
 };
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from halo_support import seeded_vae
 
-from comfy_halo.engine.ir import stream_scales
+from comfy_halo.engine.ir import can_scale_pixels, stream_scales
 from comfy_halo.engine.plan.plan import draft
 
 # GroupNorm has 32 groups, and a space-to-depth step divides a width by four.
@@ -44,7 +44,8 @@ def force_plan(monkeypatch):
         def plan(call, vae, budget):
             target = replace(call.target, winograd=winograd or call.target.winograd)
             if winograd == 4:  # as on the tensor cores
-                target = replace(target, scales_stream=bool(stream_scales(call.program)))
+                stream, pixels = bool(stream_scales(call.program)), can_scale_pixels(call.program)
+                target = replace(target, scales_stream=stream, scales_pixels=pixels)
             drafted = draft(call._replace(target=target), cuts)
             floor, peak = drafted.liveness.max_step_bytes, drafted.liveness.peak
             room = squeeze and drafted.overhead.bytes + floor + int(squeeze * (peak - floor))

@@ -1,4 +1,4 @@
-"""A bf16 network with GroupNorm keeps its stream in fp16, at a fraction of its size."""
+"""A network with GroupNorm stores its stream and its pixels at the scales that suit fp16."""
 
 import pytest
 import torch
@@ -36,3 +36,22 @@ def test_a_stream_beyond_fp16s_range(emulated_card, size, is_redone):
     record = records.latest()
     assert record["backend"] == "mma" and ("redone" in str(record["fallbacks"])) == is_redone
     assert ours > theirs + (-1 if is_redone else 6)
+
+
+def test_8_bit_pixels_reach_the_first_layer_without_rounding(emulated_card):
+    """That layer is made to see only how far a pixel is from a dark grey."""
+    stock, in_fp32 = (
+        seeded_vae("sd", dim=32, dtype=dtype, device="cpu")
+        for dtype in (torch.float16, torch.float32)
+    )
+    for vae in (stock, in_fp32):
+        layer = vae.first_stage_model.encoder.conv_in
+        centre = (64 * layer.weight[:, :, 1, 1]).round()
+        layer.weight.zero_()[:, :, 1, 1] = centre
+        layer.bias.copy_(centre.sum(1) * 15 / 16)
+    pixels = (6 + 5 * synthetic_clip(1, 16, 32)).round() / 255
+    exact = in_fp32.encode(pixels)
+    ours, theirs = (
+        result_psnr("encode", vae.encode(pixels), exact) for vae in (patch_vae(stock), stock)
+    )
+    assert records.latest()["backend"] == "mma" and ours > theirs + 10
