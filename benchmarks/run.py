@@ -95,7 +95,8 @@ def main() -> None:
     for suite in arguments.suites or SUITES:
         with torch.inference_mode():
             results = importlib.import_module(suite).run()
-            _record(results, facts, arguments.out / f"{suite}{suffix}.json")
+            weights = {"weights": "trained"} if suite == "trained" else {}
+            _record(results, facts | weights, arguments.out / f"{suite}{suffix}.json")
 
 
 if __name__ == "__main__":

@@ -206,6 +206,22 @@ def _conv_norm(results: Any) -> Iterator[Row]:
     }
 
 
+@table("trained")
+def _trained(results: Any) -> Iterator[Row]:
+    def gain(row: dict[str, Any]) -> float:
+        return min(row["psnr_db"]["wgmma"], row["psnr_db"]["mma"]) - row["psnr_db"]["stock"]
+
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for row in results:
+        is_flat = row["picture"] not in ("astronaut", "coffee", "chelsea")
+        groups.setdefault((row["vae"], row["dtype"], row["operation"], is_flat), []).append(row)
+    for (vae, dtype, operation, _), rows in sorted(groups.items()):
+        worst = min(rows, key=gain)
+        figures = {_RUNNERS[name]: (psnr, 1) for name, psnr in worst["psnr_db"].items()}
+        call = f"{vae.partition('/')[2]} {operation}, {dtype}"
+        yield {"Call": call, "Picture": worst["picture"], **figures}
+
+
 @table("precision")
 def _precision(results: Any) -> Iterator[Row]:
     for name, psnr in results["psnr_db"].items():
