@@ -25,8 +25,9 @@ _SECONDS_BETWEEN_LOOKS = 0.002
 #: About two milliseconds.
 _HEAD_START_CYCLES = 1 << 22
 
-#: Two timings at once would share a card, or the CPU that launches their kernels.
-_racing = threading.Lock()
+#: Two timings at once would share a card, or the CPU that launches their kernels. A contender may
+#: have a timing of its own.
+_racing = threading.RLock()
 
 
 class Race(NamedTuple):

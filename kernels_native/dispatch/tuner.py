@@ -104,6 +104,8 @@ def choose(
     def prepare() -> Timings | None:
         if recording.tape is not None or torch.cuda.is_current_stream_capturing():
             return None
+        for work in contenders.values():  # which may compile, or take timings of its own
+            work()
         return {
             name: partial(stopwatch.best_seconds, work, device, kernels_only)
             for name, work in contenders.items()

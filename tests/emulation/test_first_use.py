@@ -176,7 +176,7 @@ def test_a_kernel_that_a_card_gets_wrong_is_off_until_a_restart(tmp_path):
     with restarted(86) as card:
         card.headers = Path(shutil.copytree(card.headers, tmp_path / "csrc"))
         header = card.headers / "linear" / "sm80_mma.cuh"
-        header.write_text(header.read_text().replace("b[0], b[1]", "b[1], b[0]"))
+        header.write_text(header.read_text().replace("a, b0, b1)", "a, b1, b0)"))
         backend = linears_on(CPU, is_fp8=False)
         assert backend.name == "torch" and "mma_int8 failed its self-test" in backend.reason
     with restarted(86) as card:

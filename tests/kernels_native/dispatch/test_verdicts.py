@@ -295,6 +295,20 @@ def test_a_choice_is_stored_for_its_version_if_its_timings_agree(machine, rival,
         assert choose(version) == winner and bool(machine.timed) == is_timed
 
 
+def test_a_contender_may_take_a_timing_of_its_own(machine):
+    def inner():
+        return tuner.measure("inner", lambda: {"only": lambda: 2}, CARD)["only"]
+
+    found = []
+    outer = threading.Thread(
+        target=lambda: found.append(tuner.measure("outer", lambda: {"nested": inner}, CARD)),
+        daemon=True,
+    )
+    outer.start()
+    outer.join(20)
+    assert found == [{"nested": 2}]
+
+
 def test_a_timing_beside_other_work_waits_for_a_quiet_card(machine):
     sampler = SimpleNamespace(query=lambda: False)
     machine.patch.setattr(torch.cuda, "default_stream", lambda device: sampler)
