@@ -13,7 +13,7 @@ from ...engine.ir import Attention, Conv, Program, Target, can_scale_pixels, str
 from ...engine.tokens import TokenProgram, TokenTarget
 from ...kernels_native import dispatch
 from ...kernels_native.attention import ATTENTION
-from ...kernels_native.conv import CONVOLUTION, ConvProblem
+from ...kernels_native.conv import CONVOLUTION, ConvProblem, winograd
 from ...kernels_native.dispatch import autotune, select
 from ...kernels_native.op import Kernels, Op
 from ..memory import is_out_of_memory
@@ -91,7 +91,11 @@ def choose(
         along_rows = dtype == torch.bfloat16
         timed = _timed(autotune.with_timed_tiles, backend, shapes, device, along_rows, room=room)
         target, is_settled = replace(target, backend=timed or backend), is_settled and bool(timed)
-        verdicts = {s: _timed(autotune.cudnn_is_faster, s, device, room=room) for s in shapes}
+        # The points make no difference in time, so an encoder and a decoder share their timings.
+        timed_as = {s: replace(s, winograd_points=winograd.BALANCED) for s in shapes}
+        verdicts = {
+            s: _timed(autotune.cudnn_is_faster, timed_as[s], device, room=room) for s in shapes
+        }
         target = replace(target, left_to_cudnn=frozenset(filter(verdicts.get, shapes)))
         is_settled &= None not in verdicts.values()
         target = _scaled(program, convs, target)

@@ -190,7 +190,7 @@ struct Norm {
   }
 
   // Row 0 of the transform reads only the even frames and the last row only the odd ones; the
-  // rows between never read the first frame or the last. Rows 3 and 4 take the odd frames first:
+  // rows between never read the first frame or the last. Row 3 sums in the order 2, 3, 1, 4:
   // at the points 1 and 2, equal values then cancel with no rounding in every row but that of 1.
   HALO_DEVICE static float transformed(const Params& p, const float (&values)[kItems][2],
                                        int row, int i) {
@@ -198,7 +198,7 @@ struct Norm {
     float sum = 0;
     HALO_UNROLL for (int turn = 0; turn < kItems; ++turn) {
       const bool outer = row == 0 || row == kItems - 1;
-      const int f = !outer && row > 2 && turn / 2 == 1 ? 5 - turn : turn;
+      const int f = !outer && row == 3 && turn > 0 && turn < 4 ? turn % 3 + 1 : turn;
       if (outer ? f % 2 == row % 2 : f > 0 && f < kItems - 1)
         sum = fmaf(p.transform[row][f], values[f][i], sum);
     }
