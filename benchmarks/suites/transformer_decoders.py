@@ -16,6 +16,7 @@ import torch
 from halo_support import latent_for, worst_frame_psnr
 
 from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.loan import Loan
 from comfy_halo.patches.vae import decode_stream
 
 
@@ -77,16 +78,16 @@ def _streamed(stock: Any, size: tuple[int, int, int], budget_gib: float) -> dict
 
 def offloaded(stock: Any, latent: torch.Tensor, case: Case) -> dict[str, Any]:
     """With the rest of the VRAM really taken, so that ComfyUI leaves most weights in RAM."""
-    vae, cast, crossed = patch_vae(stock), comfy.ops.cast_bias_weight, []
+    vae, borrow, crossed = patch_vae(stock), Loan.__init__, []
 
-    def counting(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    def counting(loan: Loan, layer: Any, **cast: Any) -> None:
         parameters = (getattr(each, "_qdata", each) for each in layer.parameters())
         crossed.extend(each.nbytes for each in parameters if each.is_cpu)
-        return cast(layer, *arguments, **keywords)
+        borrow(loan, layer, **cast)
 
     with scarce.small_machine(OFFLOADED_FREE_GIB, psutil.virtual_memory().available / timing.GIB):
         vae.decode(latent[:, :, : case.warm_frames])
-        with mock.patch.object(comfy.ops, "cast_bias_weight", counting):
+        with mock.patch.object(Loan, "__init__", counting):
             figures = _timed(lambda: vae.decode(latent)) | _recorded()
     return figures | {
         "free_gib": OFFLOADED_FREE_GIB,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -88,6 +88,7 @@ def decode_stream(
     on_start: Callable[[int], object] | None = None,
     vram_per_pixel: int = 0,
     warn: _Warn = lambda message: None,
+    tiling: Mapping[str, Any] | None = None,
 ) -> None:
     """Calls ``on_frames`` with float32 ``[n, H, W, C]``, in order, clip after clip.
 
@@ -97,13 +98,16 @@ def decode_stream(
 
     The frames are on the CPU, unless ``on_frames`` asks for VRAM to work in, in bytes for each
     pixel of one frame. Then they are on the VAE's device wherever the budget has that much room.
+
+    With ``tiling``, the keywords of ``decode_tiled``, that is the method that Halo stands in for.
     """
     frames, patch = Frames(on_frames, on_start, vram_per_pixel), getattr(vae, "halo", None)
+    method, keywords = ("decode", {}) if tiling is None else ("decode_tiled", tiling)
     with _warning_of_stock(warn):
-        if isinstance(vae, _Patched) and "decode" not in vars(vae):
-            pictures = vae._attempt("decode", partial(vae._stream, frames, warn), latent)
+        if isinstance(vae, _Patched) and method not in vars(vae):
+            pictures = vae._attempt(method, partial(vae._stream, frames, warn), latent, **keywords)
         else:
-            pictures = vae.decode(latent)
+            pictures = getattr(vae, method)(latent, **keywords)
     if pictures is not None:
         device = torch.device(getattr(vae, "device", "cpu"))
         frames.offer_all(pictures, device, patch.options.budget_bytes if patch else 0)

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import halo_emulation
@@ -22,6 +23,7 @@ from halo_support import ROOT, result_psnr, seeded_latent, seeded_vae
 from halo_support.kernels import linears_on
 
 from comfy_halo.kernels_native.catalog.variants import VARIANTS
+from comfy_halo.kernels_native.conv import reference as conv_reference
 from comfy_halo.kernels_native.conv.spec import FilterShape
 from comfy_halo.kernels_native.dispatch import autotune, trial_layer
 from comfy_halo.kernels_native.dispatch.selection import select
@@ -73,7 +75,7 @@ def restarted(capability, ours=100, fp16_sums=100, cudnn=100):
             0 if "conv_mma" not in name else fp16_sums if name.endswith("half") else ours
         )
         patch.delenv("HALO_BACKEND", raising=False)
-        patch.setattr(F, "conv3d", timed_conv3d)
+        patch.setattr(conv_reference, "F", SimpleNamespace(conv3d=timed_conv3d, linear=F.linear))
         patch.setattr(nvrtc.Nvrtc, "compile", noted_compile)
         patch.setattr(autotune, "FP16_ACCUMULATE_SHAPE", LAYER)
         run_timed_launches_once(patch, card)
