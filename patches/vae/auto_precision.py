@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ...engine.ir import Target
+from ...engine.kinds import Target
 from ...engine.plan import BudgetTooSmall
+from ...engine.tokens import TokenProgram
 from ..families import Network
 from ..memory import is_out_of_memory
 from . import probes
 
 #: A call with fewer pixels, in all its frames, would not repay the trial.
 LEAST_PIXELS = 12_000_000
+#: A transformer needs this many times more: attention is only a tenth of its work.
+_FOR_TRANSFORMERS = 8
 _CROP_PIXELS, _LEAST_CROP = 128, 4
 # In dB. The promise; and the margin, since a whole clip's worst frame is worse than a crop's.
 _BELOW_STOCK, _ENOUGH, _MARGIN = 1, 65, 2
@@ -28,6 +31,10 @@ _BELOW_STOCK, _ENOUGH, _MARGIN = 1, 65, 2
 class Verdict(NamedTuple):
     precision: str
     reason: str
+
+
+def least_pixels(network: Network) -> int:
+    return LEAST_PIXELS * (_FOR_TRANSFORMERS if isinstance(network.program, TokenProgram) else 1)
 
 
 def crop_of(argument: Tensor, network: Network, width: int) -> Tensor:

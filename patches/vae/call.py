@@ -15,7 +15,7 @@ from torch import Tensor
 from ...engine import kinds
 from ...engine.execute import Feed, group_size
 from ...engine.interrupts import interruptible
-from ...engine.ir import Program, Size, Target
+from ...engine.ir import Program, Size
 from ...engine.kinds import Plan, Problem
 from ...engine.tokens import TokenPlan
 from ...kernels_native import dispatch, settings
@@ -166,7 +166,7 @@ class Work:
             return reason
         if self.feed is not None:
             return "fp16 sums cannot be tried on frames that are still to be read"
-        is_small = math.prod(self.picture) < auto_precision.LEAST_PIXELS
+        is_small = math.prod(self.picture) < auto_precision.least_pixels(self.network)
         return "the call is too small to repay a trial of fp16 sums" if is_small else None
 
     def _decide_precision(self, values: ValueMap) -> None:
@@ -180,7 +180,6 @@ class Work:
         self._take("fp16_accumulate", room)
         crop = auto_precision.crop_of(self._argument, self.network, self.picture.width)
         crop, target = crop.to(self.device) * values.scale + values.offset, self.problem.target
-        assert isinstance(target, Target)
         precision, self._precision_reason = auto_precision.trial(
             self._model, self.operation, self.network, target, crop, room
         )

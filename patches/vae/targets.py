@@ -10,7 +10,7 @@ import torch
 
 from ...engine import kinds
 from ...engine.ir import Attention, Conv, Program, Target, can_scale_pixels, stream_scales
-from ...engine.tokens import TokenProgram, TokenTarget
+from ...engine.tokens import TiledProgram, TokenProgram, TokenTarget
 from ...kernels_native import dispatch
 from ...kernels_native.attention import ATTENTION
 from ...kernels_native.conv import CONVOLUTION, ConvProblem, winograd
@@ -19,6 +19,7 @@ from ...kernels_native.op import Kernels, Op
 from ..memory import is_out_of_memory
 
 NOT_TIMED = "fp16 sums could not be timed in so little VRAM"
+_UNLESS_THEY_PAY = {None: NOT_TIMED, False: "fp16 sums are no faster here", True: None}
 _Answer = TypeVar("_Answer")
 
 
@@ -64,7 +65,7 @@ def choose(
 ) -> Choice:
     """Timings that are not yet known are taken if they fit in ``room`` bytes of VRAM."""
     if isinstance(program, TokenProgram):
-        return _for_transformer(program, device, dtype, precision)
+        return _for_transformer(program, device, dtype, precision, room)
     backend = select(device, dtype)
     notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
     target, is_settled = Target(backend, dtype, dtype), True
@@ -115,25 +116,35 @@ def _scaled(program: Program, convs: list[Conv], target: Target) -> Target:
 
 def why_no_fp16_sums(problem: kinds.Problem, device: torch.device, room: int) -> str | None:
     """None if the card gains from them."""
-    if isinstance(problem.program, TokenProgram):
-        return "fp16 sums are only for convolutions"
-    pays = problem.target.backend.select(CONVOLUTION).kernels.is_native and _timed(
+    program, target = problem.program, problem.target
+    if isinstance(target, TokenTarget):
+        assert isinstance(program, TokenProgram)
+        if program.quantized:
+            return "a quantized model's own error leaves a trial of fp16 sums no margin"
+        return _why_no_fp16_attention(program, target, room)
+    pays = target.backend.select(CONVOLUTION).kernels.is_native and _timed(
         autotune.fp16_accumulate_pays, device, room=room
     )
-    if pays is None:
-        return NOT_TIMED
-    return None if pays else "fp16 sums are no faster here"
+    return _UNLESS_THEY_PAY[pays]
+
+
+def _why_no_fp16_attention(program: TokenProgram, target: TokenTarget, room: int) -> str | None:
+    if not isinstance(program, TiledProgram):
+        return "attention in windows has no fp16 sums"
+    return _UNLESS_THEY_PAY[_timed(target.fp16_accumulate_pays, program, room=room)]
 
 
 def _for_transformer(
-    program: TokenProgram, device: torch.device, dtype: torch.dtype, precision: str
+    program: TokenProgram, device: torch.device, dtype: torch.dtype, precision: str, room: int
 ) -> Choice:
-    target = TokenTarget.of(program, device, dtype)
+    target, why = TokenTarget.of(program, device, dtype), None
     backend = target.backend
     notes = [f"the {backend.name} back end runs, because {backend.reason}"] * bool(backend.reason)
     if precision == "fp16_accumulate":
-        notes.append("full precision is used, because fp16 accumulation is only for convolutions")
-    return Choice(target, tuple(notes), is_settled=True)
+        why = _why_no_fp16_attention(program, target, room)
+        target = target.with_fp16_accumulate(not why)
+        notes += [f"full precision is used, because {why}"] * bool(why)
+    return Choice(target, tuple(notes), is_settled=why != NOT_TIMED)
 
 
 def _losses(program: Program, target: Target) -> list[str]:
@@ -176,5 +187,5 @@ def in_fp32(program: kinds.Program, device: torch.device) -> kinds.Target:
 def safest(target: kinds.Target) -> kinds.Target:
     """The same back end with stock's own ranges: no narrowed operands, and no transforms."""
     if isinstance(target, TokenTarget):
-        return target
+        return target.with_fp16_accumulate(False)
     return Target(target.backend, target.dtype, target.dtype)
