@@ -26,10 +26,8 @@ def _timings(ops: TokenOps, head_dim: int) -> Timings:
     q, k, v, out = torch.randn(size, dtype=ops.dtype, device=ops.device, generator=generator)
 
     def timing(fp16_accumulate: bool) -> Callable[[], float]:
-        own = replace(ops, fp16_accumulate=fp16_accumulate)
-        attend = partial(own.attention, q, k, v, out, finite=True)
-        attend()  # a first call times torch's back ends, which must not happen inside a race
-        return partial(best_seconds, attend, ops.device)
+        attention = replace(ops, fp16_accumulate=fp16_accumulate).attention
+        return partial(best_seconds, partial(attention, q, k, v, out, finite=True), ops.device)
 
     return {"fp32": timing(False), "fp16": timing(True)}
 

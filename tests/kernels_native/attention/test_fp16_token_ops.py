@@ -6,13 +6,7 @@ import pytest
 import torch
 from halo_support.attention import exact_attention, relative_error, seeded_qkv
 
-from comfy_halo.kernels_native.dispatch import stopwatch
-from comfy_halo.kernels_native.tokens import (
-    attention,
-    fp16_attention_pays,
-    fp16_timing,
-    select_tokens,
-)
+from comfy_halo.kernels_native.tokens import fp16_attention_pays, fp16_timing, select_tokens
 
 CPU, HALF = torch.device("cpu"), torch.float16
 
@@ -41,14 +35,3 @@ def test_they_must_win_clearly(emulated_card, kernel_cache, monkeypatch, fp16_se
     assert fp16_attention_pays(ops, 64, room=2**30) is pays
     assert fp16_attention_pays(ops, 64, room=0) is pays
     assert fp16_attention_pays(ops, 32, room=2**30) is False
-
-
-def test_torchs_back_ends_are_ranked_before_the_race(emulated_card, kernel_cache, monkeypatch):
-    """Their ranking is a race too, and only one runs at a time."""
-    events = []
-    monkeypatch.setattr(fp16_timing, "_TOKENS", 8)
-    monkeypatch.setattr(fp16_timing, "_CHANNELS", 64)
-    monkeypatch.setattr(attention, "attend", lambda *_: events.append("torch"))
-    monkeypatch.setattr(stopwatch, "race", lambda *_: events.append("race"))
-    assert fp16_attention_pays(select_tokens(CPU, HALF), 64, room=2**30) is None
-    assert events == ["torch", "race"]
