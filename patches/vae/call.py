@@ -162,12 +162,11 @@ class Work:
         self.problem = self.problem._replace(target=self._choice.target)
 
     def _why_no_trial(self, room: int) -> str | None:
-        if reason := targets.why_no_fp16_sums(self.problem, self.device, room):
-            return reason
         if self.feed is not None:
             return "fp16 sums cannot be tried on frames that are still to be read"
-        is_small = math.prod(self.picture) < auto_precision.least_pixels(self.network)
-        return "the call is too small to repay a trial of fp16 sums" if is_small else None
+        if math.prod(self.picture) < auto_precision.least_pixels(self.network):
+            return "the call is too small to repay a trial of fp16 sums"
+        return targets.why_no_fp16_sums(self.problem, self.device, room)
 
     def _decide_precision(self, values: ValueMap) -> None:
         # Asking the driver what is free can take milliseconds, and mostly the answer is known.
