@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from halo_support import latent_for, seeded_vae, synthetic_clip
+from halo_support import FAMILIES, latent_for, seeded_vae, synthetic_clip
 
 from comfy_halo.engine.plan.tiling import Tiling
 from comfy_halo.patches import patch_vae, records
@@ -72,8 +72,17 @@ def test_a_batch_given_straight_to_the_model(narrow, family, operation):
     _assert_same(*(getattr(model, operation) for model in models), x)
 
 
-@pytest.mark.parametrize(("family", "operation"), NETWORKS)
-@pytest.mark.parametrize(("cuts", "winograd"), [(Tiling(4, 2, 1), 4), (Tiling(1, 3, 8), 1)])
+def _bands():
+    """Every family meets both tilings, and so does each operation. Flux's networks are SD's."""
+    tilings = (Tiling(4, 2, 1), 4), (Tiling(1, 3, 8), 1)
+    for family, operation in NETWORKS:
+        turn = (list(FAMILIES).index(family) + (operation == "encode")) % 2
+        is_alone = sum(family == each for each, _ in NETWORKS) == 1
+        if not family.startswith("flux"):
+            yield from ((family, operation, *t) for t in (tilings if is_alone else [tilings[turn]]))
+
+
+@pytest.mark.parametrize(("family", "operation", "cuts", "winograd"), list(_bands()))
 def test_bands_and_spills(narrow, family, operation, cuts, winograd, force_plan):
     plans = force_plan(cuts, winograd, squeeze=0.1)
     vae = narrow(family)

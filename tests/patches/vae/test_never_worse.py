@@ -13,6 +13,7 @@ import torch
 from halo_support import latent_for, result_psnr, synthetic_clip
 
 from comfy_halo.patches import patch_vae, records
+from comfy_halo.patches.vae import parity_check
 from comfy_halo.patches.vae.wrapper import decode_stream
 
 FAMILIES = ("wan21", "wan22", "seedvr2", "ltx", "ltx2", "hunyuan", "hunyuan15", "cogvideox")
@@ -85,14 +86,16 @@ def _run(vae, entry, x):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HALO_TEST_SEEDS", 33))))
-def test_halo_is_never_worse_than_stock(small, machine, seed):
+def test_halo_is_never_worse_than_stock(small, machine, monkeypatch, seed):
+    # The first-call check would only hide a wrong result behind stock's.
+    monkeypatch.setattr(parity_check, "disagreement", lambda *_: None)
     draw = random.Random(seed)
     entry = draw.choice(["decode", "decode", "stream", "decode_tiled", "encode", "encode_tiled"])
     operation = "encode" if entry.startswith("encode") else "decode"
     original = small(FAMILIES[seed % len(FAMILIES)])
-    stock, ours = copy.deepcopy(original), copy.deepcopy(original)
     x = _input(draw, original, operation)
     change, is_later = draw.choice(CHANGES), draw.random() < 0.5
+    stock, ours = (copy.deepcopy(original) if change else original for _ in range(2))
     if change and not is_later:
         change(random.Random(seed), ours, operation)
     if change:
