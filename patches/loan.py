@@ -58,7 +58,7 @@ class Loan:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._end()
+        self.end()
 
     def outlasting_the_next(self, *tensors: Any) -> tuple[Any, ...]:
         """Parts of this loan, in a form that stays valid while another is taken.
@@ -69,10 +69,10 @@ class Loan:
         if not self._token or self._token[0] is None:
             return tensors
         copies = tuple(None if tensor is None else tensor.clone() for tensor in tensors)
-        self._end()
+        self.end()
         return copies
 
-    def _end(self) -> None:
+    def end(self) -> None:
         if self._module is not None:
             comfy.ops.uncast_bias_weight(self._module, self.weight, self.bias, self._token)
         self._module = self.weight = self.bias = self._token = None

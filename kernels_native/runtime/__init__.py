@@ -6,7 +6,7 @@ from .driver import DriverError
 from .launch_log import Tape, recording, tensor_map
 from .launcher import DTYPE_CODES, address, addresses, card, launch, layout
 from .loader import index_of, usable_card
-from .trace import Trace, TraceInputs, call_live, record_trace
+from .trace import Trace, TracedView, record_trace
 
 __all__ = [
     "DTYPE_CODES",
@@ -15,11 +15,10 @@ __all__ = [
     "DriverError",
     "Tape",
     "Trace",
-    "TraceInputs",
+    "TracedView",
     "address",
     "addresses",
     "background",
-    "call_live",
     "card",
     "disk_cache",
     "driver",

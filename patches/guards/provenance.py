@@ -49,6 +49,8 @@ def pack_of(code: Any) -> str:
     else:
         home = (code if isinstance(code, type) else type(code)).__module__
         path = PurePath(getattr(sys.modules.get(home), "__file__", None) or home)
+    if COMFYUI.intersection(path.parts[:-1]) and "custom_nodes" not in path.parts:
+        return "ComfyUI"
     for folder in ("custom_nodes", "site-packages"):
         if folder in path.parts[:-1]:
             return path.parts[path.parts.index(folder) + 1].removesuffix(".py")

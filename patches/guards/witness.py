@@ -32,13 +32,13 @@ class Witness:
     Afterwards ``foreign`` describes the first function that was another pack's, if any was. While
     ``bindings.hold()``, the same call reaches the same code. Instances' own attributes and hooks
     are the caller's to watch. ``on_call`` is told of each frame of a model's code, and of another
-    pack's, before that runs, and may raise to stop it.
+    pack's, before that runs. It may raise to stop it, or return True to have it go unseen.
     """
 
     def __init__(
         self,
         bindings: Bindings | None = None,
-        on_call: Callable[[FrameType], None] | None = None,
+        on_call: Callable[[FrameType], bool] | None = None,
     ) -> None:
         self.bindings = Bindings() if bindings is None else bindings
         self.foreign: str | None = None
@@ -64,11 +64,12 @@ class Witness:
 
     @contextmanager
     def looking_away(self) -> Iterator[None]:
+        current = sys.getprofile()
         sys.setprofile(None)
         try:
             yield
         finally:
-            sys.setprofile(self._event)
+            sys.setprofile(current)
 
     def _event(self, frame: FrameType, event: str, argument: object) -> None:
         if self._aside is not None:
@@ -82,18 +83,19 @@ class Witness:
         if package in _ASIDES or code.co_name == "__del__":
             self._aside = frame
             return
-        if _is_models(frame):
-            self._note(frame)
-        elif is_stock_package(package) or _is_halos(frame):
-            return
-        else:
+        is_models = _is_models(frame)
+        if not is_models:
+            if is_stock_package(package) or _is_halos(frame):
+                return
             caller = frame.f_back
             is_inside_a_library = caller is not None and not _is_models(caller)
             if is_inside_a_library and "-packages" in code.co_filename:
                 return
             self.foreign = self.foreign or f"{code.co_name} of {pack_of(code)}"
-        if self._on_call:
-            self._on_call(frame)
+        if self._on_call and self._on_call(frame):
+            self._aside = frame
+        elif is_models:
+            self._note(frame)
 
     def _note(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -102,4 +104,4 @@ class Witness:
             self._names |= names_in(code)
             self.bindings.add_code(code, frame.f_globals)
         if code.co_argcount and code.co_varnames[0] == "self":
-            self._classes.add(type(frame.f_locals["self"]))
+            self._classes.add(frame.f_locals["self"].__class__)

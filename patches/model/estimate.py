@@ -1,57 +1,54 @@
-"""Tells ComfyUI that fused blocks need less memory, so that it keeps more weights on the card.
+"""Tells ComfyUI what memory the plans save, so that it keeps more weights on the card.
 
-ComfyUI asks before it applies a clone's patches, and asks the model that all clones share. So the
-estimate is lowered only while it prepares this clone's sampling.
+ComfyUI asks before anything is captured. So the first sampling at a size keeps stock's estimate,
+which also has room for the check of each new plan against the block's own ops.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-import comfy.ldm.modules.attention as host
-import comfy.model_management
-from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+import comfy.sampler_helpers
+from torch import Tensor
 
-from ..overrides import StandIn
-from .attention import in_place_of
-from .blocks import FusedForward
 from .report import ModelReport
 
-#: Of ComfyUI's estimate. Fused blocks need far less: this is what they need layer by layer, which
-#: a sampler may yet ask for.
-_SHARE = 0.6
+#: Of ComfyUI's estimate, this much is always kept. The rest of the model needs about that, and so
+#: does a block that falls back.
+_LEAST_SHARE = 0.6
 
 
-def _will_be_fused(patcher: Any, report: ModelReport, model_options: dict[str, Any]) -> bool:
-    options = model_options["transformer_options"]
-    if in_place_of(host.optimized_attention, options) is None:
-        return False
-    if options.get("patches") or patcher.injections or patcher.hook_patches:
-        return False
-    if patcher.force_cast_weights or TORCH_COMPILE_KWARGS in model_options:
-        return False
-    if patcher.load_device.type == "cuda" and patcher.model.get_dtype_inference().itemsize != 2:
-        return False
-    blocks = [patch for patch in patcher.object_patches.values() if isinstance(patch, FusedForward)]
-    if len(blocks) < len(report.blocks):
-        return False
-    others = [f"{key}." for key, p in patcher.object_patches.items() if not isinstance(p, StandIn)]
-    for block in blocks:
-        name = f"{block.name}."
-        is_changed = any(name.startswith(other) or other.startswith(name) for other in others)
-        if is_changed or not block.is_video or block.watch.objection():
-            return False
-    return not comfy.model_management.in_training
+def _shapes(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.shape
+    values = value.values() if isinstance(value, dict) else value
+    return tuple(map(_shapes, values)) if isinstance(value, dict | list | tuple) else type(value)
 
 
-def prepare_sampling(
-    report: ModelReport, executor: Any, patcher: Any, *arguments: Any, **keywords: Any
-) -> Any:
-    model = patcher.model
-    factor = model.memory_usage_factor
-    if _will_be_fused(patcher, report, keywords.get("model_options") or patcher.model_options):
-        model.memory_usage_factor = factor * _SHARE
-    try:
-        return executor(patcher, *arguments, **keywords)
-    finally:
-        model.memory_usage_factor = factor
+class Estimate:
+    """Remembers the last sampling's size, and what its plans saved."""
+
+    def __init__(self) -> None:
+        self._size: object = None
+        self._saved = 0
+
+    def note(self, report: ModelReport) -> None:
+        blocks = [block for block in report.blocks.values() if block.has_run]
+        is_whole = not any(block.fallback_reason or block.around for block in blocks)
+        self._saved = max(report.stock_bytes - report.plan_bytes, 0) * is_whole
+
+    def prepare_sampling(
+        self, executor: Any, patcher: Any, shape: Any, conds: Any, **keywords: Any
+    ) -> Any:
+        """Wraps ComfyUI's. It asks the model that all clones share, so the change is undone."""
+        model, options = patcher.model, keywords.get("model_options")
+        size = tuple(shape), _shapes(conds), _shapes(options), id(patcher), patcher.patches_uuid
+        saved, factor = self._saved * (size == self._size), model.memory_usage_factor
+        self._size, self._saved = size, 0
+        try:
+            if saved:
+                usual, _ = comfy.sampler_helpers.estimate_memory(patcher, shape, conds)
+                model.memory_usage_factor = factor * max(1 - saved / usual, _LEAST_SHARE)
+            return executor(patcher, shape, conds, **keywords)
+        finally:
+            model.memory_usage_factor = factor

@@ -5,14 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import comfy.model_management as management
-import comfy.model_prefetch
 import torch
 
 from ..memory import is_out_of_memory
-from .report import ModelReport
 
 NO_ROOM = "memory ran out while the kernels were tested; to try again, load the model again"
 _Result = TypeVar("_Result")
@@ -44,16 +42,3 @@ def with_room(device: torch.device, select: Callable[[], _Result]) -> _Result | 
             if not is_out_of_memory(error) and not isinstance(error, MemoryError):
                 raise
     return None
-
-
-def start_again(report: ModelReport, executor: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Wraps the model's call. A block that fails leaves its stream half updated, so the whole call
-    is made again, layer by layer."""
-    had_failed = report.block_failure is not None
-    try:
-        return executor(*arguments, **keywords)
-    except Exception:
-        if had_failed or report.block_failure is None:
-            raise
-    comfy.model_prefetch.cleanup_prefetch_queues()
-    return executor(*arguments, **keywords)

@@ -1,13 +1,15 @@
-"""Which path a model's attention, its blocks and its quantized layers take, and why."""
+"""Which path a model's blocks, its attention and its quantized layers take, and why."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ...engine.blocks import Lend, LinearCall
 from ...kernels_native.tokens import describe_sdpa
 from ..records import ModelRecord, publish_model
 
@@ -15,19 +17,19 @@ from ..records import ModelRecord, publish_model
 class Path(NamedTuple):
     #: Halo's kernels, as in "int8 on mma", or None for ComfyUI's own code.
     kernels: str | None
-    #: Why ComfyUI's code runs, or why a feed-forward block runs layer by layer.
+    #: Why ComfyUI's code runs.
     reason: str | None = None
-    is_tiled: bool = False
     is_fused: bool = False
+
+    @staticmethod
+    def fused(kernels: str | None, is_converted: bool, is_quantized: bool) -> Path:
+        how = kernels if is_quantized else "16 bits, as ComfyUI has them here"
+        return Path("int8, converted on each call" if is_converted else how, is_fused=True)
 
     def __str__(self) -> str:
         if self.kernels is None:
             return f"stock, because {self.reason}"
-        if self.reason:
-            return f"Halo {self.kernels}, layer by layer, because {self.reason}"
-        if self.is_fused:
-            return f"Halo {self.kernels}, in fused blocks"
-        return f"Halo {self.kernels}" + ", in tiled feed-forward blocks" * self.is_tiled
+        return f"Halo {self.kernels}" + ", in fused blocks" * self.is_fused
 
 
 def stock(reason: str | None) -> Path:
@@ -41,37 +43,69 @@ FULL_PRECISION_BY_DESIGN = stock("the checkpoint asks for full precision")
 STOCK_IS_FASTER = stock("ComfyUI's own code is faster here")
 #: No fallbacks: nothing that the user could change would put these layers on the kernels.
 _AS_INTENDED = (_NOT_CALLED, FULL_PRECISION_BY_DESIGN, STOCK_IS_FASTER)
+_DISAGREES = "its fused steps gave another result than its own ops"
 
 
 @dataclass(eq=False)
 class Entry:
-    """One layer's line. Compiled code sets ``ran`` too: torch.compile replays the assignment."""
+    """One quantized layer's line. Compiled code sets ``ran`` too: it replays the assignment."""
 
     planned: Path
+    #: The kernels that take its format, if any do.
+    kernels: str | None = None
+    #: Whether ComfyUI's own code is faster on many tokens.
+    is_outrun: bool = False
     #: What its last call did.
     ran: Path | None = None
     #: Why the kernels gave up on it. Stock then runs it for the rest of the sampling.
     failure: str | None = None
-    #: Set during a call of its block that ComfyUI's own code makes faster.
-    is_bypassed: bool = False
 
 
 @dataclass(eq=False)
 class BlockEntry:
-    """One transformer block's line."""
+    """One block's line."""
 
-    model: str
+    kind: str
     #: Why it cannot be fused at all, or why its last call was not.
-    reason: str | None = None
-    #: How many of its layers its last call converted to int8.
+    fallback_reason: str | None = None
+    has_run: bool = False
+    #: The code that is called between its fused steps.
+    around: tuple[str, ...] = ()
+    #: How many of its layers are converted to int8, and how many run ComfyUI's own code.
     converted: int = 0
+    left: int = 0
+    disagrees: bool = False
+
+    def describe(self, segments: Sequence[Any]) -> None:
+        """Takes the facts from the segments that a call ran."""
+        targets = [op.target for each in segments for op in each.planned.fused.plan.graph.ops]
+        forms = [target.layer.form for target in targets if isinstance(target, Lend)]
+        self.converted = sum(bool(form and form.is_converted) for form in forms)
+        self.left = sum(isinstance(target, LinearCall) for target in targets)
+        self.disagrees = any(each.planned.fused is each.planned.stock for each in segments)
+        causes: dict[str, list[str]] = {}
+        for name, _, cause in (each.around.rpartition(": ") for each in segments if each.around):
+            causes.setdefault(cause, []).append(name)
+        self.around = tuple(
+            cause
+            if not names[0]
+            else f"{names[0] if len(names) == 1 else f'{len(names)} parts'} ({cause})"
+            for cause, names in causes.items()
+        )
 
     def __str__(self) -> str:
-        if self.reason:
-            return f"layer by layer, because {self.reason}"
-        return "fused" + f", each with {self.converted} layers converted to int8" * (
-            self.converted > 0
-        )
+        if reason := self.fallback_reason or (self.disagrees and _DISAGREES):
+            return f"not fused as a whole, because {reason}"
+        facts = [
+            "fused" + f" around {' and '.join(self.around)}" * bool(self.around),
+            self.converted and f"each with {self.converted} layers converted to int8",
+            self.left and f"each with {_count(self.left, 'layer')} on ComfyUI's own code",
+        ]
+        return ", ".join(filter(None, facts))  # type: ignore[arg-type]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 @dataclass(eq=False)
@@ -80,7 +114,7 @@ class AttentionLine:
 
     mode: str = "unchanged"
     #: Why no call comes to Halo.
-    obstacle: str | None = None
+    fallback_reason: str | None = None
     exact_on: torch.device | None = None
     #: Whose kernel ran.
     int8: str | None = None
@@ -88,15 +122,10 @@ class AttentionLine:
     #: Why some calls were left to ComfyUI.
     left: str | None = None
     failure: str | None = None
-    #: Set during a call of a block that ComfyUI's own code makes faster.
-    is_bypassed: bool = False
-
-    def begin(self, obstacle: str | None) -> None:
-        self.obstacle = obstacle
-        self.exact_on = self.int8 = self.not_int8 = self.left = self.failure = None
 
     def __str__(self) -> str:
-        if reason := self.obstacle or self.failure:
+        has_run = self.exact_on or self.int8
+        if reason := self.fallback_reason or self.failure or (not has_run and self.left):
             return f"unchanged, because {reason}"
         facts = [
             self.int8 and f"int8 on {self.int8}",
@@ -107,24 +136,50 @@ class AttentionLine:
         return ", and ".join(filter(None, facts)) or self.mode
 
 
+@dataclass(eq=False)
+class Work:
+    """The multiply-adds of the linear layers that a sampling ran, and of those that plans ran."""
+
+    total: int = 0
+    fused: int = 0
+
+
 class ModelReport:
     """Holds what patching planned at first, and then what ran."""
 
-    def __init__(self) -> None:
+    def __init__(self, attention: str = "unchanged", convert_to_int8: bool = False) -> None:
         self.entries: dict[str, Entry] = {}
         self.blocks: dict[str, BlockEntry] = {}
-        self.attention = AttentionLine()
+        self.attention, self._converts = AttentionLine(attention), convert_to_int8
         #: Why no block is fused for the rest of the sampling.
         self.block_failure: str | None = None
+        #: The work within blocks, and that of the embeddings and the final layer.
+        self.inside, self.outside = Work(), Work()
+        #: The most memory that a block's own ops would have held, and the most that a plan did.
+        self.stock_bytes = self.plan_bytes = 0
+        self.has_run = False
         #: Sentences about the whole model, each once.
-        self.notices: dict[str, None] = {}
+        self.remarks: dict[str, None] = {}
         #: The id of the node that patched the model, or AUTOMATIC.
         self.owner: str | None = None
 
+    def begin(self) -> None:
+        """Forgets the last sampling."""
+        self.attention = AttentionLine(self.attention.mode)
+        self.block_failure, self.has_run = None, True
+        self.inside, self.outside = Work(), Work()
+        self.stock_bytes = self.plan_bytes = 0
+        for entry in self.entries.values():
+            entry.ran = entry.failure = None
+
+    def note_peak(self, stock_bytes: int, plan_bytes: int) -> None:
+        self.stock_bytes = max(self.stock_bytes, stock_bytes)
+        self.plan_bytes = max(self.plan_bytes, plan_bytes)
+
     def _current(self) -> dict[str, Path]:
-        has_run = any(entry.ran for entry in self.entries.values())
         return {
-            name: entry.ran or (_NOT_CALLED if has_run and entry.planned.kernels else entry.planned)
+            name: entry.ran
+            or (_NOT_CALLED if self.has_run and entry.planned.kernels else entry.planned)
             for name, entry in self.entries.items()
         }
 
@@ -139,25 +194,61 @@ class ModelReport:
         return dict(sorted(Counter(self.paths.values()).items()))
 
     @property
+    def fused_share(self) -> float:
+        """Of the multiply-adds of the last sampling's linear layers."""
+        return self.inside.fused / (self.inside.total + self.outside.total or 1)
+
+    @property
     def active(self) -> bool:
         return (
             any(path.kernels for path in self._current().values())
-            or any(block.reason is None for block in self.blocks.values())
-            or self.attention.obstacle is None
+            or any(block.fallback_reason is None for block in self.blocks.values())
+            or self.inside.fused > 0
+            or self.attention.fallback_reason is None
         )
 
     @property
+    def notices(self) -> list[str]:
+        """Says why an option that changes the picture has done nothing."""
+        line, blocks, found = self.attention, self.blocks.values(), []
+        if line.mode == "int8" and (line.fallback_reason or (self.has_run and not line.int8)):
+            reason = line.fallback_reason or line.failure or line.not_int8 or line.left
+            reason = reason or "no call had the 2,048 keys from which it pays"
+            found.append(f'attention="int8" does nothing here, because {reason}.')
+        if self._converts and not any(block.converted for block in blocks):
+            paths = [str(path) for path in self._current().values()]
+            if all(block.fallback_reason for block in blocks):
+                reason = "it acts only in fused blocks"
+            elif paths and all("int8" in path for path in paths):
+                reason = "the model is in int8 already"
+            else:
+                reason = "no layer that may be converted is 1,024 wide and meets 2,048 tokens"
+            if self.has_run or "1,024" not in reason:
+                found.append(f"convert_to_int8 does nothing here, because {reason}.")
+        return found
+
+    @property
     def summary(self) -> str:
-        blocks = Counter((block.model, str(block)) for block in self.blocks.values())
-        lines = [f"{n} layer{'s' * (n != 1)}: {path}" for path, n in self.counts.items()]
-        lines += [f"{n} {of} block{'s' * (n != 1)}: {path}" for (of, path), n in blocks.items()]
+        ran = (
+            each
+            for each in self.blocks.values()
+            if each.has_run or each.fallback_reason or not self.has_run
+        )
+        blocks = Counter((block.kind, str(block)) for block in ran)
+        lines = [f"Fused: {int(100 * self.fused_share)}% of the linear layers' work"] * bool(
+            self.inside.fused
+        )
+        lines += [f"{_count(n, f'{kind} block')}: {path}" for (kind, path), n in blocks.items()]
+        lines += [f"{_count(n, 'layer')}: {path}" for path, n in self.counts.items()]
         if not (self.entries or self.active):
             lines += ["The model has no quantized linear layers, so it passes through unchanged."]
-        return "\n".join([*lines, f"Attention: {self.attention}", *self.notices])
+        return "\n".join([*lines, f"Attention: {self.attention}", *self.notices, *self.remarks])
 
     def publish(self, has_run: bool = False) -> None:
         paths = self._current().values()
         reasons = [p.reason for p in paths if p.kernels is None and p not in _AS_INTENDED]
         reasons += [self.block_failure, self.attention.failure]
+        reasons += [_DISAGREES for block in self.blocks.values() if block.disagrees]
         fallbacks = tuple(dict.fromkeys(filter(None, reasons)))
-        publish_model(ModelRecord(self.summary, self.active, fallbacks, has_run), self.owner)
+        record = ModelRecord(self.summary, self.active, fallbacks, has_run, tuple(self.notices))
+        publish_model(record, self.owner)

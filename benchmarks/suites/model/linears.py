@@ -1,8 +1,7 @@
 """Quantized linear layers and a feed-forward block, beside stock ComfyUI."""
 
-import contextlib
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -39,9 +38,10 @@ def _peak_gib(work: Callable[[], torch.Tensor]) -> float:
 def _layer(m: int, n: int, k: int) -> dict[str, Any]:
     """TOP/s, with the quantization of activations and the bias included."""
     import comfy_kitchen as kitchen
-    from halo_support.diffusion import seeded_block
+    from halo_support.diffusion import patcher_of, sampling, seeded_block
 
     from comfy_halo.kernels_native import fp8_linear, int8_linear
+    from comfy_halo.patches import patch_model
 
     x, weight, bias = (torch.randn(s, device="cuda", dtype=BF16) for s in ((m, k), (n, k), (n,)))
     codes, scale = kitchen.quantize_int8_rowwise(weight)
@@ -71,8 +71,8 @@ def _layer(m: int, n: int, k: int) -> dict[str, Any]:
     layer, turns = seeded_block(build, "fp8", BF16, "cuda"), []
     for _ in range(3):
         turn = [rate(stock_fp8), rate(fp8_linear, x, weight_fp8, one, bias), rate(layer, x)]
-        with _patched(layer):
-            turns.append([*turn, rate(layer, x)])
+        with sampling(patch_model(patcher_of(layer))) as call:
+            turns.append([*turn, call(lambda options: rate(layer, x))])
     rates = [statistics.median(each) for each in zip(*turns, strict=True)]
     row["fp8"] = {"stock": rates[0], "halo": rates[1]}
     row["fp8_layer"] = {"stock": rates[2], "halo": rates[3]}
@@ -83,27 +83,15 @@ def _backends() -> tuple[str, ...]:
     return ("wgmma", "mma") if torch.cuda.get_device_capability() == (9, 0) else ("mma",)
 
 
-@contextlib.contextmanager
-def _patched(block: torch.nn.Module) -> Iterator[None]:
-    from halo_support.diffusion import patcher_of
-
-    from comfy_halo.patches import patch_model
-
-    patcher = patch_model(patcher_of(block))
-    patcher.patch_model(load_weights=False)
-    try:
-        yield
-    finally:
-        patcher.unpatch_model(unpatch_weights=False)
-
-
 def _feed_forward(form: str) -> list[dict[str, Any]]:
     """Wan 14B's feed-forward. "stock_fused" is how newer ComfyUI calls an int8 one.
 
     Here "int8" weights have one scale each.
     """
     import comfy.ops
-    from halo_support.diffusion import seeded_block
+    from halo_support.diffusion import patcher_of, sampling, seeded_block
+
+    from comfy_halo.patches import patch_model
 
     def build(operations: Any) -> torch.nn.Module:
         layer = partial(operations.Linear, device="cuda", dtype=BF16)
@@ -125,8 +113,8 @@ def _feed_forward(form: str) -> list[dict[str, Any]]:
             row["feed_forward"]["stock_fused"] = measure(
                 lambda x=x: comfy.ops.linear_input_act(down, up(x), "gelu_tanh")
             )
-        with _patched(block):
-            row["feed_forward"]["halo"] = measure(feed_forward)
+        with sampling(patch_model(patcher_of(block))) as call:
+            row["feed_forward"]["halo"] = call(lambda options, work=feed_forward: measure(work))
         rows.append(row)
     return rows
 

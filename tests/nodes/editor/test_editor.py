@@ -96,7 +96,7 @@ def test_the_setting_runs_a_workflow_on_halo_and_the_indicator_shows_it(editor, 
         indicator.click()
         expect(calls).to_be_visible()
         expect(calls).to_contain_text(re.compile(r"Decoded 96x64, 5 frames.*VAE Decode \(node 7\)"))
-        expect(calls).to_contain_text(re.compile(r"KSampler \(node 4\)\d+ layers: Halo"))
+        expect(calls).to_contain_text(re.compile(r"KSampler \(node 4\)Fused: \d+%"))
         expect(calls).to_contain_text("Automatic mode is on")
         indicator.click()
         expect(calls).to_be_hidden()

@@ -1,12 +1,11 @@
 """Halo's attention in ComfyUI's slot: what it computes, and to whom it yields."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import comfy.ldm.modules.attention as host
 import pytest
 import torch
-from halo_support.diffusion import patcher_of
+from halo_support.diffusion import called, patcher_of
 from torch import nn
 
 from comfy_halo.patches import patch_model
@@ -18,7 +17,7 @@ pytestmark = [pytest.mark.no_emulation, pytest.mark.usefixtures("as_on_a_gpu")]
 
 
 def model_on(device):
-    return patcher_of(nn.Linear(1, 1, device=device))
+    return patcher_of(nn.Linear(1, 1, device=device, dtype=torch.bfloat16))
 
 
 def line(patcher):
@@ -26,8 +25,7 @@ def line(patcher):
 
 
 def call(patcher, *arguments, function=host.attention_pytorch, **keywords):
-    options = patcher.model_options["transformer_options"]
-    return function(*arguments, **keywords, transformer_options=options)
+    return called(patcher, lambda own: function(*arguments, **keywords, transformer_options=own))
 
 
 def tokens(device, keys=300, heads=4, width=64):
@@ -63,8 +61,7 @@ def model(monkeypatch):
 
 def test_unchanged_leaves_the_slot_empty_even_after_an_earlier_patch(model):
     patched = patch_model(patch_model(model), attention="unchanged")
-    assert SLOT not in patched.model_options["transformer_options"]
-    assert SLOT not in model.model_options["transformer_options"]
+    assert SLOT not in called(patched, dict) and SLOT not in called(model, dict)
 
 
 @pytest.mark.parametrize("mode", ["exact", "int8"])
@@ -74,21 +71,13 @@ def test_a_nodes_choice_is_kept(model, mode):
     assert call(patched, *tokens(CPU), 4) == "theirs" and "another node" in line(patched)
 
 
-@pytest.mark.parametrize("mode", ["exact", "int8"])
-def test_a_checkpoints_choice_is_kept(model, mode):
-    model.model.diffusion_model.comfy_attention = SimpleNamespace(function=host.attention_basic)
-    patched = patch_model(model, attention=mode)
-    assert SLOT not in patched.model_options["transformer_options"]
-    assert "the checkpoint chooses" in line(patched)
-
-
 def test_a_choice_at_launch_is_kept(model, monkeypatch):
     given, patched = tokens(CPU), patch_model(model)
     ours = call(patched, *given, 4, function=host.attention_split)
     assert torch.equal(ours, host.attention_split(*given, 4))
-    assert "unchanged where ComfyUI was started with another" in line(patched)
+    assert "unchanged, because ComfyUI was started with another" in line(patched)
     monkeypatch.setattr(host, "optimized_attention", host.attention_split)
-    assert SLOT not in patch_model(model).model_options["transformer_options"]
+    assert SLOT not in called(patch_model(model), dict)
 
 
 def test_a_mask_is_left_to_stock(model):
@@ -100,7 +89,8 @@ def test_a_mask_is_left_to_stock(model):
 def test_int8_without_a_kernel_is_exact_and_says_so(model):
     given, patched = tokens(CPU, 2048), patch_model(model, attention="int8")
     torch.testing.assert_close(call(patched, *given, 4), host.attention_pytorch(*given, 4))
-    assert "not int8 where" in line(patched)
+    (notice,) = patched.get_attachment("halo").notices
+    assert notice.startswith('attention="int8" does nothing here, because neither Halo nor')
 
 
 @pytest.mark.plants_failure
@@ -119,7 +109,9 @@ def test_an_unknown_mode_is_refused(model):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["wgmma", "mma"], indirect=True)
 def test_int8_attention_is_close_and_spares_layers_that_ask(backend, device, monkeypatch):
-    monkeypatch.setattr(attention, "time_ratio", lambda *question: 0.5)
+    monkeypatch.setattr(
+        attention, "choose", lambda key, contenders, *_, **__: next(iter(contenders))
+    )
     given = tokens(device, 2100, width=128)
     patched = patch_model(model_on(device), attention="int8")
     exact = host.attention_pytorch(*(x.double() for x in given), 4)

@@ -1,167 +1,131 @@
-"""Small whole models through ComfyUI's loader and sampler, with fused blocks and without."""
+"""Small whole models through ComfyUI's loader and sampler, on each back end and in each format."""
 
-from unittest import mock
+from dataclasses import replace
 
-import comfy.ldm.minimax.model
 import comfy.model_management
+import comfy.sd
 import pytest
 import torch
-from halo_support.samplers import sample, seeded_model
+from halo_support.diffusion import FORMS, quantized_state, worst_token
+from halo_support.zoo import MODELS
 
+from comfy_halo.engine.blocks import run
 from comfy_halo.patches import patch_model
-from comfy_halo.patches.model.blocks import steps
+from comfy_halo.patches.model import weights
 
 ON_GPU = torch.cuda.is_available()
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-pytestmark = pytest.mark.no_emulation
-
-
-def noise(*size):
-    return torch.randn(size, generator=torch.Generator().manual_seed(1))
-
-
-def first_frame_kept(*size):
-    mask = torch.ones(1, 1, *size)
-    mask[:, :, 0] = 0
-    return mask
-
-
-class Vision:
-    penultimate_hidden_states = noise(1, 257, 1280)
-
-
-SIZE = (3, 16, 20)
-#: A model, and how it is sampled.
-CASES = {
-    "wan": ("wan", {"batch": 2}),
-    "wan-image": ("wan_image", {"conditions": {"clip_vision_output": Vision()}}),
-    "wan-timesteps-by-frame": ("wan_5b", {"mask": first_frame_kept(*SIZE)}),
-    "vace": ("vace", {"conditions": {"vace_frames": [noise(1, 32, *SIZE)]}}),
-    "h3": ("h3", {}),
-    "ltx": ("ltx", {"size": (3, 8, 10)}),
-    "ltx-from-image": ("ltx", {"size": (3, 8, 10), "mask": first_frame_kept(3, 8, 10)}),
-}
+NAMED = [
+    *("wan", "wan_i2v", "wan22_5b", "wan_vace", "wan_humo", "wan_animate2", "ltx23", "h3", "flux"),
+    *("flux2", "qwen_image_edit_2511", "z_image", "krea2", "hunyuan_video", "chroma", "cosmos2"),
+    *("seedvr2", "sdxl"),
+]
+#: Without a GPU, these pairs reach every step of a plan in every form that it has.
+PAIRS = {
+    ("wan22_5b", "convrot"), ("ltx23", "fp8"), ("h3", "convrot"), ("chroma", "int8"),
+    ("z_image", None), ("krea2", "convrot64"), ("qwen_image_edit_2511", "plain fp8"),
+}  # fmt: skip
+CASES = [
+    pytest.param(name, form, marks=[] if (name, form) in PAIRS else pytest.mark.gpu)
+    for name in NAMED
+    for form in dict.fromkeys([None, "convrot", "fp8", *(f for n, f in PAIRS if n == name)])
+    if name in MODELS
+]
 
 
 @pytest.fixture(autouse=True)
-def small_tiles(as_on_a_gpu, monkeypatch):
-    """So that these few tokens take the paths of a long clip."""
-    monkeypatch.setattr(steps, "TILE", 100)
-    yield
-    comfy.model_management.unload_all_models()
+def where_comfyui_samples(as_on_a_gpu, small_tiles, request, monkeypatch):
+    if ON_GPU and request.node.callspec.params.get("backend") == "torch":
+        pytest.skip("ComfyUI samples on the GPU")
+    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
 
 
-def model_of(name, form=None, dtype=DTYPE):
-    return seeded_model(name, form, 2, dtype, small=True)
+def model_of(name):
+    """LTX's has enough heads for its gates to be fused, as the real one has."""
+    heads = {"num_attention_heads": 8, "attention_head_dim": 32} if name == "ltx23" else {}
+    return replace(MODELS[name], config=MODELS[name].config | heads)
+
+
+def loaded(model, form):
+    state = model.state()
+    if form == "plain fp8":
+        patcher = model.load(torch.float8_e4m3fn, state)
+        patcher.model.manual_cast_dtype = torch.bfloat16
+        return patcher
+    layers = {
+        name: state.pop(name)
+        for name, x in [*state.items()]
+        if form and "blocks." in name and name.endswith(".weight") and x.dim() == 2
+        if x.shape[1] % 256 == 0 and len(x) >= 64 and "adaln_proj" not in name
+    }
+    return model.load(torch.bfloat16, state | quantized_state(layers, FORMS.get(form)))
 
 
 def error(result, exact):
     return float((result - exact).norm() / exact.norm())
 
 
-def summary(model):
-    return model.get_attachment("halo").summary
+def first_frame_kept(model):
+    mask = torch.ones(1, 1, *model.latent[1:])
+    mask[:, :, 0] = 0
+    return {"noise_mask": mask}
 
 
-@pytest.mark.parametrize(
-    "form", [None, *(pytest.param(form, marks=pytest.mark.gpu) for form in ("convrot", "fp8"))]
-)
-@pytest.mark.parametrize("case", CASES)
-def test_a_sample_is_as_close_to_fp32_as_stock(backend, case, form):
-    if ON_GPU and backend == "torch":
-        pytest.skip("ComfyUI samples on the GPU")
-    name, how = CASES[case]
-    how = {"size": SIZE} | how
-    exact = sample(model_of(name, None, torch.float32), **how)
-    model = model_of(name, form)
-    stock, patched = sample(model, **how), patch_model(model)
-    ours = sample(patched, **how)
+@pytest.mark.parametrize(("name", "form"), CASES)
+def test_a_sample_is_as_close_to_fp32_as_stock(backend, name, form, monkeypatch):
+    allocate = run._Memory.allocate
 
-    assert "blocks: fused" in summary(patched) and "by layer" not in summary(patched)
-    assert error(ours, exact) <= 1.05 * error(stock, exact) + 1e-5
-    assert torch.equal(sample(model, **how), stock)
+    def poisoned(memory, whole):
+        allocate(memory, whole)
+        tensor = memory.tensors[whole.buffer]
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
-
-@pytest.fixture
-def wan():
-    return model_of("wan")
-
-
-@pytest.mark.parametrize("holder", [None, "hook", "patch"])
-def test_wans_stream_is_updated_in_place_unless_a_node_may_hold_it(wan, holder, monkeypatch):
-    copies, held, writable = [], [], steps.Steps.writable
-    patched = patch_model(wan)
-    sample(patched, SIZE)
-
-    def watched(self, x):
-        result = writable(self, x)
-        copies.append(result is not x)
-        return result
-
-    def hold(x):
-        held.append((x, x.clone()))
-
-    monkeypatch.setattr(steps.Steps, "writable", watched)
-    if holder == "hook":
-        wan.model.diffusion_model.blocks[0].register_forward_hook(lambda _, given, y: hold(y))
-    elif holder == "patch":
-        patched.set_model_double_block_patch(lambda given: hold(given["img"]) or given)
-    sample(patched, SIZE)
-    assert copies == [holder is not None] * 2
-    assert all(torch.equal(*pair) for pair in held)
-
-
-@pytest.mark.parametrize("is_hooked", [False, True])
-@pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_h3s_final_layer_takes_half_of_the_video_at_a_time(is_masked, tokens, is_hooked):
-    if is_masked and not hasattr(comfy.ldm.minimax.model, "_mod_row"):
-        pytest.skip("this ComfyUI has no masks for H3")
-    model = model_of("h3", None, torch.float32)
-    layer, device = model.model.diffusion_model.final_layer, model.load_device
-    forward = patch_model(model).object_patches["diffusion_model.final_layer.forward"]
-    row = torch.arange(tokens, device=device) % 2 if is_masked else 1
-    given = (
-        noise(5 + tokens, 256).to(device),
-        noise(2, 8).to(device),
-        (5, 5 + tokens, row),
-        (2, 5, 0),
-    )
-    wanted = layer(*given)
-    if is_hooked:
-        layer.norm.register_forward_hook(lambda *_: None)
-    with mock.patch("torch.nn.functional.rms_norm", wraps=torch.nn.functional.rms_norm) as norm:
-        torch.testing.assert_close(forward(*given), wanted)
-    longest = max(len(call.args[0]) for call in norm.call_args_list)
-    assert longest == max(3, tokens if is_hooked else (tokens + 1) // 2)
-
-
-def test_comfyui_is_told_of_less_memory_only_for_the_fused_clone(wan):
-    def asked(model):
-        load = comfy.model_management.load_models_gpu
-        with mock.patch("comfy.model_management.load_models_gpu", wraps=load) as loading:
-            sample(model, SIZE)
-        return loading.call_args.kwargs["minimum_memory_required"]
-
-    stock, patched = asked(wan), patch_model(wan)
-    assert asked(patched) == pytest.approx(0.6 * stock)
-    assert asked(wan) == asked(patch_model(wan, attention="unchanged")) == stock
-    for key, patch in (("blocks.1.ffn.forward", torch.neg), ("blocks.0.forward", lambda x, **_: x)):
-        changed = patched.clone()
-        changed.add_object_patch(f"diffusion_model.{key}", patch)
-        assert asked(changed) == stock
-
-
-@pytest.mark.plants_failure
-@pytest.mark.parametrize("name", ["wan", "h3"])
-def test_a_block_that_fails_halfway_leaves_the_call_to_stock(name, monkeypatch):
+    monkeypatch.setattr(run._Memory, "allocate", poisoned)
     model = model_of(name)
-    stock, patched = sample(model, SIZE), patch_model(model, attention="unchanged")
-    sample(patched, SIZE)
-    with monkeypatch.context() as broken:
-        failing = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
-        broken.setattr(steps.Steps, "feed_forward", failing)
-        assert torch.equal(sample(patched, SIZE), stock)
-    assert "layer by layer, because memory ran out" in summary(patched)
-    sample(patched, SIZE)
-    assert "blocks: fused" in summary(patched)
+    how = {"steps": 1, "cfg": 2.0} if ON_GPU else {"steps": 1}
+    how |= first_frame_kept(model) if name == "wan22_5b" else {}
+    exact, stock = model.sample(model.load(), **how), loaded(model, form)
+    theirs, patched = model.sample(stock, **how), patch_model(stock)
+    ours, report = model.sample(patched, **how), patched.get_attachment("halo")
+
+    assert report.inside.fused > 0.8 * report.inside.total, report.summary
+    assert "another result" not in report.summary and "failed" not in report.summary
+    # The two round differently, so their errors are two draws of the same noise, on few tokens.
+    assert error(ours, exact) <= 1.15 * error(theirs, exact)
+    assert worst_token(ours, exact, 1) <= 1.6 * worst_token(theirs, exact, 1)
+    if backend != "mma" or ON_GPU:
+        assert torch.equal(model.sample(patched, **how), ours)
+        assert torch.equal(model.sample(stock, **how), theirs)
+
+
+@pytest.mark.parametrize("form", ["convrot"])
+def test_a_trace_gives_the_bits_of_the_launches_that_it_replays(backend, form, monkeypatch):
+    model = replace(model_of("h3"), config=MODELS["h3"].config | {"num_layers": 3})
+    played = []
+    play = run.Trace.play
+    monkeypatch.setattr(run.Trace, "play", lambda *given: played.append(play(*given)))
+    traced = model.sample(patch_model(loaded(model, form)), steps=1)
+    assert len(played) > (20 if backend != "torch" else -1)
+    monkeypatch.setattr(run, "record_trace", lambda work, *_: work() and None)
+    assert torch.equal(model.sample(patch_model(loaded(model, form)), steps=1), traced)
+
+
+@pytest.mark.no_emulation
+@pytest.mark.parametrize("form", [None, "fp8"])
+def test_converting_to_int8_adds_less_error_than_fp8(backend, form, monkeypatch):
+    model = MODELS["wan"]
+    exact, stock = model.sample(model.load()), loaded(model, form)
+    patched = patch_model(stock, convert_to_int8=True)
+    model.sample(patched)
+    assert (
+        "convert_to_int8 does nothing here, because no layer"
+        in patched.get_attachment("halo").summary
+    )
+
+    monkeypatch.setattr(weights, "CONVERTED_CHANNELS", 256)
+    monkeypatch.setattr(weights, "CONVERTED_TOKENS", 20)
+    ours, summary = model.sample(patched), patched.get_attachment("halo").summary
+    assert "layers converted to int8" in summary and "does nothing" not in summary
+    before, in_16_bits, in_fp8 = (
+        error(model.sample(loaded(model, each)), exact) ** 2 for each in (form, None, "fp8")
+    )
+    assert error(ours, exact) ** 2 - before < in_fp8 - in_16_bits

@@ -52,7 +52,7 @@ def server(mode, tmp_path_factory):
         path.parent.mkdir(exist_ok=True)
         safetensors.torch.save_file(tensors, path)
     with pytest.MonkeyPatch.context() as change:
-        # With no back end named, timing leaves a model this small to stock.
+        # With no back end named, each class of layer is timed against stock.
         change.delenv("HALO_BACKEND", raising=False)
         if mode != "timed":
             change.setenv("HALO_BACKEND", "torch" if mode == "cpu" else "wgmma")
@@ -139,9 +139,8 @@ def test_a_sample_is_as_close_to_fp32_as_stock(server, mode, case):
     sent = run.messages("halo.model")[-1]
     assert (sent["owner"], sent["node"], sent["has_run"]) == ("halo", "sampler", True)
     report = sent["summary"]
-    assert ("blocks: fused" in report) == ("bypass" not in steps) or mode == "timed", report
-    is_dequantized = mode == "offloaded" and "lora" in steps and form != "plain"
-    assert bool(sent["fallbacks"]) == is_dequantized, report
+    assert "blocks: fused" in report and ("around" in report) == ("bypass" in steps), report
+    assert bool(sent["fallbacks"]) == ("bypass" in steps), report
     # The two round differently, so their errors are two draws of the same noise.
     assert distance(ours, exact) <= 1.05 * distance(stock, exact) + 1e-5
     if others:

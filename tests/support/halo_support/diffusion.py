@@ -74,22 +74,59 @@ def seeded_block(
     return block.requires_grad_(False).eval().to(device)
 
 
-def patcher_of(block: nn.Module) -> Any:
-    """A ModelPatcher around a block, as if that were a whole diffusion model."""
+class _Model(nn.Module):
+    """As much of ComfyUI's BaseModel as Halo meets."""
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.diffusion_model, self.dtype, self.current_patcher = network, dtype, None
+
+    def get_dtype_inference(self) -> torch.dtype:
+        return self.dtype
+
+
+def patcher_of(*blocks: nn.Module) -> Any:
+    """A ModelPatcher whose diffusion model is a list of these blocks."""
     from comfy.model_patcher import ModelPatcher
 
-    device = next(block.parameters()).device
-    return ModelPatcher(nn.ModuleDict({"diffusion_model": block}), device, device)
+    parameter = next(blocks[0].parameters())
+    return ModelPatcher(_Model(nn.ModuleList(blocks), parameter.dtype), *[parameter.device] * 2)
 
 
 @contextlib.contextmanager
-def applied(patcher: Any) -> Iterator[Any]:
-    """With the object patches in place, as during a sampling. Gives Halo's report."""
+def sampling(patcher: Any) -> Iterator[Callable[[Callable[[dict[str, Any]], Any]], Any]]:
+    """Does what ComfyUI's sampler does around a model's calls. It gives a function that makes one
+    call: its argument gets the `transformer_options`, and stands for the model's forward."""
+    from comfy.patcher_extension import WrapperExecutor, WrappersMP
+
+    def call(forward: Callable[[dict[str, Any]], Any]) -> Any:
+        wrappers = patcher.get_all_wrappers(WrappersMP.APPLY_MODEL)
+        executor = WrapperExecutor.new_class_executor(
+            lambda *given: forward(given[5]), patcher.model, wrappers
+        )
+        x = torch.empty(0, device=patcher.load_device)
+        return executor.execute(x, *[None] * 4, patcher.model_options["transformer_options"].copy())
+
     patcher.patch_model(load_weights=False)
+    patcher.pre_run()
     try:
-        yield patcher.get_attachment("halo")
+        yield call
     finally:
+        patcher.cleanup()
         patcher.unpatch_model(unpatch_weights=False)
+
+
+def called(patcher: Any, forward: Callable[[dict[str, Any]], Any]) -> Any:
+    """A sampling of one call."""
+    with sampling(patcher) as call:
+        return call(forward)
+
+
+def worst_token(got: Tensor, want: Tensor, channels: int = -1) -> float:
+    """The largest distance between two tokens, over the size of an average one."""
+    assert got.shape == want.shape
+    want = want.float()
+    return float((got - want).norm(dim=channels).max() / want.norm(dim=channels).mean())
 
 
 def small_wan_state() -> State:

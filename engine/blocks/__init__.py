@@ -1,0 +1,41 @@
+"""A diffusion model's blocks: captured as graphs, fused, planned and run. It knows no model."""
+
+from .check import disagrees
+from .graph import (
+    AttentionCall,
+    ForeignCall,
+    Graph,
+    LayerForm,
+    Lend,
+    LinearCall,
+    Ref,
+    instances,
+    linear_work,
+    mapped,
+)
+from .plan import Plan, make_plan, unfused
+from .run import Host, Runner, view_of
+from .tracer import NotCapturable, Traced, Tracer
+
+__all__ = [
+    "AttentionCall",
+    "ForeignCall",
+    "Graph",
+    "Host",
+    "LayerForm",
+    "Lend",
+    "LinearCall",
+    "NotCapturable",
+    "Plan",
+    "Ref",
+    "Runner",
+    "Traced",
+    "Tracer",
+    "disagrees",
+    "instances",
+    "linear_work",
+    "make_plan",
+    "mapped",
+    "unfused",
+    "view_of",
+]

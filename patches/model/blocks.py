@@ -1,0 +1,48 @@
+"""Finds a model's blocks by their place in its tree and by what they hold, never by their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from inspect import isfunction
+
+from torch import nn
+
+from .capture import is_linear
+
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+#: A transformer block has attention's layers and an MLP's. A list of smaller modules may be
+#: experts, or the steps of one MLP.
+_BLOCK_LAYERS = 4
+
+
+def count_linears(module: nn.Module) -> int:
+    return sum(map(is_linear, module.modules()))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def entry_points(module: nn.Module) -> list[str]:
+    """The methods that a model's loop may call. Some blocks have several kinds of forward."""
+    kind = type(module)
+    names = (name for name in dir(kind) if name == "forward" or name.startswith("forward_"))
+    return [
+        n
+        for n in names
+        if isfunction(getattr(kind, n)) and getattr(kind, n) is not nn.Module.forward
+    ]
+
+
+def find_blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """A block is a member of a list that has several linear layers, and no blocks within it."""
+    for key, child in module.named_children():
+        path, layers = f"{name}.{key}".lstrip("."), count_linears(child)
+        if layers < 2 or is_compiled(child):
+            continue
+        inner = list(find_blocks(child, path))
+        is_outer = any(count_linears(each) >= _BLOCK_LAYERS for _, each in inner)
+        if isinstance(module, _LISTS) and not is_outer and entry_points(child):
+            yield path, child
+        else:
+            yield from inner

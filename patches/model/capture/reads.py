@@ -1,0 +1,170 @@
+"""What a block's Python read of its arguments and attributes: the key under which a graph is kept.
+
+A path leads from the roots of a call to a value. A tensor counts by its layout, a number or a
+string by its value, and anything else by its type, since what was read within it has its own path.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from inspect import isbuiltin, isfunction, ismodule
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...guards import is_stock_function
+
+Getter = Callable[[Any, Any], Any]
+Path = tuple[tuple[Getter, Any], ...]
+#: The roots are a call's arguments and keywords, its leaves' results so far, and its modules.
+ARGS, KWARGS, RESULTS, MODULES = (((getitem, place),) for place in range(4))
+
+#: Other subclasses of Tensor may do anything.
+TENSORS = (Tensor, torch.nn.Parameter)
+_CONSTANTS = frozenset(
+    (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.Size, range)
+)
+
+
+class Absent:
+    """The value of a key or an attribute that is not there."""
+
+
+class TensorLike(NamedTuple):
+    """A tensor's layout, where the tensor itself is gone or has not been made."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: torch.device | None
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorLike:
+        return TensorLike(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device)
+
+
+def entry(table: dict[Any, Any], key: Any) -> Any:
+    return table.get(key, Absent)
+
+
+def keys(table: dict[Any, Any], _: None) -> Keys:
+    return Keys(table)
+
+
+def field(owner: Any, name: str) -> Any:
+    """An attribute of an object that is no module, if the object has it and not its class."""
+    if name in getattr(owner, "__dict__", ()):
+        return vars(owner)[name]
+    is_slot = type(getattr(type(owner), name, None)).__name__ == "member_descriptor"
+    return getattr(owner, name, Absent) if is_slot else Absent
+
+
+def parameter(module: Any, name: str) -> Any:
+    """A parameter's layout. ComfyUI moves it between devices, and that changes no graph."""
+    tensor = module._parameters.get(name, Absent)
+    tensor = module._buffers.get(name, Absent) if tensor is Absent else tensor
+    if not isinstance(tensor, Tensor):
+        return tensor
+    return TensorLike(tensor.dtype, tuple(tensor.shape), tensor.stride(), None)
+
+
+class Keys(tuple[Any, ...]):
+    """A dictionary's keys, in order."""
+
+
+def _has_state(function: Any) -> bool:
+    """A decorator's closure holds only the function that it wraps."""
+    return bool(function.__closure__) and not hasattr(function, "__wrapped__")
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value can be part of a key as it is."""
+    if type(value) in _CONSTANTS or value is Absent or isinstance(value, enum.Enum):
+        return True
+    if isbuiltin(value):
+        return value.__self__ is None or ismodule(value.__self__)
+    return isfunction(value) and is_stock_function(value) and not _has_state(value)
+
+
+def signature(value: Any) -> object:
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return kind, value
+    if kind in TENSORS:
+        return value.dtype, value.shape, value.stride(), value.device
+    if kind is TensorLike or kind is Keys or value is Absent:
+        return value
+    if isinstance(value, list | tuple):
+        return kind, len(value)
+    if kind is slice:
+        return kind, value.start, value.stop, value.step
+    return value if is_constant(value) else kind
+
+
+def key_of(values: Sequence[Any]) -> Hashable:
+    # Python can tell whether two arguments are the same tensor.
+    firsts: dict[int, int] = {}
+    same = [firsts.setdefault(id(x), len(firsts)) for x in values if type(x) in TENSORS]
+    return *map(signature, values[1:]), len(firsts) < len(same) and tuple(same)
+
+
+def without_tensors(values: Sequence[Any]) -> list[Any]:
+    """The values that a probe read, in a form that holds no memory of their own."""
+    likes = {id(x): TensorLike.of(x) for x in values if type(x) in TENSORS}
+    return [likes.get(id(x), x) for x in values]
+
+
+def follow(roots: Sequence[Any], path: Path) -> Any:
+    value: Any = roots
+    for get, key in path:
+        value = get(value, key)
+    return value
+
+
+class Probe(NamedTuple):
+    """Reads paths in order. Each step names the earlier value that it starts from."""
+
+    steps: tuple[tuple[int, Getter, Any], ...]
+
+    def read(self, roots: Sequence[Any]) -> tuple[Hashable, list[Any]] | None:
+        """The key, and the values with the roots first. None if the paths are not there."""
+        values = [roots]
+        try:
+            for parent, get, key in self.steps:
+                values.append(get(values[parent], key))
+        except (LookupError, AttributeError, TypeError):
+            return None
+        return key_of(values), values
+
+
+class Reads:
+    """Collects the paths that are read, to make a probe of them.
+
+    ``past`` has the values that the same reads gave before a leaf could change them.
+    """
+
+    def __init__(self, roots: Sequence[Any], past: Sequence[Any] = ()) -> None:
+        self._past = past
+        self._places: dict[Path, int] = {(): 0}
+        self._steps: list[tuple[int, Getter, Any]] = []
+        self.values: list[Any] = [roots]
+
+    def place(self, path: Path) -> int:
+        if path not in self._places:
+            parent, (get, key) = self.place(path[:-1]), path[-1]
+            self._places[path] = len(self.values)
+            self._steps.append((parent, get, key))
+            is_past = len(self.values) < len(self._past)
+            self.values.append(
+                self._past[len(self.values)] if is_past else get(self.values[parent], key)
+            )
+        return self._places[path]
+
+    def read(self, path: Path) -> Any:
+        return self.values[self.place(path)]
+
+    def probe(self) -> Probe:
+        return Probe(tuple(self._steps))

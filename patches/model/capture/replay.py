@@ -1,0 +1,338 @@
+"""Answers a module's calls from its captured segments, and captures what has not been seen."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import comfy.ldm.modules.attention as comfy_attention
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ....engine.blocks import (
+    AttentionCall,
+    ForeignCall,
+    Graph,
+    LinearCall,
+    NotCapturable,
+    Ref,
+    Runner,
+    disagrees,
+    linear_work,
+    make_plan,
+    unfused,
+    view_of,
+)
+from ...guards import Bindings
+from ...memory import allocation_graph, is_out_of_memory
+from ..attention import exact_attention
+from ..lender import Lender
+from .capture import Capture, Choice, Segment
+from .reads import TensorLike, without_tensors
+from .structure import Settings, Structure
+from .templates import build
+
+#: A tree with more is begun again. Each new size or length of prompt adds a few.
+_MOST_SEGMENTS = 1024
+#: In one sampling, for each call of a module that needs one. More would cost more than they save.
+_MOST_PLANS = 16
+
+
+class FallBack(Exception):
+    """The module's own code must make this call, of which nothing has been done."""
+
+
+class StartAgain(Exception):
+    """A call cannot go on and cannot be undone, so the model's whole call must be made anew."""
+
+
+@dataclass(eq=False)
+class Planned:
+    graph: Graph
+    stock: Runner
+    #: The same as ``stock`` if no rule may be used.
+    fused: Runner
+    written: list[int]
+    #: The multiply-adds of all its linear layers.
+    work: int
+    layers: list[int]
+    is_checked: bool = False
+
+
+@dataclass(eq=False)
+class _Tree:
+    """All that has been captured of one method of one structure."""
+
+    first: Choice = field(default_factory=Choice)
+    bindings: Bindings = field(default_factory=Bindings)
+    plans: dict[str, Planned] = field(default_factory=dict)
+    segments: int = 0
+    #: Whether it holds another pack's code, whose closure may hold the model.
+    is_foreign: bool = False
+    #: How many calls have needed a new plan in this sampling.
+    new_plans: int = 0
+
+
+class Captures:
+    """A model's trees. They hold no module and no tensor, and outlast patchers and LoRAs."""
+
+    def __init__(self) -> None:
+        self._trees: dict[Hashable, _Tree] = {}
+
+    def tree(self, key: Any) -> _Tree:
+        tree = self._trees.get(key)
+        if tree is None or tree.segments > _MOST_SEGMENTS or not tree.bindings.hold():
+            tree = self._trees[key] = _Tree()
+        return tree
+
+    def end_sampling(self) -> None:
+        self._trees = {key: tree for key, tree in self._trees.items() if not tree.is_foreign}
+        for tree in self._trees.values():
+            tree.new_plans = 0
+
+
+class _Host(Lender):
+    """A segment's calls to ComfyUI. In a trial, ComfyUI's own attention stands in for any other."""
+
+    segment: Segment
+    roots: Sequence[Any]
+    made: dict[int, Any]
+    is_trial = False
+
+    def call(self, target: LinearCall | AttentionCall | ForeignCall, *args: Any) -> Tensor:
+        if isinstance(target, LinearCall):
+            return self.call_layer(target, *args)
+        if isinstance(target, AttentionCall):
+            assert self.attention is not None
+            q, k, v = args
+            if self.is_trial:
+                return exact_attention(q, k, v, target.scale)
+            return self.attention.attend(q, k, v, target.scale, target.is_precise)
+        function, template = self.segment.attention[target.description]
+        tensors = iter(args)
+        made = {} if self.is_trial else self.made
+        given, keywords = build(template, self.roots, lambda ref: next(tensors), made)
+        if self.is_trial:
+            keywords.pop("transformer_options", None)
+            keywords.pop("preferred_attention", None)
+            return comfy_attention.attention_pytorch(*given, **keywords)
+        return comfy_attention.wrap_attn(function)(*given, **keywords)
+
+
+def _overlaps(inputs: Sequence[Tensor], wholes: Sequence[Ref], written: list[int]) -> bool:
+    starts = [each.data_ptr() for each in inputs]
+    stops = [start + len(whole.extent) for start, whole in zip(starts, wholes, strict=True)]
+    return any(
+        other != place and starts[other] < stops[place] and starts[place] < stops[other]
+        for place in written
+        for other in range(len(inputs))
+    )
+
+
+class Replayer:
+    """Stands for one method of one module, for one sampling."""
+
+    def __init__(
+        self, module: nn.Module, method: str, settings: Settings, captures: Captures
+    ) -> None:
+        self._module, self._method, self._settings, self._captures = (
+            module,
+            method,
+            settings,
+            captures,
+        )
+        self._structure: Structure | None = None
+        self._tree = _Tree()
+        #: Whether the last call has done something that must not be done twice.
+        self.has_effects = False
+        #: Whether it ended within a leaf, whose errors are not Halo's.
+        self.is_in_leaf = False
+        #: What the last call ran.
+        self.segments: list[Segment] = []
+
+    @property
+    def structure(self) -> Structure:
+        assert self._structure is not None
+        return self._structure
+
+    def _refresh(self) -> None:
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            raise FallBack("another pack has hooked every module")
+        if torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled():
+            raise FallBack("another pack runs the model under autocast or a dispatch mode")
+        is_same = self._structure is not None and self._structure.bindings.hold()
+        if not is_same:
+            self._structure = Structure(self._module, self._settings)
+        if not (is_same and self._tree.bindings.hold()):
+            ops, attention = self._settings[:2]
+            how = self._method, ops.device, ops.dtype, ops.name, attention and attention.is_int8
+            self._tree = self._captures.tree((self.structure.signature, *how))
+        if 0 in self.structure.foreign:
+            raise FallBack(f"it runs {self.structure.foreign[0]}")
+
+    def __call__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        within: Callable[[nn.Module], AbstractContextManager[object]],
+    ) -> Any:
+        """``within`` surrounds the call of a child that is a leaf."""
+        self.has_effects, self.is_in_leaf, self.segments = False, False, []
+        self._refresh()
+        modules, results = self.structure.modules, list[Any]()
+        roots = args, kwargs, results, modules
+        host = _Host(modules, self._settings.ops, self._settings.attention)
+        host.roots, host.made = roots, {}
+        choice, carried, past = self._tree.first, list[Tensor](), list[Any]()
+        while True:
+            segment, values = choice.find(roots) or self._capture(choice, roots, past)
+            if segment.fallback_reason:
+                raise self._stop(segment.fallback_reason)
+            self.segments.append(segment)
+            host.segment = segment
+            carried = self._run(segment, values, carried, host)
+            # Only its layout is needed from here on, for a capture of what follows.
+            if results and type(results[-1]) is Tensor:
+                results[-1] = TensorLike.of(results[-1])
+            values = without_tensors(values) if segment.following else []
+            past.append(values)
+            tensors = {
+                whole.buffer: (x, whole)
+                for (whole, _), x in zip(segment.kept, carried, strict=True)
+            }
+            view = partial(_view, tensors)
+            if segment.following is None:
+                return build(segment.template, roots, view, host.made)
+            function, given, keywords = build(segment.template, roots, view, host.made)
+            self.has_effects, self.is_in_leaf, choice = True, True, segment.following
+            with contextlib.nullcontext() if segment.module is None else within(function):
+                results.append(function(*given, **keywords))
+            self.is_in_leaf = False
+            del tensors, view, given, keywords
+
+    def _stop(self, reason: str) -> Exception:
+        if self.segments:
+            self.segments[0].fallback_reason = reason
+        return StartAgain() if self.has_effects else FallBack(reason)
+
+    def _run(
+        self, segment: Segment, values: list[Any], carried: list[Tensor], host: _Host
+    ) -> list[Tensor]:
+        assert segment.graph is not None
+        planned: Planned = segment.planned or self._plan(segment)
+        with host.lending(planned.layers, segment.sources, is_alone=not segment.attention):
+            inputs = [
+                values[place]
+                if kind == "read"
+                else carried[place]
+                if kind == "carried"
+                else host.tensor(place, name, kind == "lent", whole)
+                for (kind, place, name), whole in zip(
+                    segment.sources, planned.graph.inputs, strict=True
+                )
+            ]
+            carried.clear()
+            runner = planned.fused
+            if planned.written and _overlaps(inputs, planned.graph.inputs, planned.written):
+                runner = planned.stock
+            elif not planned.is_checked:
+                runner = self._checked(segment, planned, inputs, host)
+            self.has_effects |= bool(planned.written)
+            inputs += runner.run(inputs, host)
+        return [inputs[place] for _, place in segment.kept]
+
+    def _plan(self, segment: Segment) -> Planned:
+        graph, tree, ops = segment.graph, self._tree, self._settings.ops
+        assert graph is not None
+        if any(segment.sources[place].name for place in graph.written_inputs):
+            segment.fallback_reason = "it changes its own parameters"
+            raise self._stop(segment.fallback_reason)
+        if (key := repr(graph)) not in tree.plans:
+            runners = (Runner(plan, ops.device) for plan in (unfused(graph), make_plan(graph, ops)))
+            layers = [op.target.number for op in graph.ops if isinstance(op.target, LinearCall)]
+            work = sum(map(linear_work, graph.ops))
+            tree.plans[key] = Planned(graph, *runners, graph.written_inputs, work, layers)  # type: ignore[call-arg, arg-type]
+            tree.new_plans += not self.has_effects
+        segment.planned = tree.plans[key]
+        return tree.plans[key]
+
+    def _checked(
+        self, segment: Segment, planned: Planned, inputs: list[Tensor], host: _Host
+    ) -> Runner:
+        host.is_trial = True
+        with allocation_graph.paused():
+            try:
+                if disagrees(planned.graph, planned.stock, planned.fused, inputs, host):
+                    planned.fused = planned.stock
+            except Exception as error:
+                # The block's own ops need more memory than its plan, which may still fit.
+                if not is_out_of_memory(error):
+                    raise
+            finally:
+                host.give_all_back()
+        host.is_trial, planned.is_checked = False, True
+        return planned.fused
+
+    def _capture(
+        self, choice: Choice, roots: Sequence[Any], past: list[Any]
+    ) -> tuple[Segment, list[Any]]:
+        tree, depth = self._tree, len(roots[2])
+        if tree.new_plans > _MOST_PLANS and not depth:
+            raise FallBack("its arguments differ on every call")
+        leaves = dict(choice.leaves)
+        capture = self._attempts(roots, past, leaves, is_trial=False)
+        if capture.stopped and not depth:
+            known = len(leaves)
+            trial = self._attempts(roots, past, leaves, is_trial=True)
+            reason = trial.segments[-1][2].fallback_reason
+            if trial.stopped and (capture.meets_others or trial.meets_others):
+                reason = f"nothing is known of the result of {trial.segments[-1][2].around}"
+            if reason:
+                capture.segments[-1][2].fallback_reason = reason
+            elif len(leaves) > known:
+                capture = self._attempts(roots, past, leaves, is_trial=False)
+        found = [segment for _, _, segment in capture.segments]
+        if [each.kept for each in found[:depth]] != [each.kept for each in self.segments] or len(
+            found
+        ) <= depth:
+            raise self._stop("it went another way when it was captured again")
+        found[depth].fallback_reason = found[-1].fallback_reason
+        choice.leaves, at = leaves, choice
+        for probe, key, segment in capture.segments[depth:]:
+            at.probes.setdefault(probe, {})[key] = segment
+            at, tree.segments = segment.following or at, tree.segments + 1
+        result = choice.find(roots)
+        assert result is not None
+        return result
+
+    def _attempts(
+        self,
+        roots: Sequence[Any],
+        past: list[Any],
+        leaves: dict[int, tuple[str, int]],
+        is_trial: bool,
+    ) -> Capture:
+        """A child that cannot be captured is added to the leaves, and the capture made again."""
+        tree = self._tree
+        while True:
+            capture = Capture(
+                self.structure, self._settings, tree.bindings, roots, past, leaves, is_trial
+            )
+            try:
+                capture.run(self._method)
+            except NotCapturable as error:
+                if capture.culprit and capture.culprit not in leaves:
+                    leaves[capture.culprit] = str(error), len(past)
+                    continue
+            finally:
+                tree.is_foreign |= capture.has_foreign_code
+            return capture
+
+
+def _view(tensors: dict[int, tuple[Tensor, Ref]], ref: Ref) -> Tensor:
+    return view_of(*tensors[ref.buffer], ref)

@@ -1,0 +1,154 @@
+"""A module tree as a capture sees it: its classes, its layers' forms, and other packs' parts.
+
+Blocks of one structure share their graphs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+import comfy.ops
+import torch
+from torch import nn
+
+from ....engine.blocks import LayerForm
+from ....kernels_native.tokens import TokenOps
+from ...guards import Bindings, foreign_in_class, is_stock_class, pack_of
+from ..attention import Attention
+from ..weights import is_convertible, layer_form
+from .reads import Absent
+
+#: What a linear layer's call runs. A GEMM stands in for it unseen.
+_LAYER_METHODS = ("__call__", "_call_impl", "forward", "forward_comfy_cast_weights", "_forward")
+_LAYER_SETTINGS = (
+    *("weight_function", "bias_function", "comfy_force_cast_weights"),
+    *("layout_type", "_full_precision_mm", "pre_quant_scale"),
+)
+
+
+class StandIn:
+    """A method of Halo's own, which computes what the class's does."""
+
+
+class Settings(NamedTuple):
+    """What holds for all the blocks of one sampling."""
+
+    ops: TokenOps
+    #: None where Halo leaves attention alone.
+    attention: Attention | None = None
+    convert_to_int8: bool = False
+    is_quantized: bool = False
+    #: The layers on which ComfyUI's own code is faster.
+    outrun: Container[nn.Module] = ()
+    input_scales: Mapping[nn.Module, float] = {}
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A model's own subclass that has another forward is no layer, but a module like any other."""
+    own = vars(module)
+    has_sizes = "in_features" in own and "out_features" in own and hasattr(module, "weight")
+    return has_sizes and not type(module).forward.__module__.startswith("comfy.ldm")
+
+
+def own_callable(module: nn.Module, name: str) -> Any:
+    """An instance's own attribute. One that does what the class's method does counts as absent."""
+    value = vars(module).get(name, Absent)
+    if callable(value) and value is not Absent:
+        # ComfyUI undoes a patch by leaving the class's own method on the instance.
+        method = getattr(type(module), name, Absent)
+        is_plain = getattr(value, "__func__", None) is method and value.__self__ is module
+        return Absent if is_plain or isinstance(value, StandIn) else value
+    return value
+
+
+def has_own(module: nn.Module, name: str) -> bool:
+    """Whether another pack has given the module its own method of this name."""
+    return name in vars(module) and own_callable(module, name) is not Absent
+
+
+def _foreign_code(module: Any, is_root: bool, verdicts: dict[type, Any]) -> str | None:
+    """Names the other pack's code that a call of the module runs, if that shows beforehand."""
+    if not is_stock_class(type(module)):
+        return f"{type(module).__name__} of {pack_of(module)}"
+    if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None:
+        return "torch.compile"
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    if hooks and not is_root:
+        return f"a hook of {pack_of(hooks[0])}"
+    names = _LAYER_METHODS if is_linear(module) else () if is_root else ("forward",)
+    for name in names:
+        if (code := own_callable(module, name)) is not Absent:
+            return f"{name} of {pack_of(code)}"
+    if (kind := type(module)) not in verdicts:
+        verdicts[kind] = foreign_in_class(kind, _LAYER_METHODS[: 5 if is_linear(module) else 2])
+    code = verdicts[kind]
+    return code and f"{getattr(code, '__name__', 'code')} of {pack_of(code)}"
+
+
+class Structure:
+    """Modules are known by their place in ``modules``, which has the root first."""
+
+    def __init__(self, root: nn.Module, settings: Settings) -> None:
+        self.bindings = Bindings()
+        self.names: list[str] = []
+        self.modules: list[Any] = []
+        #: The modules that must be called as they are, and whose code that runs.
+        self.foreign: dict[int, str] = {}
+        self.forms: dict[int, LayerForm | None] = {}
+        self.convertible: set[int] = set()
+        scales: dict[float, int] = {}
+        verdicts: dict[type, Any] = {}
+        pending = [("", root)]
+        while pending:
+            name, module = pending.pop()
+            place = len(self.modules)
+            self.names.append(name)
+            self.modules.append(module)
+            self._watch(module, is_root=not place)
+            if code := _foreign_code(module, not place, verdicts):
+                self.foreign[place] = code
+            elif is_linear(module):
+                scale = settings.input_scales.get(module)
+                peer = None if scale is None else scales.setdefault(scale, len(scales))
+                form = (
+                    None
+                    if module in settings.outrun
+                    else layer_form(module, settings.ops.dtype, peer)
+                )
+                self.forms[place] = form
+                if (
+                    form
+                    and settings.convert_to_int8
+                    and is_convertible(module, settings.is_quantized)
+                ):
+                    self.convertible.add(place)
+            children = [
+                (f"{name}.{k}".lstrip("."), x) for k, x in module._modules.items() if x is not None
+            ]
+            pending += reversed(children)
+        self.places = {id(module): place for place, module in reversed([*enumerate(self.modules)])}
+        firsts = tuple(self.places[id(module)] for module in self.modules)
+        self.signature = (
+            *(tuple(each) for each in (self.names, map(type, self.modules), firsts, self.foreign)),
+            *(tuple(self.forms.items()), frozenset(self.convertible)),
+        )
+
+    def _watch(self, module: Any, is_root: bool) -> None:
+        own, bindings = vars(module), self.bindings
+        bindings.add_attribute(module, "__class__")
+        bindings.add_container(module._modules)
+        if not is_root:
+            bindings.add_entries(own, ("forward", "_compiled_call_impl"))
+            bindings.add_container(module._forward_hooks)
+            bindings.add_container(module._forward_pre_hooks)
+        if is_linear(module):
+            bindings.add_entries(own, (*_LAYER_METHODS[3:], *_LAYER_SETTINGS))
+            for name in own.keys() & _LAYER_SETTINGS[:2]:
+                bindings.add_container(own[name])
+            bindings.add_members(type(module), _LAYER_METHODS, follow=True)
+
+    @staticmethod
+    def is_int8(module: Any) -> bool:
+        weight = module._parameters.get("weight")
+        return isinstance(weight, comfy.ops.QuantizedTensor) and weight._qdata.dtype == torch.int8

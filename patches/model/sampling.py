@@ -1,0 +1,196 @@
+"""Halo's part in one sampling of one model: which methods stand in, and what they share."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import comfy.model_prefetch
+import torch
+from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+from torch import nn
+
+from ...engine.blocks import Lend
+from ...kernels_native.dispatch import slower_than_stock
+from ...kernels_native.linear import FP8
+from ...kernels_native.tokens import TokenOps, select_tokens
+from ..guards import pack_of
+from . import attention
+from .blocks import count_linears, entry_points, find_blocks, is_compiled
+from .capture import Captures, Replayer, Settings, StartAgain, has_own, is_linear
+from .failures import NO_ROOM, with_room
+from .report import REPLACED, BlockEntry, ModelReport, Path, Work
+from .stand_ins import BlockForward, LayerForward, Method, installed
+from .weights import TRAINING
+
+ROOT = "diffusion_model"
+#: Each start leaves one more kind of block to its own code.
+_MOST_STARTS = 4
+#: By ComfyUI's model, which all clones of a patcher share.
+_captures: weakref.WeakKeyDictionary[nn.Module, Captures] = weakref.WeakKeyDictionary()
+
+
+class Options(NamedTuple):
+    tile_feed_forward: bool
+    attention: str
+    convert_to_int8: bool
+
+
+def token_ops(
+    device: torch.device, dtype: torch.dtype, report: ModelReport, options: Options
+) -> tuple[TokenOps | None, str | None]:
+    """The ops for a model's blocks, and the fallback reason if none of them can be fused."""
+    kinds = {entry.kernels.split()[0] for entry in report.entries.values() if entry.kernels}
+    kinds |= {"int8"} if options.convert_to_int8 else set()
+    weights = tuple(each for name, each in (("int8", torch.int8), ("fp8", FP8)) if name in kinds)
+    if (ops := with_room(device, lambda: select_tokens(device, dtype, weights))) is None:
+        return None, NO_ROOM
+    if not options.tile_feed_forward:
+        return ops, "tile_feed_forward is off"
+    return ops, ops.reason if slower_than_stock(ops.is_native) else None
+
+
+def _input_scales(layers: list[Any]) -> dict[nn.Module, float]:
+    """Read together, since each read from the card waits for it."""
+    scaled = [layer for layer in layers if getattr(layer, "input_scale", None) is not None]
+    found: dict[nn.Module, float] = {}
+    for device in {layer.input_scale.device for layer in scaled}:
+        own = [layer for layer in scaled if layer.input_scale.device == device]
+        values = torch.stack([layer.input_scale.reshape(()) for layer in own]).tolist()
+        found |= dict(zip(own, values, strict=True))
+    return found
+
+
+class Sampling:
+    def __init__(
+        self, model: Any, device: torch.device, options: Options, report: ModelReport
+    ) -> None:
+        self.report, self.weakly = report, weakref.proxy(self)
+        self.captures = _captures.setdefault(model, Captures())
+        root = getattr(model, ROOT)
+        patcher_options = getattr(model.current_patcher, "model_options", {})
+        self.is_compiled = TORCH_COMPILE_KWARGS in patcher_options or is_compiled(root)
+        root = getattr(root, "_orig_mod", root)
+        self._names = {
+            module: f"{ROOT}.{name}".replace("._orig_mod", "")
+            for name, module in root.named_modules()
+        }
+        self._choosers = [m.comfy_attention for m in self._names if "comfy_attention" in m._modules]
+        self.is_compiled |= any(map(is_compiled, self._names))
+
+        report.begin()
+        line = report.attention
+        line.fallback_reason = attention.fallback_reason(options.attention, device)
+        self._attention = (
+            None if line.fallback_reason else attention.Attention(options.attention, line)
+        )
+        ops, self._reason = token_ops(device, model.get_dtype_inference(), report, options)
+        if self.is_compiled:
+            self._reason = "torch.compile traces the model"
+        layers = [*filter(is_linear, self._names)]
+        entries = {layer: report.entries.get(self._names[layer]) for layer in layers}
+        outrun = {layer for layer, entry in entries.items() if entry and entry.is_outrun}
+        conversion = options.convert_to_int8, bool(report.entries)
+        self.settings = Settings(ops, self._attention, *conversion, outrun, _input_scales(layers))  # type: ignore[arg-type]
+        self._inside: dict[nn.Module, list[Method]] = {}
+        self._noted: dict[BlockEntry, list[Any]] = {}
+
+        blocks = dict(find_blocks(root))
+        report.blocks = {
+            f"{ROOT}.{n}": BlockEntry(type(b).__name__, self._reason) for n, b in blocks.items()
+        }
+        self._blocks = (
+            {} if self._reason else {b: report.blocks[f"{ROOT}.{n}"] for n, b in blocks.items()}
+        )
+        self._methods = [*self._top(root)] if ops else []
+
+    def _layer(self, module: nn.Module, work: Work) -> Iterator[Method]:
+        entry = self.report.entries.get(self._names.get(module, ""))
+        if not self._reason or (entry and entry.kernels):
+            yield LayerForward(module, entry, self, work)
+
+    def _block(self, module: nn.Module, entry: BlockEntry) -> Iterator[Method]:
+        return (BlockForward(module, name, entry, self) for name in entry_points(module))
+
+    def _top(self, module: nn.Module) -> Iterator[Method]:
+        for child in module.children():
+            if child in self._blocks:
+                yield from self._block(child, self._blocks[child])
+            else:
+                yield from (
+                    self._layer(child, self.report.outside)
+                    if is_linear(child)
+                    else self._top(child)
+                )
+
+    def _parts(self, module: nn.Module) -> Iterator[Method]:
+        for child in module.children():
+            if is_linear(child):
+                yield from self._layer(child, self.report.inside)
+            elif count_linears(child) > 1 and entry_points(child) and not self.report.block_failure:
+                yield from self._block(child, BlockEntry(type(child).__name__))
+            else:
+                yield from self._parts(child)
+
+    def inside(self, module: nn.Module) -> list[Method]:
+        """What stands in within a module whose own Python runs."""
+        if module not in self._inside:
+            self._inside[module] = [*self._parts(module)]
+        return self._inside[module]
+
+    def fallback_reason(self) -> str | None:
+        return TRAINING if torch.is_grad_enabled() else None
+
+    def note(self, entry: BlockEntry, replayer: Replayer) -> None:
+        """Reports a call that has been replayed."""
+        report, segments = self.report, replayer.segments
+        for segment in segments:
+            report.inside.total += segment.planned.work
+            report.inside.fused += segment.planned.fused.plan.fused_work
+        entry.fallback_reason, entry.has_run = None, True
+        if self._noted.get(entry) == segments:
+            return
+        self._noted[entry], structure = segments, replayer.structure
+        entry.describe(segments)
+        for planned in (segment.planned for segment in segments):
+            report.note_peak(planned.stock.plan.peak_bytes, planned.fused.plan.peak_bytes)
+            for op in planned.fused.plan.graph.ops:
+                if isinstance(op.target, Lend) and (form := op.target.layer.form):
+                    name = self._names.get(structure.modules[op.target.layer.number], "")
+                    if layer := report.entries.get(name):
+                        layer.ran = Path.fused(layer.kernels, form.is_converted, bool(form.scales))
+
+    def call(self, executor: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Wraps ``apply_model``, whose sixth argument is the options."""
+        options, line = arguments[5], self.report.attention
+        if self._attention and attention.SLOT in options:
+            line.left = attention.BY_A_NODE
+        elif self._attention and any(each.function is not None for each in self._choosers):
+            line.left = attention.BY_CHECKPOINT
+        elif self._attention:
+            arguments[5] = options | {attention.SLOT: self._attention}
+        # The blocks that other packs have given a forward still have Halo within them.
+        others = [block for block in self._blocks if has_own(block, "forward")]
+        for block in others:
+            entry = self._blocks[block]
+            entry.fallback_reason, entry.has_run = (
+                f"it runs forward of {pack_of(block.forward)}",
+                True,
+            )
+        with installed([*self._methods, *(each for b in others for each in self.inside(b))]):
+            for _ in range(_MOST_STARTS):
+                try:
+                    return executor(*arguments, **keywords)
+                except StartAgain:
+                    # The allocation graph must be given up while the failed call's tensors live.
+                    comfy.model_prefetch.cleanup_prefetch_queues()
+            self.report.block_failure = "its blocks go another way on every call"
+            return executor(*arguments, **keywords)
+
+    def end(self) -> None:
+        self.captures.end_sampling()
+        for module, name in self._names.items():
+            entry = self.report.entries.get(name)
+            if entry and entry.kernels and not entry.ran and has_own(module, "forward"):
+                entry.ran = REPLACED

@@ -1,0 +1,152 @@
+"""The methods that stand in for a block's and a layer's, and how they are put in and taken out.
+
+They are on the tree only while the model is being called, and never over another pack's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ...kernels_native import fp8_linear, int8_linear
+from .capture import FallBack, Replayer, StandIn, StartAgain, Structure, has_own
+from .failures import failure
+from .report import STOCK_IS_FASTER, BlockEntry, Entry, Path, Work, stock
+from .timing import TIMED_ROWS, is_stock_faster
+from .weights import NOT_HANDED_OVER, borrow, call_obstacle, format_obstacle, operands
+
+if TYPE_CHECKING:
+    from .sampling import Sampling
+
+
+class Method(StandIn):
+    """Outside ``installed`` it is the class's method, since another pack may have kept it."""
+
+    def __init__(self, module: Any, name: str = "forward") -> None:
+        self.module, self.name, self.is_installed = module, name, False
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+
+
+@contextmanager
+def installed(methods: Sequence[Method]) -> Iterator[None]:
+    done = []
+    try:
+        for method in methods:
+            if not method.is_installed and not has_own(method.module, method.name):
+                own = vars(method.module)
+                done.append((method, own, own.get(method.name)))
+                own[method.name], method.is_installed = method, True
+        yield
+    finally:
+        for method, own, before in done:
+            method.is_installed = False
+            if own.get(method.name) is method:
+                del own[method.name]
+                if before is not None:
+                    own[method.name] = before
+
+
+def on_kernels(module: Any, x: Tensor) -> Tensor | None:
+    """A quantized layer's result, or None if ComfyUI lends its weight in another form."""
+    comfy.ops.run_every_op()
+    with borrow(module, x.dtype, x.device) as loan:
+        if (layer := operands(module, loan, x.device)) is None:
+            return None
+        weight, scale, bias, group, input_scale = layer[:5]
+        if layer.is_fp8:
+            return fp8_linear(x, weight, scale, bias, x.dtype, input_scale)
+        return int8_linear(x, weight, scale, bias, x.dtype, group > 0, group)
+
+
+class LayerForward(Method):
+    """A linear layer outside any plan. A quantized one runs on the kernels, and all are counted."""
+
+    def __init__(self, module: Any, entry: Entry | None, sampling: Sampling, work: Work) -> None:
+        super().__init__(module)
+        self._work = work
+        self._entry = entry if entry and entry.kernels else None
+        self._settings = sampling.settings
+        self._structure: Structure | None = None
+        self._reason: str | None = None
+        #: Whether ComfyUI's own code is faster, by the bit length of the rows.
+        self._outrun: dict[int, bool] = {}
+        if self._entry and sampling.is_compiled:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        if self._structure is None or not self._structure.bindings.hold():
+            self._structure = Structure(self.module, self._settings)
+            code = self._structure.foreign.get(0)
+            self._reason = f"it runs {code}" if code else format_obstacle(self.module)
+
+    def _fallback_reason(self, entry: Entry, x: Tensor) -> str | None:
+        is_compiling = torch.compiler.is_compiling()
+        if not is_compiling:
+            self._refresh()
+        if reason := entry.failure or self._reason or call_obstacle(self.module, x):
+            return reason
+        if is_compiling:
+            return STOCK_IS_FASTER.reason if entry.is_outrun else None
+        rows = min(x.shape[:-1].numel(), TIMED_ROWS)
+        if (size := rows.bit_length()) not in self._outrun:
+            self._outrun[size] = is_stock_faster(self.module, on_kernels, rows, x.dtype, x.device)
+        return STOCK_IS_FASTER.reason if self._outrun[size] else None
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        entry = self._entry
+        if self.is_installed and not torch.compiler.is_compiling():
+            self._work.total += input.numel() * self.module.out_features
+        if self.is_installed and entry:
+            try:
+                if reason := self._fallback_reason(entry, input):
+                    entry.ran = stock(reason)
+                elif (result := on_kernels(self.module, input)) is None:
+                    entry.ran = stock(NOT_HANDED_OVER)
+                else:
+                    entry.ran = Path(entry.kernels)
+                    return result
+            except Exception as error:  # Cancel is not one
+                entry.failure = failure(error)
+                entry.ran = stock(entry.failure)
+        return self.stock(input, *args, **kwargs)
+
+
+class BlockForward(Method):
+    """A module with several linear layers. If it cannot be captured, its children may be."""
+
+    def __init__(self, module: nn.Module, name: str, entry: BlockEntry, sampling: Sampling) -> None:
+        super().__init__(module, name)
+        self._entry, self._sampling = entry, sampling.weakly
+        self._replayer = Replayer(module, name, sampling.settings, sampling.captures)
+
+    def _within(self, module: nn.Module) -> AbstractContextManager[object]:
+        return installed(self._sampling.inside(module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_installed or torch.compiler.is_compiling():
+            return self.stock(*args, **kwargs)
+        sampling, replayer = self._sampling, self._replayer
+        report = sampling.report
+        if not (reason := report.block_failure or sampling.fallback_reason()):
+            try:
+                result = replayer(args, kwargs, self._within)
+                sampling.note(self._entry, replayer)
+                return result
+            except FallBack as fallback:
+                reason = str(fallback)
+            except Exception as error:  # Cancel is not one
+                if replayer.is_in_leaf or isinstance(error, StartAgain):
+                    raise
+                reason = report.block_failure = failure(error)
+                if replayer.has_effects:
+                    raise StartAgain from None
+        self._entry.fallback_reason, self._entry.has_run = reason, True
+        with self._within(self.module):
+            return self.stock(*args, **kwargs)

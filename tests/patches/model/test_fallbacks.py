@@ -1,0 +1,216 @@
+"""Whatever Halo cannot take, or fails at, ComfyUI's own code finishes, and the report says why."""
+
+import contextlib
+from unittest import mock
+
+import comfy.model_management
+import comfy.model_prefetch
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+from halo_support.diffusion import FORMS, quantized_state, worst_token
+from halo_support.zoo import MODELS
+from torch import nn
+
+from comfy_halo.engine.blocks import lower
+from comfy_halo.kernels_native.tokens import TokenOps
+from comfy_halo.patches import patch_model
+from comfy_halo.patches.model import patch
+from comfy_halo.patches.model.capture import replay
+from comfy_halo.patches.records import StrictError
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+OUT_OF_MEMORY = torch.OutOfMemoryError("CUDA out of memory")
+WAN = MODELS["wan"]
+
+
+def summary(patcher):
+    return patcher.get_attachment("halo").summary
+
+
+def quantized(config):
+    return WAN.load(state=quantized_state(WAN.state(), config, "blocks."))
+
+
+def failing(function, after, error, mended=()):
+    calls = iter(range(10**6))
+
+    def fail(*args, **kwargs):
+        if next(calls) >= after and not mended:
+            raise error
+        return function(*args, **kwargs)
+
+    return fail
+
+
+@pytest.mark.plants_failure
+@pytest.mark.parametrize("name", ["wan", "h3"])  # H3's blocks write their input
+@pytest.mark.parametrize(
+    ("error", "reason"), [(OUT_OF_MEMORY, "memory ran out"), (KeyError("a bug"), "Halo failed")]
+)
+def test_stock_finishes_a_sampling_in_which_a_block_fails_halfway(name, error, reason, monkeypatch):
+    model = MODELS[name]
+    stock = model.load()
+    want, patched, mended = model.sample(stock), patch_model(stock), []
+    with monkeypatch.context() as broken:
+        broken.setattr(TokenOps, "activate", failing(TokenOps.activate, 2, error, mended))
+        assert worst_token(model.sample(patched), want, 1) < 1e-4
+        assert f"not fused as a whole, because {reason}" in summary(patched)
+        broken.setenv("HALO_STRICT", "1")
+        with pytest.raises(StrictError, match=reason):
+            model.sample(patched)
+    mended.append(True)
+    assert worst_token(model.sample(patched), want, 1) < 1e-4
+    assert "not fused" not in summary(patched)
+
+
+@pytest.mark.plants_failure
+def test_stock_runs_a_sampling_that_halo_fails_to_begin(monkeypatch):
+    stock = WAN.load()
+    monkeypatch.setattr(patch, "Sampling", mock.Mock(side_effect=KeyError("a bug")))
+    patched = patch_model(stock)
+    assert torch.equal(WAN.sample(patched), WAN.sample(stock))
+    assert patch.Sampling.call_count == 1 and "Halo failed" in summary(patched)
+
+
+@pytest.mark.plants_failure
+def test_the_allocation_graph_is_paused_for_a_check_and_given_up_before_tensors_are(monkeypatch):
+    """Later ComfyUI's graph fails if the call's tensors are freed before it is aborted."""
+    events, model = [], MODELS["h3"]
+
+    class Allocation:
+        def __del__(self):
+            events.append("freed")
+
+    @contextlib.contextmanager
+    def pause():
+        events.append("paused")
+        yield
+        events.append("resumed")
+
+    def allocating(executor, *args, **kwargs):
+        held = Allocation()  # noqa: F841
+        return executor(*args, **kwargs)
+
+    prefetch, disagrees = comfy.model_prefetch, replay.disagrees
+    monkeypatch.setattr(prefetch, "pause_malloc_graph", pause, raising=False)
+    monkeypatch.setattr(prefetch, "cleanup_prefetch_queues", lambda: events.append("aborted"))
+    monkeypatch.setattr(
+        replay, "disagrees", lambda *given: events.append("checked") or disagrees(*given)
+    )
+    monkeypatch.setattr(TokenOps, "activate", failing(TokenOps.activate, 1, torch.OutOfMemoryError))
+    (patched := patch_model(model.load())).add_wrapper(WrappersMP.DIFFUSION_MODEL, allocating)
+    model.sample(patched, steps=1)
+    assert events[-6:] == ["paused", "checked", "resumed", "aborted", "freed", "freed"]
+
+
+def test_a_plan_runs_where_the_blocks_own_ops_have_no_room(monkeypatch):
+    stock = WAN.load()
+    monkeypatch.setattr(replay, "disagrees", mock.Mock(side_effect=OUT_OF_MEMORY))
+    assert worst_token(WAN.sample(patched := patch_model(stock)), WAN.sample(stock), 1) < 1e-4
+    assert "2 WanAttentionBlock blocks: fused\n" in summary(patched)
+
+
+def test_another_packs_error_is_its_own():
+    (patched := patch_model(WAN.load())).set_model_attn2_patch(lambda given: given["theirs"])
+    with pytest.raises(KeyError, match="theirs"):
+        WAN.sample(patched)
+    assert "Halo failed" not in summary(patched)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (FORMS["int8"] | {"full_precision_matrix_mult": True}, "asks for full precision"),
+        (FORMS["convrot"] | {"convrot_groupsize": 16}, "convrot_groupsize of 16"),
+        ({"format": "nvfp4"}, "format nvfp4"),
+    ],
+)
+def test_a_layer_that_no_gemm_takes_runs_its_own_code_within_a_fused_block(config, reason):
+    stock = quantized(config)
+    assert worst_token(WAN.sample(patched := patch_model(stock)), WAN.sample(stock), 1) < 0.05
+    assert reason in summary(patched) and "2 WanAttentionBlock blocks: fused" in summary(patched)
+    assert "on ComfyUI's own code" in summary(patched)
+
+
+def test_layers_that_stock_does_faster_are_left_to_it(monkeypatch):
+    monkeypatch.setattr(patch, "_LARGE_WEIGHT", 256 * 512)
+    monkeypatch.setattr(patch, "is_stock_faster", lambda *question: True)
+    WAN.sample(patched := patch_model(quantized(FORMS["int8"])))
+    assert "16 layers: Halo int8 on torch, in fused blocks" in summary(patched)
+    assert "4 layers: stock, because ComfyUI's own code is faster here" in summary(patched)
+
+
+def test_without_tiles_blocks_run_layer_by_layer():
+    stock = quantized(FORMS["convrot"])
+    patched = patch_model(patch_model(stock), tile_feed_forward=False, convert_to_int8=True)
+    assert worst_token(WAN.sample(patched), WAN.sample(stock), 1) < 0.02
+    assert "because tile_feed_forward is off" in summary(patched)
+    assert "layers: Halo int8 on torch\n" in summary(patched)
+    assert "convert_to_int8 does nothing here, because it acts only in fused" in summary(patched)
+
+
+def test_without_kernels_the_model_runs_stock(monkeypatch):
+    monkeypatch.delenv("HALO_BACKEND")
+    stock = quantized(FORMS["int8"])
+    patched = patch_model(stock)
+    assert not patched.get_attachment("halo").active and "need an NVIDIA GPU" in summary(patched)
+    assert torch.equal(WAN.sample(patched), WAN.sample(stock))
+
+
+@pytest.mark.parametrize(("times", "path"), [(1, "Halo"), (2, "stock, because memory ran out")])
+def test_a_self_test_with_no_room_is_tried_again(monkeypatch, times, path):
+    answers = [OUT_OF_MEMORY] * times + [patch.select(torch.device("cpu"))]
+    monkeypatch.setattr(patch, "select", mock.Mock(side_effect=answers))
+    with mock.patch("comfy.model_management.free_memory") as free_memory:
+        patched = patch_model(quantized(FORMS["int8"]))
+    assert free_memory.call_count == 1 and f"20 layers: {path}" in summary(patched)
+
+
+def test_only_a_model_is_taken():
+    with pytest.raises(TypeError, match="model must be a ComfyUI MODEL"):
+        patch_model(nn.Identity())
+
+
+def test_a_clone_around_a_reloaded_model_uses_that_models_weights():
+    first, second = WAN.load(), WAN.load(state={k: x * 1.5 for k, x in WAN.state().items()})
+    WAN.sample(patched := patch_model(first))
+    clone = patched.clone(model_override=second.get_clone_model_override())
+    assert worst_token(WAN.sample(clone), WAN.sample(second), 1) < 1e-4
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_torch_compile_makes_one_graph_of_a_block_with_halos_layers(order):
+    from comfy_api.torch_helpers.torch_compile import set_torch_compile_wrapper
+
+    stock, graphs = quantized(FORMS["convrot"]), []
+    torch.compiler.reset()
+    model = stock.clone() if order == "before" else patch_model(stock)
+    keep = lambda graph, inputs: graphs.append(graph.code) or graph  # noqa: E731
+    set_torch_compile_wrapper(
+        model, keep, keys=["diffusion_model.blocks.1.self_attn"], fullgraph=True
+    )
+    model = patch_model(model) if order == "before" else model
+    assert worst_token(WAN.sample(model), WAN.sample(stock), 1) < 0.02
+    assert len(graphs) == 1 and graphs[0].count("ops.halo.") == 4
+    assert "because torch.compile traces the model" in summary(model)
+
+
+def test_comfyui_is_told_of_what_the_plans_saved_at_that_size(monkeypatch):
+    monkeypatch.setattr(lower, "TILE", 4)
+    stock, told = WAN.load(), []
+    load = comfy.model_management.load_models_gpu
+
+    def noting(models, memory_required=0, **more):
+        told.append(memory_required)
+        return load(models, memory_required, **more)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", noting)
+    patched, report = (model := patch_model(stock)), model.get_attachment("halo")
+    for patcher in (stock, patched, patched, stock):
+        WAN.sample(patcher, steps=1)
+    saved = report.stock_bytes - report.plan_bytes
+    assert saved > 0 and told == pytest.approx([told[0], told[0], told[0] - saved, told[0]])
+    patched.set_model_attn2_patch(lambda given: given["x"])
+    WAN.sample(patched, steps=1), WAN.sample(patched, steps=1)
+    assert told[-2:] == [told[0]] * 2
