@@ -17,7 +17,10 @@ class HaloPatchModel(io.ComfyNode):
             category="Halo",
             description="Makes a sampling step faster, and a video model's need less memory. "
             "Put it anywhere between the model's loader and the sampler.",
-            search_aliases=["faster", "slow", "accelerate", "optimize", "int8", "fp8", "convrot", "speed up model", "chunk feed forward"],
+            search_aliases=[
+                *("faster", "slow", "accelerate", "optimize", "speed up model"),
+                *("int8", "fp8", "convrot", "chunk feed forward"),
+            ],
             inputs=[
                 io.Model.Input(
                     "model",

@@ -90,7 +90,7 @@ class Bindings:
                 if len(value) <= _LARGEST_CONTAINER and all(plain):
                     self.add_container(value)
             elif isinstance(value, argparse.Namespace):
-                self.add_entries(vars(value), names_in(code).intersection(vars(value)))
+                self.add_entries(vars(value), vars(value).keys() & names_in(code))
             elif callable(value) or isinstance(value, ModuleType) or _is_setting(value):
                 self.add_entries(table, [name])
                 if isinstance(value, type):

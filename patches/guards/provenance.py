@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from inspect import isfunction
 from pathlib import PurePath
 from types import CodeType, ModuleType
@@ -57,10 +57,11 @@ def pack_of(code: Any) -> str:
     return path.stem
 
 
-def names_in(code: CodeType) -> set[str]:
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
     """The global and attribute names that the code, and any code nested in it, mentions."""
     nested = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*nested)
+    return frozenset(code.co_names).union(*nested)
 
 
 def mentioned(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
@@ -68,7 +69,7 @@ def mentioned(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[dict[
     one, as the dictionary that holds it and its name there."""
     names, pending, seen = names_in(code), [namespace], {id(namespace)}
     for table in pending:
-        for name in names.intersection(table):
+        for name in table.keys() & names:
             yield table, name
             value = table[name]
             if isinstance(value, ModuleType) and id(vars(value)) not in seen:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from inspect import isfunction
 
 from torch import nn
@@ -25,7 +26,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 def entry_points(module: nn.Module) -> list[str]:
     """The methods that a model's loop may call. Some blocks have several kinds of forward."""
-    kind = type(module)
+    return _entry_points(type(module))
+
+
+@lru_cache(maxsize=256)
+def _entry_points(kind: type) -> list[str]:
     names = (name for name in dir(kind) if name == "forward" or name.startswith("forward_"))
     return [
         n

@@ -18,7 +18,7 @@ from ...kernels_native.tokens import TokenOps, select_tokens
 from ..guards import pack_of
 from . import attention
 from .blocks import count_linears, entry_points, find_blocks, is_compiled
-from .capture import Captures, Replayer, Settings, StartAgain, has_own, is_linear
+from .capture import Captures, Classes, Replayer, Settings, StartAgain, has_own, is_linear
 from .failures import NO_ROOM, with_room
 from .report import REPLACED, BlockEntry, ModelReport, Path, Work
 from .stand_ins import BlockForward, LayerForward, Method, installed
@@ -92,7 +92,9 @@ class Sampling:
         entries = {layer: report.entries.get(self._names[layer]) for layer in layers}
         outrun = {layer for layer, entry in entries.items() if entry and entry.is_outrun}
         conversion = options.convert_to_int8, bool(report.entries)
-        self.settings = Settings(ops, self._attention, *conversion, outrun, _input_scales(layers))  # type: ignore[arg-type]
+        self.settings = Settings(
+            ops, Classes(), self._attention, *conversion, outrun, _input_scales(layers)
+        )  # type: ignore[arg-type]
         self._inside: dict[nn.Module, list[Method]] = {}
         self._noted: dict[BlockEntry, list[Any]] = {}
 

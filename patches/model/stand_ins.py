@@ -81,7 +81,7 @@ class LayerForward(Method):
             self._refresh()
 
     def _refresh(self) -> None:
-        if self._structure is None or not self._structure.bindings.hold():
+        if self._structure is None or not self._structure.holds():
             self._structure = Structure(self.module, self._settings)
             code = self._structure.foreign.get(0)
             self._reason = f"it runs {code}" if code else format_obstacle(self.module)

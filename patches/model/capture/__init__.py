@@ -1,10 +1,11 @@
 """Captures a module's calls as graphs, and runs their plans in place of its Python."""
 
 from .replay import Captures, FallBack, Replayer, StartAgain
-from .structure import Settings, StandIn, Structure, has_own, is_linear
+from .structure import Classes, Settings, StandIn, Structure, has_own, is_linear
 
 __all__ = [
     "Captures",
+    "Classes",
     "FallBack",
     "Replayer",
     "Settings",

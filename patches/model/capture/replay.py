@@ -165,11 +165,11 @@ class Replayer:
             raise FallBack("another pack has hooked every module")
         if torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled():
             raise FallBack("another pack runs the model under autocast or a dispatch mode")
-        is_same = self._structure is not None and self._structure.bindings.hold()
+        is_same = self._structure is not None and self._structure.holds()
         if not is_same:
             self._structure = Structure(self._module, self._settings)
         if not (is_same and self._tree.bindings.hold()):
-            ops, attention = self._settings[:2]
+            ops, attention = self._settings.ops, self._settings.attention
             how = self._method, ops.device, ops.dtype, ops.name, attention and attention.is_int8
             self._tree = self._captures.tree((self.structure.signature, *how))
         if 0 in self.structure.foreign:

@@ -31,10 +31,32 @@ class StandIn:
     """A method of Halo's own, which computes what the class's does."""
 
 
+class Classes:
+    """Knows which classes of module run another pack's code where no capture would see it."""
+
+    def __init__(self) -> None:
+        self._bindings, self._verdicts = Bindings(), dict[type, Any]()
+        #: Changes whenever any of that code does.
+        self.version = 0
+
+    def current(self) -> Classes:
+        if not self._bindings.hold():
+            self._bindings, self._verdicts, self.version = Bindings(), {}, self.version + 1
+        return self
+
+    def foreign_code(self, kind: type, is_layer: bool) -> Any:
+        if kind not in self._verdicts:
+            methods = _LAYER_METHODS if is_layer else _LAYER_METHODS[:2]
+            self._bindings.add_members(kind, methods, follow=is_layer)
+            self._verdicts[kind] = foreign_in_class(kind, methods)
+        return self._verdicts[kind]
+
+
 class Settings(NamedTuple):
     """What holds for all the blocks of one sampling."""
 
     ops: TokenOps
+    classes: Classes
     #: None where Halo leaves attention alone.
     attention: Attention | None = None
     convert_to_int8: bool = False
@@ -67,7 +89,7 @@ def has_own(module: nn.Module, name: str) -> bool:
     return name in vars(module) and own_callable(module, name) is not Absent
 
 
-def _foreign_code(module: Any, is_root: bool, verdicts: dict[type, Any]) -> str | None:
+def _foreign_code(module: Any, is_root: bool, classes: Classes) -> str | None:
     """Names the other pack's code that a call of the module runs, if that shows beforehand."""
     if not is_stock_class(type(module)):
         return f"{type(module).__name__} of {pack_of(module)}"
@@ -80,9 +102,7 @@ def _foreign_code(module: Any, is_root: bool, verdicts: dict[type, Any]) -> str 
     for name in names:
         if (code := own_callable(module, name)) is not Absent:
             return f"{name} of {pack_of(code)}"
-    if (kind := type(module)) not in verdicts:
-        verdicts[kind] = foreign_in_class(kind, _LAYER_METHODS[: 5 if is_linear(module) else 2])
-    code = verdicts[kind]
+    code = classes.foreign_code(type(module), is_linear(module))
     return code and f"{getattr(code, '__name__', 'code')} of {pack_of(code)}"
 
 
@@ -90,7 +110,8 @@ class Structure:
     """Modules are known by their place in ``modules``, which has the root first."""
 
     def __init__(self, root: nn.Module, settings: Settings) -> None:
-        self.bindings = Bindings()
+        self._bindings, self._classes = Bindings(), settings.classes.current()
+        self._version = self._classes.version
         self.names: list[str] = []
         self.modules: list[Any] = []
         #: The modules that must be called as they are, and whose code that runs.
@@ -98,7 +119,6 @@ class Structure:
         self.forms: dict[int, LayerForm | None] = {}
         self.convertible: set[int] = set()
         scales: dict[float, int] = {}
-        verdicts: dict[type, Any] = {}
         pending = [("", root)]
         while pending:
             name, module = pending.pop()
@@ -106,7 +126,7 @@ class Structure:
             self.names.append(name)
             self.modules.append(module)
             self._watch(module, is_root=not place)
-            if code := _foreign_code(module, not place, verdicts):
+            if code := _foreign_code(module, not place, self._classes):
                 self.foreign[place] = code
             elif is_linear(module):
                 scale = settings.input_scales.get(module)
@@ -134,8 +154,12 @@ class Structure:
             *(tuple(self.forms.items()), frozenset(self.convertible)),
         )
 
+    def holds(self) -> bool:
+        """Whether the tree, and the code of its classes, is still as it was found."""
+        return self._bindings.hold() and self._classes.current().version == self._version
+
     def _watch(self, module: Any, is_root: bool) -> None:
-        own, bindings = vars(module), self.bindings
+        own, bindings = vars(module), self._bindings
         bindings.add_attribute(module, "__class__")
         bindings.add_container(module._modules)
         if not is_root:
@@ -146,7 +170,6 @@ class Structure:
             bindings.add_entries(own, (*_LAYER_METHODS[3:], *_LAYER_SETTINGS))
             for name in own.keys() & _LAYER_SETTINGS[:2]:
                 bindings.add_container(own[name])
-            bindings.add_members(type(module), _LAYER_METHODS, follow=True)
 
     @staticmethod
     def is_int8(module: Any) -> bool:
