@@ -58,6 +58,8 @@ class LayerForm(NamedTuple):
     input_scale: int | None = None
     #: Whether the weight is converted to int8 as it is lent.
     is_converted: bool = False
+    #: The rank of the side path that its LoRAs are, or 0.
+    rank: int = 0
 
 
 class LinearCall(NamedTuple):
@@ -90,7 +92,7 @@ class ForeignCall(NamedTuple):
 
 
 class Lend(NamedTuple):
-    """The target that gives a layer's weight, bias, scales and input scale, where it has them."""
+    """The target that gives a layer's weight, bias, scales, input scale and ``LowRank``'s parts."""
 
     layer: LinearCall
     #: Whether another layer is lent or called before this one is given back.

@@ -21,7 +21,7 @@ class Host(Protocol):
     """What only ComfyUI's side can do."""
 
     def lend(self, lend: Lend) -> Sequence[Tensor | None]:
-        """Gives the weight, the bias, the scales and the input scale, in the layer's form."""
+        """Gives the layer's tensors in its form, and None for each that it does not have."""
 
     def give_back(self, layer: LinearCall) -> None: ...
 

@@ -277,17 +277,21 @@ class Tiles:
                 form.has_bias and (dtype, layer.outputs),
                 form.scales and (torch.float32, form.scales),
                 form.input_scale is not None and (torch.float32,),
+                form.rank and (form.dtype, form.rank, layer.inputs),
+                form.rank and (torch.bfloat16 if form.scales else dtype, layer.outputs, form.rank),
+                form.rank and form.scales and (torch.float32, 1),
             ]
             lent = tuple(dense(self._sweeps.number(), *each) if each else None for each in likes)
             self._sweeps.steps.append(Op(Lend(layer), (), {}, lent))
             self._layers[layer] = lent
-        weight, bias, scale, input_scale = self._layers[layer]
+        weight, bias, scale, input_scale, down, up, one = self._layers[layer]
         stop = stop or layer.outputs
         weight, bias = weight.narrow(0, start, stop), bias and bias.narrow(0, start, stop)
+        low_rank = down and tokens.LowRank(down, up.narrow(0, start, stop), one)
         if scale is None:
-            return tokens.Dense(weight, bias)
+            return tokens.Dense(weight, bias, low_rank)
         scale = scale.narrow(0, start, stop) if form.scales > 1 else scale
-        return tokens.Layer(weight, scale, bias, form.group, input_scale)
+        return tokens.Layer(weight, scale, bias, form.group, input_scale, low_rank)
 
     def _share_operands(self, parts: tuple[Matrix, ...]) -> None:
         """Residual connections with a gate for each run of rows still make one operand for all."""
@@ -352,7 +356,7 @@ class Tiles:
             self._sweeps.copy(whole, out)
             return
         ops, x, layer = self._ops, self._operand(part), self._outputs(part)
-        shape = tokens.LinearShape(part.of.layer.inputs, part.columns, bool(form.scales))
+        shape = tokens.LinearShape(part.of.layer.inputs, part.columns, bool(form.scales), form.rank)
         size = ops.multiply_bytes(part.rows, shape, form.dtype, residual is not None)
         scratch = self._sweeps.new(dense(0, torch.uint8, size or 16))
         how["residual"] = residual
@@ -376,6 +380,7 @@ class Tiles:
             and not (gate.column | up.column | up.columns | first.layer.inputs) % 8
             and not (is_stored(first) or is_stored(second))
             and form is not None
+            and not form.rank
             and self._ops.fuses_swiglu(form.dtype)
         )
         return (gate, up) if is_fused else None

@@ -6,6 +6,8 @@ which also has room for the check of each new plan against the block's own ops.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.sampler_helpers
@@ -33,15 +35,12 @@ class Estimate:
         self._saved = 0
 
     def note(self, report: ModelReport) -> None:
-        blocks = [block for block in report.blocks.values() if block.has_run]
-        is_whole = not any(block.fallback_reason or block.around for block in blocks)
-        self._saved = max(report.stock_bytes - report.plan_bytes, 0) * is_whole
+        self._saved = max(report.stock_bytes - report.plan_bytes, 0) * report.is_wholly_fused
 
-    def prepare_sampling(
-        self, executor: Any, patcher: Any, shape: Any, conds: Any, **keywords: Any
-    ) -> Any:
-        """Wraps ComfyUI's. It asks the model that all clones share, so the change is undone."""
-        model, options = patcher.model, keywords.get("model_options")
+    @contextmanager
+    def lowered(self, patcher: Any, shape: Any, conds: Any, options: Any) -> Iterator[None]:
+        """ComfyUI asks the model that all clones share, so the change is undone."""
+        model = patcher.model
         size = tuple(shape), _shapes(conds), _shapes(options), id(patcher), patcher.patches_uuid
         saved, factor = self._saved * (size == self._size), model.memory_usage_factor
         self._size, self._saved = size, 0
@@ -49,6 +48,6 @@ class Estimate:
             if saved:
                 usual, _ = comfy.sampler_helpers.estimate_memory(patcher, shape, conds)
                 model.memory_usage_factor = factor * max(1 - saved / usual, _LEAST_SHARE)
-            return executor(patcher, shape, conds, **keywords)
+            yield
         finally:
             model.memory_usage_factor = factor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...engine.blocks import Lend, LinearCall, Ref
-from ...kernels_native.tokens import Dense, TokenOps
+from ...kernels_native.tokens import Dense, LowRank, TokenOps
 from ..loan import Loan
-from .attention import Attention
+from .lora import without_side_path
 from .weights import NOT_HANDED_OVER, borrow, operands
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -34,8 +34,8 @@ class _Group:
 class Lender:
     """Serves one call of one block. Modules are known by their place in the list."""
 
-    def __init__(self, modules: list[Any], ops: TokenOps, attention: Attention | None) -> None:
-        self._modules, self._ops, self.attention = modules, ops, attention
+    def __init__(self, modules: list[Any], ops: TokenOps, low_ranks: Mapping[Any, LowRank]) -> None:
+        self._modules, self._ops, self._low_ranks = modules, ops, low_ranks
         self._loans: dict[object, Loan] = {}
 
     def poll(self) -> None:
@@ -110,6 +110,13 @@ class Lender:
         return Dense(weight, *loan.outlasting_the_next(bias) if overlaps else [bias])
 
     def lend(self, lend: Lend) -> Sequence[Tensor | None]:
+        module, form = self._modules[lend.layer.number], lend.layer.form
+        if not (form and form.rank):
+            return *self._parameters(lend), None, None, None
+        with without_side_path(module):
+            return *self._parameters(lend), *self._low_ranks[module]
+
+    def _parameters(self, lend: Lend) -> Sequence[Tensor | None]:
         layer, ops = lend.layer, self._ops
         module, form = self._modules[layer.number], layer.form
         assert form is not None

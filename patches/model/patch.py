@@ -14,36 +14,93 @@ from typing import Any
 import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import nn
 
 from ...kernels_native.dispatch import Selected, select, slower_than_stock
 from ...kernels_native.linear import FP8_LINEAR, INT8_LINEAR
 from . import attention as slot
+from . import lora
 from .blocks import find_blocks
 from .capture import is_linear
 from .estimate import Estimate
 from .failures import NO_ROOM, failure, with_room
-from .report import STOCK_IS_FASTER, BlockEntry, Entry, ModelReport, Path, stock
+from .report import STOCK_IS_FASTER, BlockEntry, Entry, ModelReport, Path, count, stock
 from .sampling import ROOT, Options, Sampling, token_ops
 from .stand_ins import on_kernels
 from .timing import TIMED_ROWS, is_stock_faster
-from .weights import FORMATS, format_obstacle
+from .weights import FORMATS, format_obstacle, layer_form
 
 KEY = "halo"
 #: With a smaller weight the CPU sets the pace, whatever the rows.
 _LARGE_WEIGHT = 1 << 22
+#: Dynamic VRAM merges the LoRAs of far smaller layers as it loads, and calls no weight function.
+_PAGED_WEIGHT = 1 << 16
 
 
 class _Patch:
     """Serves a patched clone and all of its own clones, which may load the model afresh."""
 
     def __init__(self, options: Options, report: ModelReport) -> None:
-        self._options, self._report, self.estimate = options, report, Estimate()
+        self._options, self._report, self._estimate = options, report, Estimate()
         #: By ComfyUI's model. None where a sampling could not be begun, and stock runs it.
         self._samplings: MutableMapping[nn.Module, Sampling | None] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: object) -> _Patch:
         return self
+
+    def prepare_sampling(
+        self, executor: Any, patcher: Any, shape: Any, conds: Any, **keywords: Any
+    ) -> Any:
+        """Wraps ComfyUI's, which loads the model."""
+        paths = self._side_paths(patcher, tuple(shape))
+        lowered = self._estimate.lowered(patcher, shape, conds, keywords.get("model_options"))
+        with lowered, lora.loading_apart(patcher, paths):
+            return executor(patcher, shape, conds, **keywords)
+
+    def _side_paths(self, patcher: Any, latent: tuple[int, ...]) -> dict[str, lora.SidePath]:
+        """Chooses the LoRAs that are not merged, and reports on all that are in blocks."""
+        report, paths, merged = self._report, {}, 0
+        blocks = tuple(f"{name}." for name in report.blocks)
+        for key, patches in patcher.patches.items():
+            name = key.removesuffix(".weight")
+            if name == key or not key.startswith(blocks):
+                continue
+            layer, entry = patcher.model.get_submodule(name), report.entries.get(name)
+            if not is_linear(layer):
+                continue
+            with lora.without_side_path(layer):
+                has_gemm = layer_form(layer, torch.bfloat16, None) and not (
+                    entry and entry.is_outrun
+                )
+            is_paged = (
+                layer.weight.numel() >= _PAGED_WEIGHT and key not in patcher.weight_wrapper_patches
+            )
+            if (
+                has_gemm
+                and is_paged
+                and all(lora.is_low_rank(p, layer.weight.shape) for p in patches)
+            ):
+                paths[key] = lora.SidePath(key, patches)
+            else:
+                merged += 1
+        reason = paths and (self._needs_merging(patcher) or lora.why_merged(patcher, paths, latent))
+        how = f"merged, because {reason}" if reason else "as a side path of the GEMM"
+        others = "merged, because they are not low-rank or no GEMM of Halo's takes the layer"
+        lines = ((len(paths), how), (merged, others))
+        report.loras = [f"LoRAs on {count(n, 'layer')}: {words}" for n, words in lines if n]
+        return {} if reason else paths
+
+    def _needs_merging(self, patcher: Any) -> str | None:
+        """Outside a plan, a side path is merged on every call, even where the weight is in VRAM."""
+        if self._options.convert_to_int8:
+            return "convert_to_int8 is on"
+        is_changed = patcher.injections or patcher.hook_patches or patcher.force_cast_weights
+        is_changed = is_changed or TORCH_COMPILE_KWARGS in patcher.model_options
+        is_changed = is_changed or any(key.startswith(ROOT) for key in patcher.object_patches)
+        if is_changed or comfy.model_management.in_training or not self._report.is_wholly_fused:
+            return "not every block is wholly fused"
+        return None
 
     def _begin(self, model: Any, device: torch.device) -> Sampling | None:
         try:
@@ -68,7 +125,7 @@ class _Patch:
         if patcher.model in self._samplings:
             if sampling := self._samplings.pop(patcher.model):
                 sampling.end()
-            self.estimate.note(self._report)
+            self._estimate.note(self._report)
             self._report.publish(has_run=True)
 
 
@@ -94,7 +151,7 @@ def patch_model(
     report = _planned(patched, options)
     patch = _Patch(options, report)
     for stage, wrapper in (
-        (WrappersMP.PREPARE_SAMPLING, patch.estimate.prepare_sampling),
+        (WrappersMP.PREPARE_SAMPLING, patch.prepare_sampling),
         (WrappersMP.APPLY_MODEL, patch.apply_model),
     ):
         patched.remove_wrappers_with_key(stage, KEY)

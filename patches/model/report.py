@@ -99,12 +99,12 @@ class BlockEntry:
         facts = [
             "fused" + f" around {' and '.join(self.around)}" * bool(self.around),
             self.converted and f"each with {self.converted} layers converted to int8",
-            self.left and f"each with {_count(self.left, 'layer')} on ComfyUI's own code",
+            self.left and f"each with {count(self.left, 'layer')} on ComfyUI's own code",
         ]
         return ", ".join(filter(None, facts))  # type: ignore[arg-type]
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
@@ -158,6 +158,8 @@ class ModelReport:
         #: The most memory that a block's own ops would have held, and the most that a plan did.
         self.stock_bytes = self.plan_bytes = 0
         self.has_run = False
+        #: How the last sampling's LoRAs were applied.
+        self.loras: list[str] = []
         #: Sentences about the whole model, each once.
         self.remarks: dict[str, None] = {}
         #: The id of the node that patched the model, or AUTOMATIC.
@@ -192,6 +194,12 @@ class ModelReport:
     def counts(self) -> dict[str, int]:
         """How many layers take each path."""
         return dict(sorted(Counter(self.paths.values()).items()))
+
+    @property
+    def is_wholly_fused(self) -> bool:
+        """Whether every block is one plan, as far as is known."""
+        blocks = self.blocks.values()
+        return not any(each.fallback_reason or each.around or each.disagrees for each in blocks)
 
     @property
     def fused_share(self) -> float:
@@ -238,11 +246,13 @@ class ModelReport:
         lines = [f"Fused: {int(100 * self.fused_share)}% of the linear layers' work"] * bool(
             self.inside.fused
         )
-        lines += [f"{_count(n, f'{kind} block')}: {path}" for (kind, path), n in blocks.items()]
-        lines += [f"{_count(n, 'layer')}: {path}" for path, n in self.counts.items()]
+        lines += [f"{count(n, f'{kind} block')}: {path}" for (kind, path), n in blocks.items()]
+        lines += [f"{count(n, 'layer')}: {path}" for path, n in self.counts.items()]
         if not (self.entries or self.active):
             lines += ["The model has no quantized linear layers, so it passes through unchanged."]
-        return "\n".join([*lines, f"Attention: {self.attention}", *self.notices, *self.remarks])
+        return "\n".join(
+            [*lines, *self.loras, f"Attention: {self.attention}", *self.notices, *self.remarks]
+        )
 
     def publish(self, has_run: bool = False) -> None:
         paths = self._current().values()

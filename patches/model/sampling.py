@@ -14,15 +14,16 @@ from torch import nn
 from ...engine.blocks import Lend
 from ...kernels_native.dispatch import slower_than_stock
 from ...kernels_native.linear import FP8
-from ...kernels_native.tokens import TokenOps, select_tokens
+from ...kernels_native.tokens import LowRank, TokenOps, select_tokens
 from ..guards import pack_of
 from . import attention
 from .blocks import count_linears, entry_points, find_blocks, is_compiled
 from .capture import Captures, Classes, Replayer, Settings, StartAgain, has_own, is_linear
 from .failures import NO_ROOM, with_room
+from .lora import side_path_of, without_side_path
 from .report import REPLACED, BlockEntry, ModelReport, Path, Work
 from .stand_ins import BlockForward, LayerForward, Method, installed
-from .weights import TRAINING
+from .weights import TRAINING, layer_form
 
 ROOT = "diffusion_model"
 #: Each start leaves one more kind of block to its own code.
@@ -62,6 +63,17 @@ def _input_scales(layers: list[Any]) -> dict[nn.Module, float]:
     return found
 
 
+def _low_ranks(layers: list[Any], ops: TokenOps | None) -> dict[nn.Module, LowRank]:
+    found = {}
+    for layer in layers:
+        if ops and (path := side_path_of(layer)):
+            with without_side_path(layer):
+                form = layer_form(layer, ops.dtype, None)
+            if form and (low_rank := path.low_rank(layer, form, ops.device)):
+                found[layer] = low_rank
+    return found
+
+
 class Sampling:
     def __init__(
         self, model: Any, device: torch.device, options: Options, report: ModelReport
@@ -92,9 +104,9 @@ class Sampling:
         entries = {layer: report.entries.get(self._names[layer]) for layer in layers}
         outrun = {layer for layer, entry in entries.items() if entry and entry.is_outrun}
         conversion = options.convert_to_int8, bool(report.entries)
-        self.settings = Settings(
-            ops, Classes(), self._attention, *conversion, outrun, _input_scales(layers)
-        )  # type: ignore[arg-type]
+        of_layers = outrun, _input_scales(layers), {} if self._reason else _low_ranks(layers, ops)
+        if ops:
+            self.settings = Settings(ops, Classes(), self._attention, *conversion, *of_layers)
         self._inside: dict[nn.Module, list[Method]] = {}
         self._noted: dict[BlockEntry, list[Any]] = {}
 
@@ -156,7 +168,7 @@ class Sampling:
         self._noted[entry], structure = segments, replayer.structure
         entry.describe(segments)
         for planned in (segment.planned for segment in segments):
-            report.note_peak(planned.stock.plan.peak_bytes, planned.fused.plan.peak_bytes)
+            report.note_peak(*planned.peaks)
             for op in planned.fused.plan.graph.ops:
                 if isinstance(op.target, Lend) and (form := op.target.layer.form):
                     name = self._names.get(structure.modules[op.target.layer.number], "")

@@ -170,7 +170,7 @@ def _row(case: Any, folder: Path, options: argparse.Namespace, scale: float) -> 
     # Variants take turns, since a host's speed drifts.
     for turn in range(options.turns):
         for name, variant in variants.items():
-            own, result = _sampled(model, variant, steps if turn else 2)
+            own, result = _sampled(model, variant, steps if turn else 3)
             reference = result if reference is None else reference
             if not turn:
                 own["distance"] = round(float((result - reference).norm() / reference.norm()), 4)

@@ -28,9 +28,10 @@ from ....engine.blocks import (
     unfused,
     view_of,
 )
+from ....kernels_native.tokens import TokenOps
 from ...guards import Bindings
 from ...memory import allocation_graph, is_out_of_memory
-from ..attention import exact_attention
+from ..attention import Attention, exact_attention
 from ..lender import Lender
 from .capture import Capture, Choice, Segment
 from .reads import TensorLike, without_tensors
@@ -61,7 +62,21 @@ class Planned:
     #: The multiply-adds of all its linear layers.
     work: int
     layers: list[int]
+    #: The most memory that the block's own ops hold, and that the plan does.
+    peaks: tuple[int, int]
     is_checked: bool = False
+
+    @staticmethod
+    def of(graph: Graph, ops: TokenOps) -> Planned:
+        stock, fused = (
+            Runner(plan, ops.device) for plan in (unfused(graph), make_plan(graph, ops))
+        )
+        layers = [op.target.number for op in graph.ops if isinstance(op.target, LinearCall)]
+        work, peaks = (
+            sum(map(linear_work, graph.ops)),
+            (stock.plan.peak_bytes, fused.plan.peak_bytes),
+        )
+        return Planned(graph, stock, fused, graph.written_inputs, work, layers, peaks)
 
 
 @dataclass(eq=False)
@@ -99,6 +114,7 @@ class Captures:
 class _Host(Lender):
     """A segment's calls to ComfyUI. In a trial, ComfyUI's own attention stands in for any other."""
 
+    attention: Attention | None
     segment: Segment
     roots: Sequence[Any]
     made: dict[int, Any]
@@ -186,8 +202,8 @@ class Replayer:
         self._refresh()
         modules, results = self.structure.modules, list[Any]()
         roots = args, kwargs, results, modules
-        host = _Host(modules, self._settings.ops, self._settings.attention)
-        host.roots, host.made = roots, {}
+        host = _Host(modules, self._settings.ops, self._settings.low_ranks)
+        host.attention, host.roots, host.made = self._settings.attention, roots, {}
         choice, carried, past = self._tree.first, list[Tensor](), list[Any]()
         while True:
             segment, values = choice.find(roots) or self._capture(choice, roots, past)
@@ -253,10 +269,7 @@ class Replayer:
             segment.fallback_reason = "it changes its own parameters"
             raise self._stop(segment.fallback_reason)
         if (key := repr(graph)) not in tree.plans:
-            runners = (Runner(plan, ops.device) for plan in (unfused(graph), make_plan(graph, ops)))
-            layers = [op.target.number for op in graph.ops if isinstance(op.target, LinearCall)]
-            work = sum(map(linear_work, graph.ops))
-            tree.plans[key] = Planned(graph, *runners, graph.written_inputs, work, layers)  # type: ignore[call-arg, arg-type]
+            tree.plans[key] = Planned.of(graph, ops)
             tree.new_plans += not self.has_effects
         segment.planned = tree.plans[key]
         return tree.plans[key]

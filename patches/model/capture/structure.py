@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from ....engine.blocks import LayerForm
-from ....kernels_native.tokens import TokenOps
+from ....kernels_native.tokens import LowRank, TokenOps
 from ...guards import Bindings, foreign_in_class, is_stock_class, pack_of
 from ..attention import Attention
+from ..lora import side_path_of, without_side_path
 from ..weights import is_convertible, layer_form
 from .reads import Absent
 
@@ -64,6 +65,7 @@ class Settings(NamedTuple):
     #: The layers on which ComfyUI's own code is faster.
     outrun: Container[nn.Module] = ()
     input_scales: Mapping[nn.Module, float] = {}
+    low_ranks: Mapping[nn.Module, LowRank] = {}
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -106,6 +108,16 @@ def _foreign_code(module: Any, is_root: bool, classes: Classes) -> str | None:
     return code and f"{getattr(code, '__name__', 'code')} of {pack_of(code)}"
 
 
+def _form(module: nn.Module, settings: Settings, input_scale: int | None) -> LayerForm | None:
+    if module in settings.outrun:
+        return None
+    if module not in settings.low_ranks or not side_path_of(module):
+        return layer_form(module, settings.ops.dtype, input_scale)
+    with without_side_path(module):
+        form = layer_form(module, settings.ops.dtype, input_scale)
+    return form and form._replace(rank=len(settings.low_ranks[module].down))
+
+
 class Structure:
     """Modules are known by their place in ``modules``, which has the root first."""
 
@@ -131,17 +143,9 @@ class Structure:
             elif is_linear(module):
                 scale = settings.input_scales.get(module)
                 peer = None if scale is None else scales.setdefault(scale, len(scales))
-                form = (
-                    None
-                    if module in settings.outrun
-                    else layer_form(module, settings.ops.dtype, peer)
-                )
-                self.forms[place] = form
-                if (
-                    form
-                    and settings.convert_to_int8
-                    and is_convertible(module, settings.is_quantized)
-                ):
+                self.forms[place] = form = _form(module, settings, peer)
+                converts = form and not form.rank and settings.convert_to_int8
+                if converts and is_convertible(module, settings.is_quantized):
                     self.convertible.add(place)
             children = [
                 (f"{name}.{k}".lstrip("."), x) for k, x in module._modules.items() if x is not None

@@ -1,0 +1,92 @@
+"""A LoRA that runs as a side path acts exactly once, on every route to its layer."""
+
+import comfy.model_management
+import comfy.sd
+import pytest
+import torch
+from comfy.weight_adapter import LoRAAdapter
+from halo_support.diffusion import FORMS, quantized_state, small_wan_lora
+from halo_support.zoo import MODELS
+
+from comfy_halo.patches import patch_model
+from comfy_halo.patches.model import lora
+
+pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
+WAN, ON_GPU = MODELS["wan"], torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def as_if_it_did_not_fit(monkeypatch, request):
+    if ON_GPU and request.node.callspec.params.get("backend") == "torch":
+        pytest.skip("ComfyUI samples on the GPU")
+    monkeypatch.setattr(lora, "why_merged", lambda *question: None)
+    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
+
+
+def states(form):
+    """A checkpoint, and the very weights that it stands for."""
+    stored = exact = WAN.state()
+    if form:
+        stored = quantized_state(stored, FORMS[form], "blocks.")
+        layers = WAN.load(torch.float32, stored).model.diffusion_model.named_parameters()
+        exact = exact | {name: x.dequantize() for name, x in layers if hasattr(x, "_qdata")}
+    return stored, exact
+
+
+def factors(seed, outputs, inputs, alpha=None, dora=None):
+    generator = torch.Generator().manual_seed(seed)
+    up, down = (torch.randn(size, generator=generator) / 8 for size in ((outputs, 5), (5, inputs)))
+    return LoRAAdapter(set(), (up, down, alpha, None, dora, None))
+
+
+def with_loras(patcher):
+    """Two files' worth, of which one has an alpha, and slices of outputs and of inputs."""
+    patcher = comfy.sd.load_lora_for_models(patcher, None, small_wan_lora(), 0.7, 0)[0]
+    key = "diffusion_model.blocks.{}.weight".format
+    more = {
+        key("0.self_attn.q"): factors(0, 256, 256, alpha=2.5),
+        (key("1.self_attn.v"), (0, 64, 128)): factors(1, 128, 256),
+        (key("1.ffn.2"), (1, 128, 256)): factors(2, 256, 256),
+        key("1.self_attn.o"): factors(3, 256, 256, dora=torch.full((256, 1), 1.2)),
+    }
+    patcher.add_patches(more, -1.3)
+    return patcher
+
+
+def error(result, exact):
+    return float((result - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize("form", [None, "convrot", "fp8"])
+def test_a_side_path_is_as_close_to_exact_as_the_model_is_without_a_lora(backend, form):
+    stored, exact = states(form)
+    plain, want = (WAN.sample(f(WAN.load(state=exact)), 1) for f in (lambda x: x, with_loras))
+    without = error(WAN.sample(patch_model(WAN.load(torch.bfloat16, stored)), 1), plain)
+    ours = WAN.sample(patched := with_loras(patch_model(WAN.load(torch.bfloat16, stored))), 1)
+    assert error(ours, want) <= 1.25 * without < error(plain, want) / 4
+    summary = patched.get_attachment("halo").summary
+    assert "LoRAs on 7 layers: as a side path" in summary and "blocks: fused\n" in summary
+    assert "LoRAs on 1 layer: merged, because they are not low-rank" in summary
+
+
+@pytest.mark.parametrize("route", ["a hooked layer", "a block's own code", "stock", "a saved file"])
+def test_every_other_route_applies_it_once(route, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setenv("HALO_BACKEND", "torch")
+    dtype = torch.bfloat16 if ON_GPU else torch.float32
+    want = WAN.sample(with_loras(WAN.load()))
+    theirs = with_loras(WAN.load(dtype))
+    patched, block = patch_model(theirs), theirs.model.diffusion_model.blocks[0]
+    if route == "a hooked layer":
+        block.ffn[0].register_forward_hook(lambda *call: None)
+    elif route == "a block's own code":
+        block.forward = lambda *args, **kwargs: type(block).forward(block, *args, **kwargs)
+    got = WAN.sample(patched)
+    assert "as a side path" in patched.get_attachment("halo").summary
+    if route == "stock":
+        got = WAN.sample(theirs)
+    elif route == "a saved file":
+        comfy.model_management.load_models_gpu([patched], force_patch_weights=True)
+        state = patched.model.diffusion_model.state_dict()
+        got = WAN.sample(WAN.load(dtype, {name: x.cpu() for name, x in state.items()}))
+    assert error(got, want) < (0.03 if ON_GPU else 1e-5)
