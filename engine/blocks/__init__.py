@@ -15,7 +15,7 @@ from .graph import (
 )
 from .plan import Plan, make_plan, unfused
 from .run import Host, Runner, view_of
-from .tracer import NotCapturable, Traced, Tracer
+from .tracer import NotCapturable, Traced, Tracer, Watched
 
 __all__ = [
     "AttentionCall",
@@ -31,6 +31,7 @@ __all__ = [
     "Runner",
     "Traced",
     "Tracer",
+    "Watched",
     "disagrees",
     "instances",
     "linear_work",

@@ -60,6 +60,8 @@ class LayerForm(NamedTuple):
     is_converted: bool = False
     #: The rank of the side path that its LoRAs are, or 0.
     rank: int = 0
+    #: The fp8 dtype in which a weight without scales is lent, for the plan to cast.
+    stored: torch.dtype | None = None
 
 
 class LinearCall(NamedTuple):

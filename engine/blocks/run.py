@@ -180,4 +180,6 @@ class Runner:
             given = {_storage(each) for each in instances(Tensor, (args, kwargs))}
             for whole, tensor in zip(op.results, instances(Tensor, returned), strict=True):
                 if whole:
+                    if type(target) is ForeignCall:
+                        tensor = tensor.reshape(whole.shape).to(whole.dtype)
                     memory.take(whole, tensor.clone() if _storage(tensor) in given else tensor)

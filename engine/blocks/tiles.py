@@ -273,7 +273,7 @@ class Tiles:
         assert form is not None
         if layer not in self._layers:
             likes = [
-                (form.dtype, layer.outputs, layer.inputs),
+                (form.stored or form.dtype, layer.outputs, layer.inputs),
                 form.has_bias and (dtype, layer.outputs),
                 form.scales and (torch.float32, form.scales),
                 form.input_scale is not None and (torch.float32,),
@@ -284,6 +284,10 @@ class Tiles:
             lent = tuple(dense(self._sweeps.number(), *each) if each else None for each in likes)
             self._sweeps.steps.append(Op(Lend(layer), (), {}, lent))
             self._layers[layer] = lent
+            if form.stored:
+                cast = self._new(layer.outputs, layer.inputs)
+                self._emit(self._ops.cast, lent[0], cast, out=cast)
+                self._layers[layer] = cast, *lent[1:]
         weight, bias, scale, input_scale, down, up, one = self._layers[layer]
         stop = stop or layer.outputs
         weight, bias = weight.narrow(0, start, stop), bias and bias.narrow(0, start, stop)

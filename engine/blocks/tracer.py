@@ -19,6 +19,10 @@ from .graph import ForeignCall, Graph, Op, Ref, dense, instances, mapped
 _aten = torch.ops.aten
 _META = torch.device("meta")
 _LIFTS = (_aten.lift_fresh.default, _aten.lift_fresh_copy.default)
+#: The layout of each op's new result, by those of its arguments. Working one out takes most of a
+#: capture's time, and a model's blocks ask the same over and over.
+_results: dict[str, Ref] = {}
+_MOST_RESULTS = 4096
 _READS_VALUES = (_aten.item, _aten._local_scalar_dense, _aten.is_nonzero, _aten.equal)
 
 
@@ -42,15 +46,32 @@ class Traced(Tensor):
         self.meta = meta
         return self
 
-    def data_ptr(self) -> int:
+    def _address(self, *args: Any, **kwargs: Any) -> Any:
         raise NotCapturable("it hands a tensor's address to code outside torch")
 
-    def tolist(self) -> Any:
+    def _values(self, *args: Any, **kwargs: Any) -> Any:
         raise NotCapturable("it reads a tensor's values in Python")
+
+    data_ptr = untyped_storage = __dlpack__ = _address
+    __cuda_array_interface__ = property(_address)
+    tolist = numpy = _values
 
     @classmethod
     def __torch_dispatch__(cls, *call: Any, **keywords: Any) -> Any:
         raise RuntimeError("a tensor without values was kept from Halo's capture of a block")
+
+
+class Watched(Traced):
+    """Notes whether anything at all is asked of it. One that is only passed along is no input."""
+
+    is_touched = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in instances(Watched, (args, kwargs)):
+            each.is_touched = True
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
 
 def _storage(meta: Tensor) -> int:
@@ -85,24 +106,31 @@ class Tracer(TorchDispatchMode):
         is_elsewhere = tensor.device != self._device
         return Ref(self._numbers[_storage(meta)], meta.dtype, *layout, is_elsewhere)
 
-    def _wrap(self, meta: Tensor, device: torch.device) -> Traced:
-        traced, storage = Traced(meta, device), _storage(meta)
+    def _wrap(self, meta: Tensor, device: torch.device, kind: type[Traced] = Traced) -> Traced:
+        traced, storage = kind(meta, device), _storage(meta)
         if storage not in self._numbers:
             self._numbers[storage] = len(self._wholes)
             self._wholes.append((meta, self.ref(traced)))
         self._tensors.append(weakref.ref(traced))
         return traced
 
-    def _new(self, like: Ref, device: torch.device) -> Traced:
+    def _new(self, like: Ref, device: torch.device, kind: type[Traced] = Traced) -> Traced:
         with self._aside(), torch._C._DisableTorchDispatch():
-            meta = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=_META)
-            return self._wrap(meta, device)
+            return self._wrap(_meta_like(like), device, kind)
 
-    def input(self, like: Ref, device: torch.device) -> Traced:
-        """A new input of the graph, with the layout of ``like``."""
-        traced = self._new(like, device)
+    def input(
+        self, like: Ref, device: torch.device, is_watched: bool = False
+    ) -> tuple[Traced, int]:
+        """A new input of the graph with the layout of ``like``, and the number of its buffer."""
+        traced = self._new(like, device, Watched if is_watched else Traced)
         self._inputs.append(self.ref(traced))
-        return traced
+        if isinstance(traced, Watched):
+            traced.is_touched = False
+        return traced, self._inputs[-1].buffer
+
+    def is_untouched_input(self, ref: Ref) -> bool:
+        written = (each.buffer for op in self._ops for each in op.writes)
+        return any(each.buffer == ref.buffer for each in self._inputs) and ref.buffer not in written
 
     def call(
         self, target: Any, args: tuple[Any, ...], like: Tensor, shape: Sequence[int]
@@ -116,9 +144,9 @@ class Tracer(TorchDispatchMode):
         """A view for each tensor that Python still holds."""
         return [self.ref(x) for x in (each() for each in self._tensors) if x is not None]
 
-    def cut(self, kept: Iterable[Ref]) -> tuple[Graph, list[Ref]]:
-        """Ends the graph, whose outputs are the buffers of ``kept``. Gives those buffers too,
-        inputs among them, and they are the first inputs of the next graph."""
+    def cut(self, kept: Iterable[Ref], again: Iterable[Ref] = ()) -> tuple[Graph, list[Ref]]:
+        """Ends the graph, whose outputs are the buffers of ``kept``. Gives those buffers too, with
+        inputs among them. They are the next graph's inputs, and so are those of ``again``."""
         wholes = [self._wholes[number][1] for number in sorted({ref.buffer for ref in kept})]
         outputs = tuple(whole for whole in wholes if whole not in self._inputs)
         needed, ops = {ref.buffer for ref in (*wholes, *self._inputs)}, list[Op]()
@@ -129,7 +157,8 @@ class Tracer(TorchDispatchMode):
                 needed |= {ref.buffer for ref in op.refs}
         named = {ref.buffer for ref in (*wholes, *(ref for op in ops for ref in op.refs))}
         inputs = tuple(ref for ref in self._inputs if ref.buffer in named)
-        self._inputs, self._ops = list(wholes), []
+        others = {ref.buffer for ref in again} - {ref.buffer for ref in wholes}
+        self._inputs, self._ops = wholes + [ref for ref in self._inputs if ref.buffer in others], []
         return Graph(inputs, tuple(ops), outputs), wholes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -158,9 +187,10 @@ class Tracer(TorchDispatchMode):
         tensors: list[Traced] = list(instances(Tensor, (args, kwargs)))
         device = _result_device(func, tensors, instances(torch.device, (args, kwargs)))
         known = len(self._wholes)
-        returned = _on_meta(
-            func, args, kwargs, is_moved=bool(tensors) and device != tensors[0].device
-        )
+        key = repr((func, device, mapped(lambda ref: ref[1:], Ref, described)))
+        is_moved = bool(tensors) and device != tensors[0].device
+        layout = _results.get(key)
+        returned = _meta_like(layout) if layout else _on_meta(func, args, kwargs, is_moved)
         given = {id(each.meta): each for each in tensors}
         result = mapped(
             lambda x: given[id(x)] if id(x) in given else self._wrap(x, device), Tensor, returned
@@ -171,6 +201,10 @@ class Tracer(TorchDispatchMode):
         fresh = [ref for ref in results if ref]
         if len({ref.buffer for ref in fresh}) < len(fresh) or any(ref.offset for ref in fresh):
             raise NotCapturable(f"{func} returns views of a tensor of its own")
+        if fresh and not writes and isinstance(result, Tensor):
+            if len(_results) > _MOST_RESULTS:
+                _results.clear()
+            _results[key] = fresh[0]
         if fresh or writes:
             if _is_random(func, named_arguments(func, args, kwargs)):
                 raise NotCapturable("it draws random numbers")
@@ -204,6 +238,10 @@ def _result_device(func: Any, tensors: list[Traced], named: Iterable[torch.devic
     if func._schema.is_mutable:
         return devices[0]
     return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+
+def _meta_like(like: Ref) -> Tensor:
+    return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=_META)
 
 
 def _on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_moved: bool) -> Any:

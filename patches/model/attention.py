@@ -97,6 +97,29 @@ def by_token(
     return ByToken(q, k, v, keywords.get("scale"), is_precise, finish)
 
 
+def result_shape(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Any = None,
+    attn_precision: Any = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    *later: Any,
+    **keywords: Any,
+) -> tuple[int, ...]:
+    """What ComfyUI's contract for attention functions has them give."""
+    tokens, head_dim = (
+        (q.shape[2], v.shape[3]) if skip_reshape else (q.shape[1], q.shape[2] // heads)
+    )
+    return (
+        (len(q), heads, tokens, head_dim)
+        if skip_output_reshape
+        else (len(q), tokens, heads * head_dim)
+    )
+
+
 def watch_default(bindings: Bindings) -> None:
     """Adds what ``is_default`` goes by."""
     bindings.add_entries(vars(comfy.ops), ["scaled_dot_product_attention"])

@@ -1,23 +1,26 @@
-"""Borrows a block's weights from ComfyUI, in the forms that its plan reads."""
+"""Borrows a block's weights from ComfyUI, in the forms that its plan reads.
+
+A weight that is in VRAM is read where it lies. Any other is a ``Loan``.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_prefetch
 import comfy.ops
 import torch
+from comfy_aimdo import model_vbar
 from torch import Tensor
 
-from ...engine.blocks import Lend, LinearCall, Ref
+from ...engine.blocks import LayerForm, Lend, LinearCall, Ref
 from ...kernels_native.tokens import Dense, LowRank, TokenOps
 from ..loan import Loan
 from .lora import without_side_path
-from .weights import NOT_HANDED_OVER, borrow, operands
+from .weights import NOT_HANDED_OVER, PLAIN_FP8, borrow
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _PREFETCH = {"prefetch_dynamic_vbars": True}
 
 
@@ -31,113 +34,169 @@ class _Group:
         return self.layers
 
 
+@contextmanager
+def _repeatable(module: Any) -> Iterator[None]:
+    """ComfyUI merges a prefetched layer's LoRAs in place, at each loan. So it is given a copy."""
+    own = vars(module)
+    state = own.get("_prefetch")
+    is_merged_in_place = own.get("bias_lowvram_function") or (
+        own.get("weight_lowvram_function")
+        and not isinstance(module.weight, comfy.ops.QuantizedTensor)
+    )
+    if not (state and is_merged_in_place) or state["signature"] is not None:
+        yield
+        return
+    own["_prefetch"] = state | {"xfer_dest": state["xfer_dest"].clone()}
+    try:
+        yield
+    finally:
+        own["_prefetch"] = state
+
+
 class Lender:
     """Serves one call of one block. Modules are known by their place in the list."""
 
     def __init__(self, modules: list[Any], ops: TokenOps, low_ranks: Mapping[Any, LowRank]) -> None:
         self._modules, self._ops, self._low_ranks = modules, ops, low_ranks
-        self._loans: dict[object, Loan] = {}
+        self._loans: dict[int, Loan] = {}
+        #: The modules that dynamic VRAM has whole in VRAM, and may not evict meanwhile.
+        self._pinned: set[int] = set()
 
     def poll(self) -> None:
         comfy.ops.run_every_op()
 
-    @contextmanager
-    def lending(
-        self, layers: Iterable[int], sources: Sequence[tuple[str, int, str]], is_alone: bool
-    ) -> Iterator[None]:
-        """Under dynamic VRAM, the layers cross the bus together, during the last block's kernels.
+    def _pin(self, place: int, own: dict[str, Any]) -> bool:
+        known = own.get("_v_signature")
+        if known is None or (signature := model_vbar.vbar_fault(own["_v"])) is None:
+            return False
+        if model_vbar.vbar_signature_compare(signature, known):
+            self._pinned.add(place)
+            return True
+        model_vbar.vbar_unpin(own["_v"])
+        return False
 
-        That needs the buffers that they arrive in to itself, which another pack's code could take.
-        """
-        places = {*layers, *(place for kind, place, _ in sources if kind == "lent")}
-        owns = ((each, vars(each)) for each in map(self._modules.__getitem__, sorted(places)))
-        paged = [each for each, own in owns if "_v" in own and "_prefetch" not in own]
+    @contextmanager
+    def lending(self, places: Iterable[int], is_alone: bool) -> Iterator[None]:
+        """Under dynamic VRAM, the layers that are not in VRAM cross the bus together, during the
+        last block's kernels. They do so only if no other pack's code can take their buffers."""
         prefetch, device, queue = comfy.model_prefetch, self._ops.device, None
+        group = _Group([])
         try:
-            if paged and is_alone:
-                queue = prefetch.make_prefetch_queue([group := _Group(paged)], device, _PREFETCH)
+            for place in places:
+                own = vars(self._modules[place])
+                if "_v" in own and "_prefetch" not in own and not self._pin(place, own):
+                    group.layers.append(self._modules[place])
+            if group.layers and is_alone:
+                queue = prefetch.make_prefetch_queue([group], device, _PREFETCH)
                 prefetch.prefetch_queue_pop(queue, device, group)
             yield
         finally:
             self.give_all_back()
-            if queue and isinstance(queue[0], tuple):
+            while self._pinned:
+                model_vbar.vbar_unpin(self._modules[self._pinned.pop()]._v)
+            if queue:
+                if queue[0] is group:  # the transfer failed, and has marked some of the layers
+                    queue[0] = None, (group, group.layers)
                 prefetch.prefetch_queue_pop(queue, device, None)
 
     def give_back(self, layer: LinearCall) -> None:
-        if loan := self._loans.pop(layer, None):
+        if self._loans and (loan := self._loans.pop(layer.number, None)):
             loan.end()
 
     def give_all_back(self) -> None:
-        """Layers only: what ``tensor`` gives needs no loan."""
         while self._loans:
             self._loans.popitem()[1].end()
 
     def call_layer(self, layer: LinearCall, x: Tensor) -> Tensor:
         module = self._modules[layer.number]
-        return type(module).forward(module, x)
+        with _repeatable(module):
+            return type(module).forward(module, x)
 
-    def _cast(self, module: Any, dtype: torch.dtype) -> Loan:
-        return Loan(module, device=self._ops.device, dtype=dtype, bias_dtype=dtype)
+    def _in_vram(self, place: int, has_side_path: bool = False) -> tuple[Any, Any] | None:
+        """The weight and the bias as ComfyUI holds them, if a loan would only cast them."""
+        own = vars(self._modules[place])
+        if own.get("bias_function") or (own.get("weight_function") and not has_side_path):
+            return None
+        if "_v" in own:
+            is_there = place in self._pinned or own.get("_prefetch", {}).get("resident")
+            return (own["_v_weight"], own["_v_bias"]) if is_there and "_v_weight" in own else None
+        weight, bias = map(own["_parameters"].get, ("weight", "bias"))
+        device = self._ops.device
+        is_there = weight is not None and getattr(weight, "_qdata", weight).device == device
+        return (weight, bias) if is_there and (bias is None or bias.device == device) else None
 
-    def tensor(self, place: int, name: str, is_lent: bool, like: Ref) -> Tensor:
-        """A parameter on the device. One that is lent has its LoRAs applied."""
-        module = self._modules[place]
-        own = vars(module)
-        if is_lent and ("_v" in own or own.get("weight_function") or own.get("bias_function")):
-            with self._cast(module, like.dtype) as loan:
-                tensor = getattr(loan, name)
-                # Once the loan ends, dynamic VRAM may evict it, or another may take its place.
-                return tensor if "_prefetch" in own else tensor.clone()
-        tensor = getattr(module, name)
+    def tensor(self, place: int, name: str, is_lent: bool, like: Ref, is_kept: bool) -> Tensor:
+        """A parameter on the device. One that is lent has its LoRAs applied, and is valid only
+        within ``lending`` unless it is kept."""
+        module, device = self._modules[place], self._ops.device
+        if not is_lent:
+            tensor = getattr(module, name)
+        elif (found := self._in_vram(place)) and not (is_kept and "_v" in vars(module)):
+            tensor = found[name == "bias"]
+        else:
+            cast = {"device": device, "dtype": like.dtype, "bias_dtype": like.dtype}
+            with _repeatable(module), Loan(module, **cast) as loan:
+                tensor = getattr(loan, name).clone()
         if isinstance(tensor, comfy.ops.QuantizedTensor):
             tensor = tensor.dequantize()
-        return tensor.to(self._ops.device, like.dtype, non_blocking=True)
+        return tensor.to(device, like.dtype, non_blocking=True)
 
-    def _dense(self, layer: LinearCall, overlaps: bool) -> Dense:
-        module, ops = self._modules[layer.number], self._ops
-        # Halo's cast from plain fp8 is three times as fast as torch's.
-        stored = module.weight.dtype
-        dtype = stored if stored in _FP8 and not module.weight_function else ops.dtype
-        cast = {"dtype": dtype, "bias_dtype": ops.dtype, "compute_dtype": ops.dtype}
-        loan = self._loans[layer] = Loan(module, device=ops.device, **cast)
-        weight, bias = loan.weight, loan.bias
-        if isinstance(weight, comfy.ops.QuantizedTensor):
-            weight = weight.dequantize()
-        elif weight.dtype in _FP8:
-            ops.cast(weight, weight := torch.empty_like(weight, dtype=ops.dtype))
-        elif overlaps:
-            return Dense(*loan.outlasting_the_next(weight, bias))
-        return Dense(weight, *loan.outlasting_the_next(bias) if overlaps else [bias])
+    def _borrowed(self, lend: Lend, form: LayerForm) -> tuple[Any, Any, Loan]:
+        module, ops = self._modules[lend.layer.number], self._ops
+        if not isinstance(module, comfy.ops.CastWeightBiasOp):
+            raise ValueError("a layer of torch's own is not on the device")
+        with without_side_path(module) if form.rank else nullcontext(), _repeatable(module):
+            if form.scales and not form.is_converted:
+                loan = borrow(module, ops.dtype, ops.device)
+            else:
+                is_cast_here = module.weight.dtype in PLAIN_FP8 and not module.weight_function
+                dtype = module.weight.dtype if is_cast_here else ops.dtype
+                cast = {"dtype": dtype, "bias_dtype": ops.dtype, "compute_dtype": ops.dtype}
+                loan = Loan(module, device=ops.device, **cast)
+        self._loans[lend.layer.number] = loan
+        return loan.weight, loan.bias, loan
 
     def lend(self, lend: Lend) -> Sequence[Tensor | None]:
-        module, form = self._modules[lend.layer.number], lend.layer.form
-        if not (form and form.rank):
-            return *self._parameters(lend), None, None, None
-        with without_side_path(module):
-            return *self._parameters(lend), *self._low_ranks[module]
-
-    def _parameters(self, lend: Lend) -> Sequence[Tensor | None]:
-        layer, ops = lend.layer, self._ops
+        layer, ops, loan = lend.layer, self._ops, None
         module, form = self._modules[layer.number], layer.form
         assert form is not None
-        if not isinstance(module, comfy.ops.CastWeightBiasOp):
-            lent = Dense(module.weight, module.bias)
-        elif form.scales and not form.is_converted:
-            loan = self._loans[layer] = borrow(module, ops.dtype, ops.device)
-            if (found := operands(module, loan, ops.device)) is None:
-                raise ValueError(NOT_HANDED_OVER)
-            weight, scale, bias = (
-                loan.outlasting_the_next(*found[:3]) if lend.overlaps else found[:3]
-            )
-            given = None if form.input_scale is None else found.input_scale
-            input_scale = None if given is None else given.float().reshape(())
-            return weight, bias, scale.float().reshape(-1), input_scale
+        if found := self._in_vram(layer.number, form.rank > 0):
+            weight, bias = found
         else:
-            lent = self._dense(layer, lend.overlaps and not form.is_converted)
-        if not form.is_converted:
-            return lent.weight, lent.bias, None, None
-        converted = ops.to_int8(
-            Dense(lent.weight, None if lent.bias is None else lent.bias.clone())
+            weight, bias, loan = self._borrowed(lend, form)
+        if bias is not None and bias.dtype != ops.dtype:
+            bias = bias.to(ops.dtype)
+        scale = input_scale = None
+        if form.scales and not form.is_converted:
+            if not isinstance(weight, comfy.ops.QuantizedTensor):
+                raise ValueError(NOT_HANDED_OVER)
+            weight, scale = (
+                weight._qdata,
+                weight._params.scale.to(ops.device, torch.float32).view(-1),
+            )
+            if form.input_scale is not None:
+                input_scale = module.input_scale.to(ops.device, torch.float32, non_blocking=True)
+                input_scale = input_scale.view(())
+        elif form.stored is None:
+            weight = self._in_16_bits(weight)
+        if form.is_converted:
+            weight, scale, bias = ops.to_int8(Dense(weight, bias))[:3]
+        if loan and lend.overlaps:
+            weight, scale, bias = loan.outlasting_the_next(weight, scale, bias)
+        return (
+            weight,
+            bias,
+            scale,
+            input_scale,
+            *(self._low_ranks[module] if form.rank else [None] * 3),
         )
-        self.give_back(layer)
-        return converted.weight, converted.bias, converted.scale, None
+
+    def _in_16_bits(self, weight: Any) -> Tensor:
+        ops = self._ops
+        if isinstance(weight, comfy.ops.QuantizedTensor):
+            return weight.to(dtype=ops.dtype).dequantize()
+        if weight.dtype not in PLAIN_FP8:
+            return weight.to(ops.dtype)
+        # This cast is three times as fast as torch's.
+        ops.cast(weight, out := torch.empty_like(weight, dtype=ops.dtype))
+        return out

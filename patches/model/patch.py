@@ -15,7 +15,7 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
-from torch import nn
+from torch import Tensor, nn
 
 from ...kernels_native.dispatch import Selected, select, slower_than_stock
 from ...kernels_native.linear import FP8_LINEAR, INT8_LINEAR
@@ -50,13 +50,22 @@ class _Patch:
         return self
 
     def prepare_sampling(
-        self, executor: Any, patcher: Any, shape: Any, conds: Any, **keywords: Any
+        self,
+        executor: Any,
+        model: Any,
+        noise_shape: Any,
+        conds: Any,
+        model_options: Any = None,
+        *more: Any,
+        **keywords: Any,
     ) -> Any:
-        """Wraps ComfyUI's, which loads the model."""
-        paths = self._side_paths(patcher, tuple(shape))
-        lowered = self._estimate.lowered(patcher, shape, conds, keywords.get("model_options"))
-        with lowered, lora.loading_apart(patcher, paths):
-            return executor(patcher, shape, conds, **keywords)
+        """Wraps ComfyUI's, which loads the patcher ``model``."""
+        paths = self._side_paths(model, tuple(noise_shape))
+        lowered = self._estimate.lowered(model, noise_shape, conds, model_options)
+        with lowered, lora.loading_apart(model, paths):
+            if more:
+                return executor(model, noise_shape, conds, model_options, *more, **keywords)
+            return executor(model, noise_shape, conds, model_options=model_options, **keywords)
 
     def _side_paths(self, patcher: Any, latent: tuple[int, ...]) -> dict[str, lora.SidePath]:
         """Chooses the LoRAs that are not merged, and reports on all that are in blocks."""
@@ -111,15 +120,32 @@ class _Patch:
             report.block_failure = report.attention.failure = failure(error)
             return None
 
-    def apply_model(self, executor: Any, *arguments: Any, **keywords: Any) -> Any:
-        model, sampling = executor.class_obj, None
-        if not comfy.model_management.in_training:
-            if model not in self._samplings:
-                self._samplings[model] = self._begin(model, arguments[0].device)
-            sampling = self._samplings[model]
-        if sampling is None:
-            return executor(*arguments, **keywords)
-        return sampling.call(executor, list(arguments), keywords)
+    def apply_model(
+        self,
+        executor: Any,
+        x: Tensor,
+        t: Tensor,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: dict[str, Any] | None = None,
+        **conditions: Any,
+    ) -> Any:
+        """Wraps ComfyUI's, and has its parameters, since another wrapper may name them."""
+
+        def apply(control: Any, options: dict[str, Any]) -> Any:
+            return executor(x, t, c_concat, c_crossattn, control, options, **conditions)
+
+        model, options = (
+            executor.class_obj,
+            {} if transformer_options is None else transformer_options,
+        )
+        if comfy.model_management.in_training:
+            return apply(control, options)
+        if model not in self._samplings:
+            self._samplings[model] = self._begin(model, x.device)
+        sampling = self._samplings[model]
+        return sampling.call(apply, control, options) if sampling else apply(control, options)
 
     def end_sampling(self, patcher: Any) -> None:
         if patcher.model in self._samplings:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import comfy.model_prefetch
 import torch
+from comfy.patcher_extension import copy_nested_dicts
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import nn
 
@@ -175,32 +176,32 @@ class Sampling:
                     if layer := report.entries.get(name):
                         layer.ran = Path.fused(layer.kernels, form.is_converted, bool(form.scales))
 
-    def call(self, executor: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Wraps ``apply_model``, whose sixth argument is the options."""
-        options, line = arguments[5], self.report.attention
+    def call(self, apply: Callable[[Any, dict[str, Any]], Any], control: Any, options: Any) -> Any:
+        """Calls the model, which ``apply`` does with a ControlNet's outputs and the options."""
+        line = self.report.attention
         if self._attention and attention.SLOT in options:
             line.left = attention.BY_A_NODE
         elif self._attention and any(each.function is not None for each in self._choosers):
             line.left = attention.BY_CHECKPOINT
         elif self._attention:
-            arguments[5] = options | {attention.SLOT: self._attention}
+            options = options | {attention.SLOT: self._attention}
         # The blocks that other packs have given a forward still have Halo within them.
         others = [block for block in self._blocks if has_own(block, "forward")]
         for block in others:
             entry = self._blocks[block]
-            entry.fallback_reason, entry.has_run = (
-                f"it runs forward of {pack_of(block.forward)}",
-                True,
-            )
+            entry.fallback_reason = f"it runs forward of {pack_of(block.forward)}"
         with installed([*self._methods, *(each for b in others for each in self.inside(b))]):
             for _ in range(_MOST_STARTS):
+                # A U-Net takes the ControlNet's outputs out of their lists as it goes.
+                spare = control and copy_nested_dicts(control)
                 try:
-                    return executor(*arguments, **keywords)
+                    return apply(control, options)
                 except StartAgain:
+                    control = spare
                     # The allocation graph must be given up while the failed call's tensors live.
                     comfy.model_prefetch.cleanup_prefetch_queues()
             self.report.block_failure = "its blocks go another way on every call"
-            return executor(*arguments, **keywords)
+            return apply(control, options)
 
     def end(self) -> None:
         self.captures.end_sampling()

@@ -18,6 +18,7 @@ from ..loan import Loan, rotation_group
 from .report import FULL_PRECISION_BY_DESIGN
 
 FORMATS = {"int8_tensorwise": "int8", "float8_e4m3fn": "fp8"}
+PLAIN_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FULL_PRECISION = "another node asks for full precision"
 TRAINING = "the model is being trained"
 NOT_HANDED_OVER = "ComfyUI handed over a dequantized or rearranged weight"
@@ -84,7 +85,17 @@ def layer_form(module: Any, dtype: torch.dtype, input_scale: int | None) -> Laye
         is_plain = type(module) is torch.nn.Linear or type(module).__qualname__.endswith(
             _PLAIN_LAYERS
         )
-        return dense if is_plain and getattr(module, "pre_quant_scale", None) is None else None
+        if not is_plain or getattr(module, "pre_quant_scale", None) is not None:
+            return None
+        # A LoRA that is merged as the weight arrives gives it in 16 bits.
+        is_patched = any(map(vars(module).get, ("weight_function", "weight_lowvram_function")))
+        stored = module.weight.dtype
+        is_kept_so = vars(module).get("weight_comfy_model_dtype") in (None, stored)
+        return (
+            dense._replace(stored=stored)
+            if stored in PLAIN_FP8 and is_kept_so and not is_patched
+            else dense
+        )
     if getattr(module, "pre_quant_scale", None) is not None:
         return None
     if not (format_obstacle(module) or patch_obstacle(module)):

@@ -1,6 +1,7 @@
 """Captures a module's calls as graphs, and runs their plans in place of its Python."""
 
-from .replay import Captures, FallBack, Replayer, StartAgain
+from .captures import Captures
+from .replay import FallBack, Replayer, StartAgain
 from .structure import Classes, Settings, StandIn, Structure, has_own, is_linear
 
 __all__ = [

@@ -9,11 +9,10 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from inspect import ismodule
+from inspect import isfunction, ismodule
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.ops
@@ -23,16 +22,16 @@ from torch import Tensor, nn
 from ....engine.blocks import (
     AttentionCall,
     ForeignCall,
-    Graph,
     LinearCall,
     NotCapturable,
     Ref,
     Traced,
     Tracer,
+    Watched,
     instances,
 )
 from ...guards import Bindings, Witness, is_stock_class, mentioned, pack_of
-from ..attention import SLOT, Attention, by_token, is_default, watch_default
+from ..attention import SLOT, Attention, by_token, is_default, result_shape, watch_default
 from ..weights import converted_form
 from . import reads
 from .reads import (
@@ -48,58 +47,13 @@ from .reads import (
     TensorLike,
     key_of,
 )
-from .structure import Settings, Structure, is_linear, own_callable
+from .segments import Choice, Segment, Source
+from .structure import Settings, Structure, is_linear, is_local, own_callable
 from .templates import Describer
 from .twins import KEEPS_STATE, TwinDict, Twins, item
 
 #: What ComfyUI's loading leaves on a layer. A twin's parameters are always at hand.
 _LOADING = ("_v", "_prefetch")
-
-
-class Source(NamedTuple):
-    """Where a graph's input comes from."""
-
-    #: "read" for a probe's value, "carried" for an input or output of the segment before,
-    #: "parameter" for a module's own tensor, or "lent" for one with its LoRAs applied.
-    kind: str
-    place: int
-    name: str = ""
-
-
-@dataclass(eq=False)
-class Segment:
-    """What runs between two leaves."""
-
-    graph: Graph | None = None
-    sources: list[Source] = field(default_factory=list)
-    #: For each buffer that outlasts it, its whole and its place among the inputs and outputs.
-    kept: list[tuple[Ref, int]] = field(default_factory=list)
-    #: The templates of the arguments of each ``ForeignCall``.
-    attention: list[Any] = field(default_factory=list)
-    #: The template of the module's result or, if a leaf follows, of the leaf and its arguments.
-    template: Any = None
-    #: The leaf's place among the modules if it is one, and words for the report.
-    module: int | None = None
-    around: str | None = None
-    following: Choice | None = None
-    fallback_reason: str | None = None
-    #: What runs the graph, once it has been planned.
-    planned: Any = None
-
-
-@dataclass(eq=False)
-class Choice:
-    """The segments that may come at one point, by what their Python read."""
-
-    #: The modules that could not be captured, why, and from which segment on they are leaves.
-    leaves: dict[int, tuple[str, int]] = field(default_factory=dict)
-    probes: dict[Probe, dict[Hashable, Segment]] = field(default_factory=dict)
-
-    def find(self, roots: Sequence[Any]) -> tuple[Segment, list[Any]] | None:
-        for probe, segments in self.probes.items():
-            if (found := probe.read(roots)) and (segment := segments.get(found[0])):
-                return segment, found[1]
-        return None
 
 
 class _Stop(BaseException):
@@ -131,7 +85,7 @@ class Capture:
         self._twins, self._checked = Twins(), set[CodeType]()
         self._lists: dict[int, tuple[Path, list[Any], list[Any]]] = {}
         self._objects: dict[Path, Any] = {}
-        self._describe = Describer(self._tracer.ref, self._lists)
+        self._describe = Describer(self._tracer, self._lists)
         self._wrapper = comfy_attention.wrap_attn(print).__code__
         self.segments: list[tuple[Probe, Hashable, Segment]] = []
         #: The innermost module that was running when the capture failed.
@@ -145,6 +99,8 @@ class Capture:
         past = self._past[len(self.segments)] if len(self.segments) < len(self._past) else ()
         self._reads, self._sources, self._segment = Reads(self._roots, past), sources, Segment()
         self._tensors: dict[object, Traced] = {}
+        #: The tensors among the options, and where each was read.
+        self._watched: dict[int, tuple[Watched, set[int]]] = {}
 
     def run(self, method: str) -> None:
         """Fills ``segments``. If it raises ``NotCapturable``, the last has the fallback reason."""
@@ -191,12 +147,22 @@ class Capture:
             raise NotCapturable(KEEPS_STATE)
 
     def _add(self) -> None:
+        for tensor, places in self._watched.values():
+            for place in () if tensor.is_touched else places:
+                self._reads.ignore_layout(place)
+        self._watched.clear()
         self.segments.append((self._reads.probe(), key_of(self._reads.values), self._segment))
+
+    def _is_parameter(self, ref: Ref) -> bool:
+        source = self._sources.get(ref.buffer)
+        return bool(source and source.name and self._tracer.is_untouched_input(ref))
 
     def _cut(self, value: Any, live: list[Ref]) -> list[Ref]:
         segment, refs = self._segment, list[Ref]()
         segment.template = self._describe(value, refs)
-        segment.graph, wholes = self._tracer.cut([*refs, *live])
+        # A parameter is fetched again if it is needed again, and is not held through a leaf.
+        own = [ref for ref in live if self._is_parameter(ref)]
+        segment.graph, wholes = self._tracer.cut([*refs, *(x for x in live if x not in own)], own)
         every = [*segment.graph.inputs, *segment.graph.outputs]
         segment.sources = [self._sources[ref.buffer] for ref in segment.graph.inputs]
         segment.kept = [(whole, every.index(whole)) for whole in wholes]
@@ -210,6 +176,10 @@ class Capture:
         if self._witness.foreign:
             self.has_foreign_code = True
             raise NotCapturable(f"it calls {self._witness.foreign}")
+        if frame.f_globals["__name__"].startswith("comfy_kitchen.backends"):
+            raise NotCapturable(
+                f"it calls comfy-kitchen's {code.co_name}, which is no torch operator"
+            )
         if code is self._wrapper:
             # This wrapper is every attention function's, and not every model gives it options.
             keywords = frame.f_locals["kwargs"]
@@ -233,7 +203,11 @@ class Capture:
         kind = type(value)
         is_given = path[:1] != MODULES or len(path) > 3
         if kind in (*reads.TENSORS, TensorLike):
-            return self._input(id(value), value, Source("read", place))
+            is_option = len(path) > 2 and path[-1][0] is reads.entry
+            tensor = self._input(id(value), value, Source("read", place), is_option)
+            if isinstance(tensor, Watched):
+                self._watched.setdefault(id(value), (tensor, set()))[1].add(place)
+            return tensor
         is_callback = is_given and callable(value) and value is not Absent
         if kind in (Keys, slice) or (reads.is_constant(value) and not is_callback):
             return value
@@ -259,15 +233,17 @@ class Capture:
 
     def _object(self, path: Path, kind: type, is_opaque: bool = False) -> Any:
         if path not in self._objects:
+            self.has_foreign_code |= is_local(kind)
             self._objects[path] = self._twins.of(self, path, kind, is_opaque)
         return self._objects[path]
 
-    def _input(self, key: object, value: Any, source: Source) -> Traced:
+    def _input(self, key: object, value: Any, source: Source, is_watched: bool = False) -> Traced:
         if key not in self._tensors:
             like = TensorLike.of(value) if isinstance(value, Tensor) else value
             ref = Ref(0, like.dtype, like.shape, like.strides)
-            self._tensors[key] = self._tracer.input(ref, like.device or self._settings.ops.device)
-            self._sources[self._tracer.ref(self._tensors[key]).buffer] = source
+            device = like.device or self._settings.ops.device
+            self._tensors[key], buffer = self._tracer.input(ref, device, is_watched)
+            self._sources[buffer] = source
         return self._tensors[key]
 
     def attribute(self, path: Path, kind: type, name: str) -> Any:
@@ -327,7 +303,13 @@ class Capture:
             with self._witness.looking_away():
                 callee = self._reads.read(path)
                 pack, kind = pack_of(callee), type(callee)
-            if kind.__module__.startswith("comfy.ldm.") and issubclass(type(twin), kind):
+            # A part of the model is followed. So is a callee that gets the block's own functions.
+            is_part = path[:1] == MODULES or any(map(isfunction, args))
+            if (
+                is_part
+                and kind.__module__.startswith("comfy.ldm.")
+                and issubclass(type(twin), kind)
+            ):
                 return kind.__call__(twin, *args, **kwargs)
             return self._leaf(twin, None, f"a callback of {pack}", args, kwargs)
         place, structure = path[-1][1], self._structure
@@ -373,7 +355,9 @@ class Capture:
             segment.module, segment.around = place, name + around
             self.meets_others |= place not in self._leaves and not around.endswith("of ComfyUI")
             segment.following = Choice(dict(self._leaves))
-            self._begin({ref.buffer: Source("carried", i) for i, ref in enumerate(wholes)})
+            self._begin(
+                self._sources | {ref.buffer: Source("carried", i) for i, ref in enumerate(wholes)}
+            )
             if len(self.segments) > len(results):
                 results.append(self._guess(place, args))
             return self._twin(item(RESULTS, len(self.segments) - 1))
@@ -409,30 +393,7 @@ class Capture:
             self._segment.attention.append((function, self._describe((args, given), [])))
             self.has_foreign_code |= not reads.is_constant(function)
             foreign = ForeignCall(len(self._segment.attention) - 1)
-            return self._tracer.call(foreign, tensors, tensors[0], _attention_shape(*args, **given))
-
-
-def _attention_shape(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Any = None,
-    attn_precision: Any = None,
-    skip_reshape: bool = False,
-    skip_output_reshape: bool = False,
-    *later: Any,
-    **keywords: Any,
-) -> tuple[int, ...]:
-    """What ComfyUI's contract for attention functions has them give."""
-    tokens, head_dim = (
-        (q.shape[2], v.shape[3]) if skip_reshape else (q.shape[1], q.shape[2] // heads)
-    )
-    return (
-        (len(q), heads, tokens, head_dim)
-        if skip_output_reshape
-        else (len(q), tokens, heads * head_dim)
-    )
+            return self._tracer.call(foreign, tensors, tensors[0], result_shape(*args, **given))
 
 
 def _check_global(value: Any, is_named_directly: bool) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from inspect import isbuiltin, isfunction, ismodule
 from operator import getitem
 from typing import Any, NamedTuple
@@ -69,6 +70,11 @@ def parameter(module: Any, name: str) -> Any:
     if not isinstance(tensor, Tensor):
         return tensor
     return TensorLike(tensor.dtype, tuple(tensor.shape), tensor.stride(), None)
+
+
+@cache
+def _is_tensor(get: Getter) -> Getter:
+    return lambda owner, key: type(get(owner, key)) in TENSORS
 
 
 class Keys(tuple[Any, ...]):
@@ -165,6 +171,11 @@ class Reads:
 
     def read(self, path: Path) -> Any:
         return self.values[self.place(path)]
+
+    def ignore_layout(self, place: int) -> None:
+        """Of the tensor that was read there, only that it is one counts."""
+        parent, get, key = self._steps[place - 1]
+        self._steps[place - 1], self.values[place] = (parent, _is_tensor(get), key), True
 
     def probe(self) -> Probe:
         return Probe(tuple(self._steps))

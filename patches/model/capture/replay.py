@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,31 +16,22 @@ from torch.nn.modules import module as torch_module
 from ....engine.blocks import (
     AttentionCall,
     ForeignCall,
-    Graph,
     LinearCall,
     NotCapturable,
     Ref,
     Runner,
     disagrees,
-    linear_work,
-    make_plan,
-    unfused,
     view_of,
 )
-from ....kernels_native.tokens import TokenOps
-from ...guards import Bindings
 from ...memory import allocation_graph, is_out_of_memory
 from ..attention import Attention, exact_attention
 from ..lender import Lender
-from .capture import Capture, Choice, Segment
+from .capture import Capture
+from .captures import Captures, Planned, Tree
 from .reads import TensorLike, without_tensors
-from .structure import Settings, Structure
+from .segments import Choice, Segment
+from .structure import Settings, Structure, is_local
 from .templates import build
-
-#: A tree with more is begun again. Each new size or length of prompt adds a few.
-_MOST_SEGMENTS = 1024
-#: In one sampling, for each call of a module that needs one. More would cost more than they save.
-_MOST_PLANS = 16
 
 
 class FallBack(Exception):
@@ -52,69 +42,11 @@ class StartAgain(Exception):
     """A call cannot go on and cannot be undone, so the model's whole call must be made anew."""
 
 
-@dataclass(eq=False)
-class Planned:
-    graph: Graph
-    stock: Runner
-    #: The same as ``stock`` if no rule may be used.
-    fused: Runner
-    written: list[int]
-    #: The multiply-adds of all its linear layers.
-    work: int
-    layers: list[int]
-    #: The most memory that the block's own ops hold, and that the plan does.
-    peaks: tuple[int, int]
-    is_checked: bool = False
-
-    @staticmethod
-    def of(graph: Graph, ops: TokenOps) -> Planned:
-        stock, fused = (
-            Runner(plan, ops.device) for plan in (unfused(graph), make_plan(graph, ops))
-        )
-        layers = [op.target.number for op in graph.ops if isinstance(op.target, LinearCall)]
-        work, peaks = (
-            sum(map(linear_work, graph.ops)),
-            (stock.plan.peak_bytes, fused.plan.peak_bytes),
-        )
-        return Planned(graph, stock, fused, graph.written_inputs, work, layers, peaks)
-
-
-@dataclass(eq=False)
-class _Tree:
-    """All that has been captured of one method of one structure."""
-
-    first: Choice = field(default_factory=Choice)
-    bindings: Bindings = field(default_factory=Bindings)
-    plans: dict[str, Planned] = field(default_factory=dict)
-    segments: int = 0
-    #: Whether it holds another pack's code, whose closure may hold the model.
-    is_foreign: bool = False
-    #: How many calls have needed a new plan in this sampling.
-    new_plans: int = 0
-
-
-class Captures:
-    """A model's trees. They hold no module and no tensor, and outlast patchers and LoRAs."""
-
-    def __init__(self) -> None:
-        self._trees: dict[Hashable, _Tree] = {}
-
-    def tree(self, key: Any) -> _Tree:
-        tree = self._trees.get(key)
-        if tree is None or tree.segments > _MOST_SEGMENTS or not tree.bindings.hold():
-            tree = self._trees[key] = _Tree()
-        return tree
-
-    def end_sampling(self) -> None:
-        self._trees = {key: tree for key, tree in self._trees.items() if not tree.is_foreign}
-        for tree in self._trees.values():
-            tree.new_plans = 0
-
-
 class _Host(Lender):
     """A segment's calls to ComfyUI. In a trial, ComfyUI's own attention stands in for any other."""
 
     attention: Attention | None
+    replayer: Replayer
     segment: Segment
     roots: Sequence[Any]
     made: dict[int, Any]
@@ -137,7 +69,10 @@ class _Host(Lender):
             keywords.pop("transformer_options", None)
             keywords.pop("preferred_attention", None)
             return comfy_attention.attention_pytorch(*given, **keywords)
-        return comfy_attention.wrap_attn(function)(*given, **keywords)
+        self.replayer.has_effects = self.replayer.is_in_leaf = True
+        result: Tensor = comfy_attention.wrap_attn(function)(*given, **keywords)
+        self.replayer.is_in_leaf = False
+        return result
 
 
 def _overlaps(inputs: Sequence[Tensor], wholes: Sequence[Ref], written: list[int]) -> bool:
@@ -156,14 +91,10 @@ class Replayer:
     def __init__(
         self, module: nn.Module, method: str, settings: Settings, captures: Captures
     ) -> None:
-        self._module, self._method, self._settings, self._captures = (
-            module,
-            method,
-            settings,
-            captures,
-        )
+        self._module, self._method = module, method
+        self._settings, self._captures = settings, captures
         self._structure: Structure | None = None
-        self._tree = _Tree()
+        self._tree = Tree()
         #: Whether the last call has done something that must not be done twice.
         self.has_effects = False
         #: Whether it ended within a leaf, whose errors are not Halo's.
@@ -188,6 +119,7 @@ class Replayer:
             ops, attention = self._settings.ops, self._settings.attention
             how = self._method, ops.device, ops.dtype, ops.name, attention and attention.is_int8
             self._tree = self._captures.tree((self.structure.signature, *how))
+            self._tree.is_foreign |= any(is_local(type(each)) for each in self.structure.modules)
         if 0 in self.structure.foreign:
             raise FallBack(f"it runs {self.structure.foreign[0]}")
 
@@ -204,6 +136,7 @@ class Replayer:
         roots = args, kwargs, results, modules
         host = _Host(modules, self._settings.ops, self._settings.low_ranks)
         host.attention, host.roots, host.made = self._settings.attention, roots, {}
+        host.replayer = self
         choice, carried, past = self._tree.first, list[Tensor](), list[Any]()
         while True:
             segment, values = choice.find(roots) or self._capture(choice, roots, past)
@@ -241,17 +174,17 @@ class Replayer:
     ) -> list[Tensor]:
         assert segment.graph is not None
         planned: Planned = segment.planned or self._plan(segment)
-        with host.lending(planned.layers, segment.sources, is_alone=not segment.attention):
-            inputs = [
-                values[place]
-                if kind == "read"
-                else carried[place]
-                if kind == "carried"
-                else host.tensor(place, name, kind == "lent", whole)
-                for (kind, place, name), whole in zip(
-                    segment.sources, planned.graph.inputs, strict=True
-                )
-            ]
+        sources, is_kept = segment.sources, segment.following is not None
+        places = dict.fromkeys(
+            planned.layers + [each.place for each in sources if each.kind == "lent"]
+        )
+        with host.lending(places, is_alone=not segment.attention):
+            inputs = []
+            for (kind, place, name), whole in zip(sources, planned.graph.inputs, strict=True):
+                if name:
+                    inputs.append(host.tensor(place, name, kind == "lent", whole, is_kept))
+                else:
+                    inputs.append((values if kind == "read" else carried)[place])
             carried.clear()
             runner = planned.fused
             if planned.written and _overlaps(inputs, planned.graph.inputs, planned.written):
@@ -268,11 +201,9 @@ class Replayer:
         if any(segment.sources[place].name for place in graph.written_inputs):
             segment.fallback_reason = "it changes its own parameters"
             raise self._stop(segment.fallback_reason)
-        if (key := repr(graph)) not in tree.plans:
-            tree.plans[key] = Planned.of(graph, ops)
-            tree.new_plans += not self.has_effects
-        segment.planned = tree.plans[key]
-        return tree.plans[key]
+        segment.planned, is_new = self._captures.planned(graph, ops)
+        tree.new_plans += is_new and not self.has_effects
+        return segment.planned
 
     def _checked(
         self, segment: Segment, planned: Planned, inputs: list[Tensor], host: _Host
@@ -295,8 +226,8 @@ class Replayer:
         self, choice: Choice, roots: Sequence[Any], past: list[Any]
     ) -> tuple[Segment, list[Any]]:
         tree, depth = self._tree, len(roots[2])
-        if tree.new_plans > _MOST_PLANS and not depth:
-            raise FallBack("its arguments differ on every call")
+        if tree.fallback_reason and not depth:
+            raise FallBack(tree.fallback_reason)
         leaves = dict(choice.leaves)
         capture = self._attempts(roots, past, leaves, is_trial=False)
         if capture.stopped and not depth:
@@ -310,9 +241,8 @@ class Replayer:
             elif len(leaves) > known:
                 capture = self._attempts(roots, past, leaves, is_trial=False)
         found = [segment for _, _, segment in capture.segments]
-        if [each.kept for each in found[:depth]] != [each.kept for each in self.segments] or len(
-            found
-        ) <= depth:
+        is_same = [each.kept for each in found[:depth]] == [each.kept for each in self.segments]
+        if not is_same or len(found) <= depth:
             raise self._stop("it went another way when it was captured again")
         found[depth].fallback_reason = found[-1].fallback_reason
         choice.leaves, at = leaves, choice

@@ -23,7 +23,7 @@ from .reads import Absent
 #: What a linear layer's call runs. A GEMM stands in for it unseen.
 _LAYER_METHODS = ("__call__", "_call_impl", "forward", "forward_comfy_cast_weights", "_forward")
 _LAYER_SETTINGS = (
-    *("weight_function", "bias_function", "comfy_force_cast_weights"),
+    *("weight_function", "bias_function", "weight_lowvram_function", "comfy_force_cast_weights"),
     *("layout_type", "_full_precision_mm", "pre_quant_scale"),
 )
 
@@ -73,6 +73,13 @@ def is_linear(module: nn.Module) -> bool:
     own = vars(module)
     has_sizes = "in_features" in own and "out_features" in own and hasattr(module, "weight")
     return has_sizes and not type(module).forward.__module__.startswith("comfy.ldm")
+
+
+def is_local(kind: type) -> bool:
+    """Whether another pack made the class within a function, so that it may hold a model."""
+    return not is_stock_class(kind) and any(
+        "<locals>" in each.__qualname__ for each in kind.__mro__
+    )
 
 
 def own_callable(module: nn.Module, name: str) -> Any:

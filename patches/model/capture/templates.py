@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....engine.blocks import NotCapturable, Ref
+from ....engine.blocks import NotCapturable, Ref, Tracer
 from ...guards import is_stock_class
 from .reads import Absent, Path, follow, is_constant
 from .twins import TwinDict, path_of
@@ -20,65 +20,58 @@ class Given(NamedTuple):
 
 
 class Made(NamedTuple):
-    """A container or an object that the block made. One that several leaves get is made once."""
+    """A container or an object that the block made. One with a number is made once in a call."""
 
-    number: int
     kind: type
     contents: Any
+    number: int | None = None
     #: For a dictionary, the one that it is a copy of.
     original: Path | None = None
 
 
 class Describer:
-    def __init__(self, ref: Callable[[Tensor], Ref], lists: Mapping[int, Any]) -> None:
-        self._ref, self._lists = ref, lists
-        #: Those seen so far are held, so that no other takes their id. They hold no tensors.
-        self._numbers: dict[int, tuple[int, Any]] = {}
-        self._count = 0
+    def __init__(self, tracer: Tracer, lists: Mapping[int, Any]) -> None:
+        self._tracer, self._lists = tracer, lists
+        #: The containers that leaves may share. Each is held, so that no other takes its id.
+        self._shared: dict[int, tuple[int, Any]] = {}
 
-    def _number(self, value: Any, is_shared: bool) -> int:
-        self._count += 1
-        if not is_shared:
-            return self._count
-        return self._numbers.setdefault(id(value), (self._count, value))[0]
+    def _number(self, value: Any, refs: list[Ref]) -> int | None:
+        """A container of the block's own results is not held, since it would keep their memory."""
+        if id(value) in self._shared or all(map(self._tracer.is_untouched_input, refs)):
+            return self._shared.setdefault(id(value), (len(self._shared), value))[0]
+        return None
 
     def __call__(self, value: Any, refs: list[Ref]) -> Any:
         """Adds each tensor that the value holds to ``refs``."""
-        kind = type(value)
+        kind, first = type(value), len(refs)
         if (path := path_of(value)) is not None:
             return Given(path)
         if isinstance(value, Tensor):
-            refs.append(self._ref(value))
+            refs.append(self._tracer.ref(value))
             return refs[-1]
-        if is_constant(value) or (
-            kind is slice and is_constant(value.start) and is_constant(value.stop)
-        ):
+        ends = (value.start, value.stop, value.step) if kind is slice else (value,)
+        if all(map(is_constant, ends)):
             return value
         if id(value) in self._lists:
             return Given(self._lists[id(value)][0])
         if kind is TwinDict and value.changes is None:
             return Given(value.path)
         if isinstance(value, list | tuple):
-            return Made(self._number(value, False), kind, [self(each, refs) for each in value])
-        if kind in (dict, TwinDict) or (
-            is_stock_class(kind) and hasattr(value, "__dict__") and not callable(value)
-        ):
-            own = value.changes if kind is TwinDict else value if kind is dict else vars(value)
-            before = len(refs)
-            contents = {key: self(each, refs) for key, each in own.items()}
-            number = self._number(value, len(refs) == before)
-            return (
-                Made(number, dict, contents, value.path)
-                if kind is TwinDict
-                else Made(number, kind, contents)
-            )
+            items = [self(each, refs) for each in value]
+            return Made(kind, items, self._number(value, refs[first:]) if kind is list else None)
+        if kind in (dict, TwinDict):
+            own, original = (value.changes, value.path) if kind is TwinDict else (value, None)
+            entries = {key: self(each, refs) for key, each in own.items()}
+            return Made(dict, entries, self._number(value, refs[first:]), original)
+        if is_stock_class(kind) and hasattr(value, "__dict__") and not callable(value):
+            return Made(kind, {name: self(each, refs) for name, each in vars(value).items()})
         raise NotCapturable(f"it hands on a {kind.__name__}")
 
 
 def build(
     template: Any, roots: Sequence[Any], view: Callable[[Ref], Tensor], made: dict[int, Any]
 ) -> Any:
-    """``made`` has the dictionaries of earlier leaves, whose changes to them later ones see."""
+    """``made`` has the containers of earlier leaves, whose changes to them later ones see."""
     kind = type(template)
     if kind is Ref:
         return view(template)
@@ -86,23 +79,28 @@ def build(
         return follow(roots, template.path)
     if kind is not Made:
         return template
-    number, kind, contents, original = template
+    kind, contents, number, original = template
+    result, before = made.get(number, (None, None))
     if isinstance(contents, list):
         items = [build(each, roots, view, made) for each in contents]
-        return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    entries = {key: build(each, roots, view, made) for key, each in contents.items()}
-    if kind is not dict:
-        vars(result := object.__new__(kind)).update(entries)
-        return result
-    result, before = made.get(number) or (
-        {} if original is None else follow(roots, original).copy(),
-        {},
-    )
-    for key, value in entries.items():
-        if value is Absent:
+        if result is None:
+            result = getattr(kind, "_make", kind)(items)
+        elif before != contents:
+            result[:] = items
+    else:
+        entries = {key: build(each, roots, view, made) for key, each in contents.items()}
+        if kind is not dict:
+            vars(result := object.__new__(kind)).update(entries)
+            return result
+        if result is None:
+            result, before = {} if original is None else follow(roots, original).copy(), {}
+        for key in before.keys() - contents.keys():
             result.pop(key, None)
-        elif key not in before or before[key] != contents[key]:
-            result[key] = value
-    if not any(isinstance(each, Tensor) for each in entries.values()):
+        for key, value in entries.items():
+            if value is Absent:
+                result.pop(key, None)
+            elif key not in before or before[key] != contents[key]:
+                result[key] = value
+    if number is not None:
         made[number] = result, contents
     return result

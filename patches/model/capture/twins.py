@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from operator import getitem
 from typing import Any, NoReturn, Protocol
 
+from torch import nn
+
 from ....engine.blocks import NotCapturable
 from . import reads
 from .reads import Absent, Path
 
 KEEPS_STATE = "it keeps state between calls"
+_BY_IDENTITY = "it compares an object that it is given, or looks one up"
 
 
 class Reader(Protocol):
@@ -48,6 +51,15 @@ class _Twin:
 
     __delattr__ = __setattr__
 
+    def __hash__(self) -> int:
+        # A module has one twin, so twins of modules may be told apart as the modules are.
+        if not isinstance(self, nn.Module):
+            raise NotCapturable(_BY_IDENTITY)
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return hash(self) == id(other)
+
 
 class _CallableTwin(_Twin):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +80,8 @@ class _Opaque(_CallableTwin):
         kind = object.__getattribute__(self, "_twin")[2]
         return self.truth if hasattr(kind, "__bool__") or hasattr(kind, "__len__") else True
 
-    def __eq__(self, other: object) -> bool:
-        return self.equality
-
     def __hash__(self) -> int:
-        return self.hash
+        raise NotCapturable(_BY_IDENTITY)
 
     def __repr__(self) -> str:
         return self.text
@@ -107,6 +116,8 @@ class TwinDict(dict[Any, Any]):
         self._reader, self.path, self.changes = reader, path, changes
 
     def get(self, key: Any, default: Any = None) -> Any:
+        if not all(map(reads.is_constant, key if type(key) is tuple else [key])):
+            raise NotCapturable(_BY_IDENTITY)
         if self.changes is not None and key in self.changes:
             found = self.changes[key]
         else:
