@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.ops
 import torch
+from comfy_aimdo import model_vbar
 from torch import nn
 
 from ..kernels_native.linear import GROUPS
@@ -42,6 +43,17 @@ def is_on(module: Any, device: torch.device) -> bool:
     return is_paged_in or module.weight.device == device
 
 
+def forget_failed_loan(module: Any, was_prefetched: bool) -> None:
+    """Dynamic VRAM marks a layer as it begins a loan, and leaves the marks if that fails. A later
+    loan would then read a stale buffer, or a weight without its LoRA."""
+    own = vars(module)
+    if "_v" in own:
+        own["_v_signature"] = None
+        state = None if was_prefetched else own.pop("_prefetch", None)
+        if state and state["signature"] is not None:
+            model_vbar.vbar_unpin(own["_v"])
+
+
 class Loan:
     """Under dynamic VRAM or offloading, ``weight`` and ``bias`` are valid only until it ends.
 
@@ -50,9 +62,13 @@ class Loan:
 
     def __init__(self, module: nn.Module, **cast: Any) -> None:
         self._module: nn.Module | None = module
-        self.weight, self.bias, self._token = comfy.ops.cast_bias_weight(
-            module, offloadable=True, **cast
-        )
+        was_prefetched = "_prefetch" in vars(module)
+        try:
+            lent = comfy.ops.cast_bias_weight(module, offloadable=True, **cast)
+        except Exception:
+            forget_failed_loan(module, was_prefetched)
+            raise
+        self.weight, self.bias, self._token = lent
 
     def __enter__(self) -> Loan:
         return self

@@ -91,6 +91,8 @@ class ForeignCall(NamedTuple):
     whole and in order. Only the host knows what ``description`` means."""
 
     description: Any
+    #: Whether its tensors may have other strides than the block gave them.
+    takes_views: bool = True
 
 
 class Lend(NamedTuple):

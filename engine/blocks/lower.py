@@ -192,6 +192,9 @@ class _Lowering:
         is_cast = isinstance(view.source, Value) and view.source.dtype != use.ref.dtype
         if strides is None or is_cast:
             return own
+        if isinstance(call.target, ForeignCall) and not call.target.takes_views:
+            axes = zip(use.ref.shape, strides, use.ref.strides, strict=True)
+            return view if all(size == 1 or new == old for size, new, old in axes) else own
         # Only torch's own ops are sure to take any strides.
         is_torchs = getattr(call.target, "namespace", None) == "aten"
         return view if is_torchs or (strides[-1:] == (1,) and all(strides)) else own

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...engine.blocks import LayerForm, Lend, LinearCall, Ref
 from ...kernels_native.tokens import Dense, LowRank, TokenOps
-from ..loan import Loan
+from ..loan import Loan, forget_failed_loan
 from .lora import without_side_path
 from .weights import NOT_HANDED_OVER, PLAIN_FP8, borrow
 
@@ -109,8 +109,13 @@ class Lender:
 
     def call_layer(self, layer: LinearCall, x: Tensor) -> Tensor:
         module = self._modules[layer.number]
-        with _repeatable(module):
-            return type(module).forward(module, x)
+        was_prefetched = "_prefetch" in vars(module)
+        try:
+            with _repeatable(module):
+                return type(module).forward(module, x)
+        except Exception:
+            forget_failed_loan(module, was_prefetched)
+            raise
 
     def _in_vram(self, place: int, has_side_path: bool = False) -> tuple[Any, Any] | None:
         """The weight and the bias as ComfyUI holds them, if a loan would only cast them."""

@@ -71,12 +71,14 @@ class _Patch:
         """Chooses the LoRAs that are not merged, and reports on all that are in blocks."""
         report, paths, merged = self._report, {}, 0
         blocks = tuple(f"{name}." for name in report.blocks)
+        # The tree may still have the last patcher's object patches, which hide some layers.
+        modules = dict(patcher.model.named_modules()) if patcher.patches else {}
         for key, patches in patcher.patches.items():
             name = key.removesuffix(".weight")
             if name == key or not key.startswith(blocks):
                 continue
-            layer, entry = patcher.model.get_submodule(name), report.entries.get(name)
-            if not is_linear(layer):
+            layer, entry = modules.get(name), report.entries.get(name)
+            if layer is None or not is_linear(layer):
                 continue
             with lora.without_side_path(layer):
                 has_gemm = layer_form(layer, torch.bfloat16, None) and not (

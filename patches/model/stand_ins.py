@@ -30,6 +30,16 @@ class Method(StandIn):
     def __init__(self, module: Any, name: str = "forward") -> None:
         self.module, self.name, self.is_installed = module, name, False
 
+    @property
+    def __wrapped__(self) -> Any:
+        return getattr(type(self.module), self.name).__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        """Another pack may inspect it as it would the bound method."""
+        if name not in ("__func__", "__self__", "__name__", "__qualname__", "__code__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
 

@@ -54,6 +54,8 @@ from .twins import KEEPS_STATE, TwinDict, Twins, item
 
 #: What ComfyUI's loading leaves on a layer. A twin's parameters are always at hand.
 _LOADING = ("_v", "_prefetch")
+#: The steps of a path that lead to ComfyUI's lists of callbacks.
+_PATCHES = ((reads.entry, "patches"), (reads.entry, "patches_replace"))
 
 
 class _Stop(BaseException):
@@ -213,8 +215,7 @@ class Capture:
             return value
         if path[:-1] == MODULES:
             return self._object(path, kind)
-        is_listed = len(path) > 2 and type(self._reads.read(path[:-1])) in (list, dict)
-        if self._is_trial and is_callback and is_listed and kind is not Attention:
+        if self._is_trial and is_callback and any(step in _PATCHES for step in path):
             return Absent
         if isinstance(value, list | tuple):
             items = [self._twin(item(path, index)) for index in range(len(value))]
@@ -392,7 +393,8 @@ class Capture:
             tensors = tuple(instances(Traced, (args, given)))
             self._segment.attention.append((function, self._describe((args, given), [])))
             self.has_foreign_code |= not reads.is_constant(function)
-            foreign = ForeignCall(len(self._segment.attention) - 1)
+            is_comfyuis = is_free and reads.is_constant(function)
+            foreign = ForeignCall(len(self._segment.attention) - 1, takes_views=is_comfyuis)
             return self._tracer.call(foreign, tensors, tensors[0], result_shape(*args, **given))
 
 

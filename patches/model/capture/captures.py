@@ -11,6 +11,7 @@ from ....kernels_native.tokens import TokenOps
 from ...guards import Bindings
 from .segments import Choice
 
+ALWAYS_NEW = "its arguments differ on every call"
 #: With more, a tree or the set of plans is begun again. Each new size or prompt adds a few.
 _MOST_SEGMENTS, _MOST_PLANS = 2048, 512
 #: In one sampling, for one structure. More would cost more than they save.
@@ -63,7 +64,7 @@ class Tree:
         """Why nothing more is captured in this sampling."""
         if self.is_restless:
             return "another pack keeps replacing the code that it runs"
-        return "its arguments differ on every call" if self.new_plans > _MOST_NEW_PLANS else None
+        return ALWAYS_NEW if self.new_plans > _MOST_NEW_PLANS else None
 
 
 class Captures:

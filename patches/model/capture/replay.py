@@ -27,11 +27,14 @@ from ...memory import allocation_graph, is_out_of_memory
 from ..attention import Attention, exact_attention
 from ..lender import Lender
 from .capture import Capture
-from .captures import Captures, Planned, Tree
+from .captures import ALWAYS_NEW, Captures, Planned, Tree
 from .reads import TensorLike, without_tensors
 from .segments import Choice, Segment
 from .structure import Settings, Structure, is_local
 from .templates import build
+
+#: A module may be captured this often in a sampling, and once more for every ten replays.
+_FREE_CAPTURES, _REPLAYS_A_CAPTURE = 3, 10
 
 
 class FallBack(Exception):
@@ -69,10 +72,8 @@ class _Host(Lender):
             keywords.pop("transformer_options", None)
             keywords.pop("preferred_attention", None)
             return comfy_attention.attention_pytorch(*given, **keywords)
-        self.replayer.has_effects = self.replayer.is_in_leaf = True
-        result: Tensor = comfy_attention.wrap_attn(function)(*given, **keywords)
-        self.replayer.is_in_leaf = False
-        return result
+        self.replayer.has_effects = True
+        return comfy_attention.wrap_attn(function)(*given, **keywords)
 
 
 def _overlaps(inputs: Sequence[Tensor], wholes: Sequence[Ref], written: list[int]) -> bool:
@@ -95,6 +96,7 @@ class Replayer:
         self._settings, self._captures = settings, captures
         self._structure: Structure | None = None
         self._tree = Tree()
+        self._calls = self._captured_calls = 0
         #: Whether the last call has done something that must not be done twice.
         self.has_effects = False
         #: Whether it ended within a leaf, whose errors are not Halo's.
@@ -132,6 +134,7 @@ class Replayer:
         """``within`` surrounds the call of a child that is a leaf."""
         self.has_effects, self.is_in_leaf, self.segments = False, False, []
         self._refresh()
+        self._calls += 1
         modules, results = self.structure.modules, list[Any]()
         roots = args, kwargs, results, modules
         host = _Host(modules, self._settings.ops, self._settings.low_ranks)
@@ -226,8 +229,13 @@ class Replayer:
         self, choice: Choice, roots: Sequence[Any], past: list[Any]
     ) -> tuple[Segment, list[Any]]:
         tree, depth = self._tree, len(roots[2])
-        if tree.fallback_reason and not depth:
-            raise FallBack(tree.fallback_reason)
+        if not depth:
+            if tree.fallback_reason:
+                raise FallBack(tree.fallback_reason)
+            if self._captured_calls >= _FREE_CAPTURES + self._calls // _REPLAYS_A_CAPTURE:
+                self._calls -= 1
+                raise FallBack(ALWAYS_NEW)
+            self._captured_calls += 1
         leaves = dict(choice.leaves)
         capture = self._attempts(roots, past, leaves, is_trial=False)
         if capture.stopped and not depth:

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import gc
+import inspect
 import types
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -245,7 +248,14 @@ def changing_its_mind(patcher, effect):
 
 
 def sdxl_patches(patcher, effect):
-    patcher.set_model_attn2_patch(lambda n, k, v, options: (n, k[:, :5], effect(v[:, :5])))
+    def leave_a_note(n, k, v, options):
+        options["note"] = 0.5 + options["sigmas"].max() / 50
+        return n, k[:, :5], effect(v[:, :5])
+
+    patcher.set_model_attn2_patch(leave_a_note)
+    patcher.set_model_attn2_output_patch(lambda n, options: n * options["note"])
+    override = lambda function, *args, **keywords: function(*args, **keywords)  # noqa: E731
+    patcher.model_options["transformer_options"]["optimized_attention_override"] = override
     replacement = lambda q, k, v, options: effect(v) * options["block_index"]  # noqa: E731
     patcher.set_model_attn1_replace(replacement, "middle", 0)
 
@@ -264,6 +274,66 @@ def test_blocks_stay_fused_around_patch_callbacks(name, configure):
     assert "fused around a callback of test_other_packs" in text and "not fused" not in text
 
 
+def test_a_patch_of_comfyuis_that_looks_itself_up_acts():
+    from comfy.ldm.anima import lllite
+
+    class Network(nn.Module):
+        cond_in_channels = 3
+
+        def encode_conditioning(self, image):
+            return image.mean()
+
+        def apply(self, x, condition, block, target, strength):
+            return x + x.flip(-1) * strength
+
+    def configure(patcher, effect):
+        holder = types.SimpleNamespace(model=Network())
+        patch = lllite.AnimaLLLitePatch(holder, torch.ones(1, 64, 96, 3), None, 1.0, 1e9, 0)
+        patch.models = list
+        patcher.set_model_patch(patch, "post_input")
+        patcher.set_model_patch(lllite.AnimaLLLiteMLPPatch(patch), "mlp_patch")
+
+    assert "fused around a callback of ComfyUI" in both(MODELS["anima"], configure)
+
+
+def test_wrappers_may_pass_arguments_either_way_and_inspect_a_forward():
+    def by_keyword(executor, x, t, concat, context, control, options, **more):
+        more |= {"c_concat": concat, "c_crossattn": context, "control": control}
+        return executor(x, t, transformer_options=options, **more)
+
+    def by_position(executor, model, shape, conds, model_options=None, **more):
+        return executor(model, shape, conds, model_options, **more)
+
+    def inspecting(executor, *args, **kwargs):
+        forward = executor.class_obj.blocks[0].forward
+        assert "context_img_len" in inspect.signature(forward).parameters
+        assert forward.__func__ is wan.WanAttentionBlock.forward
+        return executor(*args, **kwargs)
+
+    (stock := WAN.load()).add_wrapper_with_key(WrappersMP.APPLY_MODEL, "theirs", by_keyword)
+    stock.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "theirs", by_position)
+    stock.add_wrapper(WrappersMP.DIFFUSION_MODEL, inspecting)
+    assert worst_token(WAN.sample(patched := patch_model(stock)), WAN.sample(stock), 1) < 1e-4
+    assert "2 WanAttentionBlock blocks: fused\n" in summary(patched)
+
+
+def test_a_callback_that_holds_the_model_does_not_keep_it():
+    def sampled():
+        model = (patcher := patch_model(WAN.load())).model
+
+        class Callback:
+            def __call__(self, given):
+                return given["x"] * bool(model)
+
+        patcher.set_model_attn2_patch(Callback())
+        WAN.sample(patcher)
+        return weakref.ref(model)
+
+    model = sampled()
+    gc.collect()
+    assert model() is None
+
+
 def test_a_block_that_a_patch_wraps_leaves_its_input_as_stock_does():
     def configure(patcher, effect):
         def wrapper(args, extra):
@@ -276,7 +346,7 @@ def test_a_block_that_a_patch_wraps_leaves_its_input_as_stock_does():
     assert "2 WanAttentionBlock blocks: fused\n" in both(WAN, configure)
 
 
-@pytest.mark.parametrize("name", ["wan_i2v", "h3", "krea2", "ltx23"])
+@pytest.mark.parametrize("name", ["wan_i2v", "h3", "krea2", "ltx23", "qwen_image"])
 def test_a_nodes_attention_gets_the_calls_that_stock_makes(name):
     seen = []
 
@@ -284,7 +354,7 @@ def test_a_nodes_attention_gets_the_calls_that_stock_makes(name):
         def attention(function, *args, transformer_options, **keywords):
             calls.append(
                 (
-                    [x.shape for x in args[:3]],
+                    [(x.shape, x.squeeze().stride()) for x in args[:3]],
                     args[3:],
                     sorted(keywords),
                     sorted(transformer_options),
