@@ -1,7 +1,7 @@
 """The elementwise passes of a transformer block: norms, activations, residuals and RoPE."""
 
 from .op import FP8_TOKEN_PASSES, TOKEN_PASSES, TokenPasses
-from .spec import GatedResidual, HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
+from .spec import GatedResidual, HeadNorm, Norm, QKNorm, Rope, RopeAxis, RopeMatrices
 
 __all__ = [
     "FP8_TOKEN_PASSES",
@@ -9,7 +9,6 @@ __all__ = [
     "GatedResidual",
     "HeadNorm",
     "Norm",
-    "NormedTurn",
     "QKNorm",
     "Rope",
     "RopeAxis",

@@ -91,15 +91,3 @@ class Rope(NamedTuple):
     @property
     def pairs(self) -> int:
         return sum(axis.cos.shape[1] for axis in self.axes)
-
-
-class NormedTurn(NamedTuple):
-    """An RMS norm over all heads of a token, then RoPE by ComfyUI's rotation matrices."""
-
-    eps: float
-    #: ``[heads * width]``, in any float dtype.
-    gain: Tensor | None
-    #: ``[tokens, heads or 1, width / 2, 2, 2]``, in any float dtype.
-    matrices: Tensor
-    #: As in ``Rope``.
-    pairing: Literal["split", "adjacent"]

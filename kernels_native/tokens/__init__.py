@@ -12,7 +12,7 @@ from ..linear import (
     Quantized,
     with_low_rank,
 )
-from ..token_passes import HeadNorm, Norm, NormedTurn, QKNorm, Rope, RopeAxis, RopeMatrices
+from ..token_passes import HeadNorm, Norm, QKNorm, Rope, RopeAxis, RopeMatrices
 from .attention import attention_bytes, describe_sdpa, fastest_sdpa
 from .fp16_timing import fp16_attention_pays
 from .ops import CONVERTED_GROUP, TokenOps, select_tokens
@@ -39,7 +39,6 @@ __all__ = [
     "LinearShape",
     "LowRank",
     "Norm",
-    "NormedTurn",
     "Operand",
     "QKNorm",
     "Quantized",

@@ -36,7 +36,6 @@ from ..token_passes import (
     GatedResidual,
     HeadNorm,
     Norm,
-    NormedTurn,
     QKNorm,
     Rope,
     RopeMatrices,
@@ -126,7 +125,7 @@ class TokenOps:
         }
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        """``out`` may be ``x``."""
+        """Writes the norm of ``x``, with its AdaLN, to ``out``, which may be ``x``."""
         check_norm(x, norm)
         check_size("a norm's output", out, x, *x.shape)
         if len(x):
@@ -166,9 +165,6 @@ class TokenOps:
         if out.numel():
             self._passes.add_residual(values, norm, gated, out)
 
-    def add(self, values: Tensor, gate: Tensor | None, out: Tensor) -> None:
-        self.add_residual(values, out, out, gate=gate)
-
     def cast(self, weight: Tensor, out: Tensor, scale: Tensor | None = None) -> None:
         """Writes e4m3 or e5m2 weights to ``out``, times one scale or one for each row."""
         check_cast(weight, scale, out)
@@ -190,10 +186,6 @@ class TokenOps:
         check_heads(q, k, norm, rope)
         if len(q):
             self._passes.norm_rope(q, k, norm, rope)
-
-    def norm_turn(self, x: Tensor, turn: NormedTurn) -> None:
-        norm = QKNorm("rms", turn.eps, turn.gain, across_heads=True)
-        self.qk_norm_rope(x, x, norm, RopeMatrices(turn.matrices, turn.pairing))
 
     def attention(
         self,
@@ -323,12 +315,10 @@ class TokenOps:
         residual: Tensor | None = None,
         gate: Tensor | None = None,
         activation: ActivationName = "none",
-        add: bool = False,
     ) -> None:
         """Writes ``activation(layer(x))``, or else ``residual + gate * layer(x)``, to ``out``,
         which may be the residual. ``x`` is what ``fill`` made, the gate is ``[out_channels]``, and
         scratch is ``multiply_bytes``."""
-        residual = out if add else residual
         if gate is not None and residual is None:
             raise ValueError("a gate scales what is added to a residual, and there is no residual")
         if activation != "none" and residual is not None:
@@ -360,8 +350,8 @@ class TokenOps:
         add: bool = False,
         gate: Tensor | None = None,
     ) -> None:
-        """``out = layer(f(x))``, or with ``add``, ``out += gate * layer(f(x))``, where ``f`` is the
-        norm or the activation. ``gate`` is ``[out_channels]``. Scratch is ``linear_bytes``."""
+        """Writes ``layer(f(x))`` to ``out``, or with ``add`` adds ``gate * layer(f(x))`` to it, in
+        tiles of tokens. ``f`` is the norm or the activation. Scratch is ``linear_bytes``."""
         shape, has_pass = LinearShape.of(layer), norm is not None or activation != "none"
         check_size("a layer's output", out, x, len(x), shape.out_channels)
 
@@ -391,7 +381,7 @@ class TokenOps:
         add: bool = False,
         gate: Tensor | None = None,
     ) -> None:
-        """As ``linear``, and ``out`` may be ``x``. Scratch is ``feed_forward_bytes``."""
+        """Works as ``linear`` does, and ``out`` may be ``x``. Scratch is ``feed_forward_bytes``."""
         up, down = [LinearShape.of(layer) for layer in layers.up], LinearShape.of(layers.down)
         check_size("a feed-forward's output", out, x, len(x), down.out_channels)
 
