@@ -67,7 +67,9 @@ class Watched(Traced):
     is_touched = False
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         for each in instances(Watched, (args, kwargs)):
             each.is_touched = True
         with torch._C.DisableTorchFunctionSubclass():

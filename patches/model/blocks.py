@@ -26,7 +26,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 def entry_points(module: nn.Module) -> list[str]:
     """The methods that a model's loop may call. Some blocks have several kinds of forward."""
-    return _entry_points(type(module))
+    kind: type = type(module)
+    return _entry_points(kind)
 
 
 @lru_cache(maxsize=256)

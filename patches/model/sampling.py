@@ -105,9 +105,17 @@ class Sampling:
         entries = {layer: report.entries.get(self._names[layer]) for layer in layers}
         outrun = {layer for layer, entry in entries.items() if entry and entry.is_outrun}
         conversion = options.convert_to_int8, bool(report.entries)
-        of_layers = outrun, _input_scales(layers), {} if self._reason else _low_ranks(layers, ops)
         if ops:
-            self.settings = Settings(ops, Classes(), self._attention, *conversion, *of_layers)
+            low_ranks = {} if self._reason else _low_ranks(layers, ops)
+            self.settings = Settings(
+                ops,
+                Classes(),
+                self._attention,
+                *conversion,
+                outrun,
+                _input_scales(layers),
+                low_ranks,
+            )
         self._inside: dict[nn.Module, list[Method]] = {}
         self._noted: dict[BlockEntry, list[Any]] = {}
 

@@ -153,6 +153,8 @@ def _row(case: Any, folder: Path, options: argparse.Namespace, scale: float) -> 
     import comfyui_version
     from timing import where_time_goes
 
+    from comfy_halo.patches.model.blocks import find_blocks
+
     model = case.with_blocks(options.blocks)
     model = replace(
         model, **{k: _scaled(getattr(model, k), scale) for k in ("latent", "conditions")}
@@ -162,8 +164,7 @@ def _row(case: Any, folder: Path, options: argparse.Namespace, scale: float) -> 
     if options.lora and case.rank:
         lora = comfy.utils.load_torch_file(str(folder / "lora.safetensors"))
         stock = comfy.sd.load_lora_for_models(stock, None, lora, 1.0, 0)[0]
-    count = options.blocks or case.depth[1]
-    blocks = [f"diffusion_model.{case.depth[2]}.{block}" for block in range(count)]
+    blocks = [name for name, _ in find_blocks(stock.model.diffusion_model, "diffusion_model")]
     variants = {name: _variant(name, stock, blocks) for name in options.variants}
     figures: dict[str, Any] = {}
     steps, reference = 2, None
@@ -184,7 +185,7 @@ def _row(case: Any, folder: Path, options: argparse.Namespace, scale: float) -> 
         figures[name]["profile"] = where_time_goes(partial(_sampled, model, variants[name], 2), 16)
     for own in figures.values():
         own["speedup"] = round(figures[options.variants[0]]["seconds"] / own["seconds"], 3)
-    facts = {"case": case.title, "format": case.form, "blocks": count, "scale": scale}
+    facts = {"case": case.title, "format": case.form, "blocks": len(blocks), "scale": scale}
     facts |= {"lora_rank": options.lora * case.rank, "free_gib": options.free}
     return facts | {"comfyui": comfyui_version.__version__} | figures
 

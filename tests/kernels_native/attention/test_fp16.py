@@ -11,7 +11,7 @@ from comfy_halo.kernels_native.attention import (
     fp16_scratch_bytes,
 )
 from comfy_halo.kernels_native.dispatch import Backend, select
-from comfy_halo.kernels_native.runtime import TraceInputs, record_trace
+from comfy_halo.kernels_native.runtime import record_trace
 
 HALF, BFLOAT, GUARD = torch.float16, torch.bfloat16, 64
 #: For the worst head of the worst token. Rounding the exact result to bf16 costs up to 0.002.
@@ -204,14 +204,13 @@ def test_a_trace_replays_it_on_other_tensors(kernels, device):
     def operands(factor):
         q, k, v = (factor * x for x in gaussian(device, 9, 70))
         scratch = q.new_empty(fp16_scratch_bytes(1, 70, 64), dtype=torch.uint8)
-        tensors, inputs = (q, k, v, torch.zeros_like(q), scratch), TraceInputs()
-        for each in tensors:
-            inputs.layout(each)
-        return tensors, inputs
+        tensors = [x.contiguous() for x in (q, k, v, torch.zeros_like(q), scratch)]
+        return tensors, {number: x.data_ptr() for number, x in enumerate(tensors)}
 
     (first, recorded), (second, given) = operands(1), operands(-0.5)
     chosen = kernels("both", *first[:4])
-    record_trace(lambda: chosen.attend(*first, 0.125), recorded, ()).play(given, (), device)
+    extents = [(number, range(x.nbytes)) for number, x in enumerate(first)]
+    record_trace(lambda: chosen.attend(*first, 0.125), extents, recorded).play(given, None, device)
     assert worst(second[3], exact(*second[:3])) <= ALLOWED
 
 

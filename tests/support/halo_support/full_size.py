@@ -43,6 +43,13 @@ def _sized(name: str, latent: Any, prompt: tuple[int, ...], **config: Any) -> Mo
 
 
 FULL_SIZES = {
+    "sdxl": FullSize(
+        "SDXL, 1024x1024",
+        _sized("sdxl", (4, 128, 128), (77, 2048), model_channels=320, channel_mult=[1, 2, 4],
+               num_res_blocks=[2, 2, 2], context_dim=2048, transformer_depth=[0, 0, 2, 2, 10, 10],
+               transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10]),
+        ("transformer_depth_middle", 10, "middle_block.1.transformer_blocks"), "bf16", 0,
+    ),
     "z_image": FullSize(
         "Z-Image, 1024x1024",
         _sized("z_image", (16, 128, 128), (96, 2560), dim=3840, n_heads=30, n_kv_heads=30,
