@@ -196,6 +196,8 @@ def _scaled(shapes: Any, scale: float) -> Any:
         return {name: _scaled(each, scale) for name, each in shapes.items()}
     if isinstance(shapes, list):
         return [_scaled(shapes[0], scale), *shapes[1:]]
+    if len(shapes) < 3:
+        return shapes
     return *shapes[:-2], *(2 * max(round(side * scale / 2), 1) for side in shapes[-2:])
 
 

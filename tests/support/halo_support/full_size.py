@@ -47,7 +47,8 @@ FULL_SIZES = {
         "SDXL, 1024x1024",
         _sized("sdxl", (4, 128, 128), (77, 2048), model_channels=320, channel_mult=[1, 2, 4],
                num_res_blocks=[2, 2, 2], context_dim=2048, transformer_depth=[0, 0, 2, 2, 10, 10],
-               transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10]),
+               transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10],
+               conditions={"pooled_output": (1280,)}),
         ("transformer_depth_middle", 10, "middle_block.1.transformer_blocks"), "bf16", 0,
     ),
     "z_image": FullSize(
