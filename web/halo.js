@@ -33,6 +33,7 @@ const KINDS = {
   HaloEncodeFromVideo: { view: views.videoView, width: 270, keepsResult: true },
 };
 const panels = new WeakMap();
+const subgraphPanels = new WeakMap();
 // The editor gives a result to the node of that id in whichever tab is open.
 const hasBeenSentResult = new WeakSet();
 
@@ -86,6 +87,17 @@ function show(runs, node, allIds) {
   panel.preview?.show(kept ? kept.output : restoredOutput(node), kept?.run?.prompt_id ?? "");
 }
 
+// A subgraph's own node shows the warnings of the nodes inside it, which are out of sight.
+function showOnSubgraphs(run) {
+  for (const node of app.rootGraph.nodes.filter(({ subgraph }) => subgraph)) {
+    const lines = run ? views.nodeWarningsView(run, [], `${node.id}:`) : [];
+    if (lines.length && !subgraphPanels.has(node)) {
+      subgraphPanels.set(node, new Panel(node, { width: 0 }));
+    }
+    subgraphPanels.get(node)?.show(lines);
+  }
+}
+
 app.registerExtension({
   name: "halo.panels",
 
@@ -96,6 +108,7 @@ app.registerExtension({
 
     followRuns(settlesEveryResult);
     onRuns((runs) => executionIds(app.rootGraph).forEach((ids, node) => show(runs, node, ids)));
+    onRuns((runs) => showOnSubgraphs(runs.at(-1)));
   },
 
   afterConfigureGraph() {

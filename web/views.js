@@ -135,11 +135,12 @@ export function modelsView(run, models) {
   );
 }
 
-// Every node's warnings that are not those of `calls`, since one in a subgraph is out of sight.
-export function nodeWarningsView(run, calls) {
+// The warnings of the nodes whose ids begin with `prefix`, less those that `calls` have too.
+export function nodeWarningsView(run, calls, prefix = "") {
   const isNew = (text) => !calls.some((call) => call.fallbacks.some((why) => text.includes(why)));
   return Object.entries(run.outputs).flatMap(([id, { warnings = [] }]) => {
-    const lines = isOurs(run, id) ? unique(warnings).filter(isNew).map(warning) : [];
+    const isListed = isOurs(run, id) && id.startsWith(prefix);
+    const lines = isListed ? unique(warnings).filter(isNew).map(warning) : [];
     return lines.length ? element("halo-record", facts(nameOf(run, id)), ...lines) : [];
   });
 }

@@ -284,6 +284,13 @@ def test_the_encoders_warning_shows_outside_its_subgraph_and_when_it_is_cached(e
     del graph["2"]
     editor.open(graph)
     editor.page.evaluate("void app.graph.convertToSubgraph(new Set([app.graph.getNodeById(4)]))")
+    warnings = editor.warnings.locator("visible=true")
+
+    def saved_subgraph_node():
+        (saved,) = (each for each in editor.workflow()["nodes"] if each["id"] > 6)
+        return [saved.get(name) or None for name in ("widgets_values", "properties", "inputs")]
+
+    before = saved_subgraph_node()
     for _ in ("made", "cached"):
         editor.run()
         (run,) = editor.server.get("/halo/prompts?limit=1")
@@ -292,4 +299,9 @@ def test_the_encoders_warning_shows_outside_its_subgraph_and_when_it_is_cached(e
         expect(editor.popover).to_contain_text(f"(node {key}){output['warnings'][0]}")
         expect(editor.indicator).to_be_visible()
         expect(editor.page.locator("html")).to_have_attribute("data-halo", "warning")
-    assert key in run["cached"]
+        expect(warnings).to_have_text(output["warnings"])
+    assert key in run["cached"] and saved_subgraph_node() == before
+
+    editor.change(3, "name", editor.server.load(synthetic_clip(9, 32, 32))["inputs"]["name"])
+    editor.run()
+    expect(warnings).to_have_text(output["warnings"][1:])
