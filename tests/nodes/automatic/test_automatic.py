@@ -130,6 +130,24 @@ def test_the_same_nodes_are_cached_as_without_it(auto):
     assert [each["node"] for each in reused["calls"] + reused["models"]] == ["7:1", "sampler"]
 
 
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_decode_that_a_switch_passes_over_is_not_listed(auto, is_linked):
+    graph = decoding(auto) | {"latent 2": auto.load(seeded_latent(1, 4, 6))}
+    graph["other"] = node("VAEDecode", vae=["vae", 0], samples=["latent 2", 1])
+
+    def listed(choice):
+        graph["choice"] = node("PrimitiveBoolean", value=choice)
+        branches = {"on_true": ["decode", 0], "on_false": ["other", 0]}
+        switch = ["choice", 0] if is_linked else choice
+        graph["switch"] = node("ComfySwitchNode", switch=switch, **branches)
+        report = auto.report(auto.run(graph | {"save": auto.save("switch")}))
+        return [[call["node"] for call in each["calls"]] for each in (report, report["reused"])]
+
+    assert listed(True) == [["decode"], []]
+    assert listed(False) == [["other"], []]
+    assert listed(True) == [[], ["decode"]]
+
+
 @pytest.mark.parametrize("latent", [seeded_latent(2, 4, 6, channels=4), torch.zeros(3)])
 def test_a_failure_is_on_the_users_node(auto, latent):
     graph = decoding(auto, latent)
@@ -319,18 +337,25 @@ def test_the_variables_overrule_the_setting(worker):
     assert report["models"][0]["fallbacks"] == []
 
 
-def test_a_patched_copy_lives_as_long_as_comfyui_keeps_its_source(worker):
-    def alive(vae, seed):
-        graph = {
-            "vae": node("VAELoader", vae_name=vae),
-            "use": node("ProbeUseVAE", vae=["vae", 0], seed=seed),
-            "count": node("PreviewAny", source=["use", 1]),
-        }
-        return int(worker.run(graph).outputs["count"]["text"][0])
+def test_a_patched_copy_is_freed_as_soon_as_comfyui_drops_its_source(worker):
+    graph = sampling(worker, FORMS["int8"])
 
-    shutil.copyfile(worker.vaes / "wan21.safetensors", worker.vaes / "other.safetensors")
-    names = ["wan21.safetensors"] * 2 + ["other.safetensors"]
-    assert [alive(name, seed) for seed, name in enumerate(names)] == [1, 1, 1]
+    def left_alive(collects=False):
+        graph["sampler"]["inputs"]["seed"] += 1
+        used = {"vae": ["vae", 0], "model": ["model", 0], "after": ["decode", 0]}
+        run = worker.run(graph | {"copies": node("ProbeCopies", **used, collects=collects)})
+        report = worker.report(run)
+        assert report["models"][-1]["active"] and not report["calls"][0]["ran_stock"]
+        return run.outputs["copies"]
+
+    none = {"vaes": [0], "models": [0], "weights": [0]}
+    assert [left_alive(), left_alive()] == [none] * 2, "each source has one copy"
+    for key, folder in (("vae", "vae"), ("model", "diffusion_models")):
+        inputs, files = graph[key]["inputs"], worker.directory / "models" / folder
+        name = next(iter(inputs))
+        shutil.copyfile(files / inputs[name], files / "other.safetensors")
+        inputs[name] = "other.safetensors"
+    assert left_alive(collects=True) == none
 
 
 def test_strict_refuses_tiles_as_the_route_foresees(worker):

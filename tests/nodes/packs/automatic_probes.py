@@ -1,5 +1,7 @@
 """A pack that the tests of automatic mode install: what other packs do, and a look at the graph."""
 
+import functools
+import gc
 import sys
 import weakref
 import zlib
@@ -8,6 +10,7 @@ from typing import ClassVar
 import execution
 import torch
 from aiohttp import web
+from comfy_api.latest import InputImpl
 from comfy_execution.graph import DynamicPrompt
 from comfy_execution.graph_utils import GraphBuilder
 from server import PromptServer
@@ -27,6 +30,14 @@ async def patched(request):
     inputs = {key: links.patched_inputs(graph, key, classes) for key in prompt}
     errors = verdict[3] or verdict[1]
     return web.json_response({"prompt": prompt, "errors": errors, "inputs": inputs})
+
+
+@server.routes.post("/probe/wrap_save")
+async def wrap_save(request, stock=InputImpl.VideoFromComponents.save_to):
+    """Wraps the method that writes a video, as another pack might, or puts it back."""
+    wrapper = functools.wraps(stock)(lambda *given, **named: stock(*given, **named))
+    InputImpl.VideoFromComponents.save_to = wrapper if await request.json() else stock
+    return web.Response()
 
 
 class SeededClip:
@@ -65,18 +76,70 @@ class ProbeLoaderOf:
 
 
 class ProbeUseVAE:
-    """Passes its VAE on, and says how many VAEs that it has been given are still alive."""
+    """Passes its VAE on, beside an output that makes it a user of the VAE."""
 
     RETURN_TYPES, FUNCTION = ("VAE", "INT"), "run"
-    GIVEN: ClassVar = weakref.WeakSet()
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"vae": ("VAE",)}, "optional": {"seed": ("INT",)}}
+        return {"required": {"vae": ("VAE",)}}
 
-    def run(self, vae, seed=0):
-        self.GIVEN.add(vae)
-        return vae, len(self.GIVEN)
+    def run(self, vae):
+        return vae, 0
+
+
+class ProbeCopies:
+    """Says how many earlier prompts' patched VAEs and models are alive, with no garbage collected.
+
+    A model counts with its weights, which the patched copy shares with its source.
+    """
+
+    RETURN_TYPES, OUTPUT_NODE, FUNCTION = (), True, "run"
+    GIVEN: ClassVar = {"vaes": [], "models": [], "weights": []}
+    COLLECT = gc.collect
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        used = {"vae": ("VAE",), "model": ("MODEL",), "after": ("*",), "collects": ("BOOLEAN",)}
+        return {"required": used}
+
+    def run(self, vae, model, after, collects):
+        # ComfyUI also collects by name: between prompts, and when it finds a model leaked.
+        (gc.enable if collects else gc.disable)()
+        gc.collect = ProbeCopies.COLLECT if collects else lambda *_: 0
+        weight = next(model.model.diffusion_model.blocks.parameters())
+        alive = {}
+        for (kind, given), now in zip(self.GIVEN.items(), (vae, model, weight), strict=True):
+            alive[kind] = [sum(each() is not None and each() is not now for each in given)]
+            given.append(weakref.ref(now))
+        return {"ui": alive}
+
+
+class ProbeSound:
+    """Three seconds of two tones."""
+
+    RETURN_TYPES, FUNCTION = ("AUDIO",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def run(self):
+        waveform = (torch.arange(48000) * torch.tensor([[0.1], [0.2]])).sin()[None] / 2
+        return ({"waveform": waveform, "sample_rate": 16000},)
+
+
+class ProbeEachLatent:
+    """Makes a list of a batch."""
+
+    RETURN_TYPES, OUTPUT_IS_LIST, FUNCTION = ("LATENT",), (True,), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def run(self, samples):
+        return ([{"samples": each} for each in samples["samples"].split(1)],)
 
 
 class ProbeExpand:
@@ -112,6 +175,4 @@ class ProbeOddVAEs:
         return (self.MADE[:count],)
 
 
-NODE_CLASS_MAPPINGS = {
-    probe.__name__: probe for probe in (ProbeLoaderOf, ProbeUseVAE, ProbeExpand, ProbeOddVAEs)
-}
+NODE_CLASS_MAPPINGS = {name: kind for name, kind in globals().items() if name.startswith("Probe")}
