@@ -15,6 +15,7 @@ from typing import Any
 from comfy_execution.utils import CurrentNodeContext, get_executing_context
 
 from ..records import AUTOMATIC, StrictError
+from . import streaming
 from .links import patched_inputs
 from .patching import patched_model, patched_vae
 
@@ -60,25 +61,28 @@ def wrap(execution: Any, classes: Mapping[str, Any], is_automatic: Callable[[], 
         def __init__(self, *arguments: Any, **named: Any) -> None:
             super().__init__(*arguments, **named)
             # ComfyUI asks about a node once for each of its descendants.
-            self._is_patched = cache(_patched_nodes(self.dynprompt, classes, is_automatic))
+            self._is_marked = cache(_marked_nodes(self.dynprompt, classes, is_automatic))
 
         async def get(self, node_id: str) -> Any:
             changed = await super().get(node_id)
-            return (changed, AUTOMATIC) if self._is_patched(node_id) else changed
+            return (changed, AUTOMATIC) if self._is_marked(node_id) else changed
 
     execution.get_input_data, execution.IsChangedCache = patched_input_data, IsChangedCache
 
 
-def _patched_nodes(
+def _marked_nodes(
     graph: Any, classes: Mapping[str, Any], is_automatic: Callable[[], bool]
 ) -> Callable[[str], bool]:
-    def is_patched(node_id: str) -> bool:
+    def is_marked(node_id: str) -> bool:
         try:
-            return is_automatic() and bool(patched_inputs(graph, node_id, classes))
+            return is_automatic() and (
+                bool(patched_inputs(graph, node_id, classes))
+                or streaming.must_keep_frames(graph, node_id)
+            )
         except Exception:  # it would end ComfyUI's worker; the warning comes when the node runs
             return False
 
-    return is_patched
+    return is_marked
 
 
 def _patch_inputs(
@@ -104,6 +108,7 @@ def _patch_inputs(
             output = entry.outputs[index] = _Output(output)
         with CurrentNodeContext("", AUTOMATIC):
             values[name] = [output.patched(kind, value) for value in values[name]]
+    streaming.hand_over(values, unique_id, dynprompt, classes, execution_list)
 
 
 def warn_unread(error: Exception) -> None:

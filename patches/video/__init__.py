@@ -1,6 +1,7 @@
 """Encodes from video files, and decodes into them."""
 
 from .decode import Saved, decode_to_video
+from .deferred import Decode, DeferredClip, StreamedVideo
 from .edit import COLOR_CORRECTIONS, Edit
 from .encode import encode_from_video, sized_for
 from .footage import UPSCALE_METHODS, footage_of
@@ -14,8 +15,11 @@ __all__ = [
     "COLOR_CORRECTIONS",
     "ENCODERS",
     "UPSCALE_METHODS",
+    "Decode",
+    "DeferredClip",
     "Edit",
     "Saved",
+    "StreamedVideo",
     "VideoSettings",
     "audio_for",
     "check_rate",
