@@ -104,14 +104,14 @@ class ProbeCopies:
         return {"required": used}
 
     def run(self, vae, model, after, collects):
-        # ComfyUI also collects by name: between prompts, and when it finds a model leaked.
-        (gc.enable if collects else gc.disable)()
-        gc.collect = ProbeCopies.COLLECT if collects else lambda *_: 0
         weight = next(model.model.diffusion_model.blocks.parameters())
         alive = {}
         for (kind, given), now in zip(self.GIVEN.items(), (vae, model, weight), strict=True):
             alive[kind] = [sum(each() is not None and each() is not now for each in given)]
             given.append(weakref.ref(now))
+        # ComfyUI also collects by name: between prompts, and when it finds a model leaked.
+        (gc.enable if collects else gc.disable)()
+        gc.collect = ProbeCopies.COLLECT if collects else lambda *_: 0
         return {"ui": alive}
 
 
