@@ -87,8 +87,11 @@ class _Memory:
     def traced(self, view: TracedView) -> Tensor:
         number, offset, dtype, shape, strides = view
         base = self.tensors[number]
+        is_typed = base.dtype is dtype
+        if is_typed and not offset:
+            return base.as_strided(shape, strides)
         first = (int(base.storage_offset()) * base.itemsize + offset) // dtype.itemsize
-        if base.dtype == dtype:
+        if is_typed:
             return base.as_strided(shape, strides, first)
         typed = self._typed.setdefault(number, {})
         if dtype in typed:

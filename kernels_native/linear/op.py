@@ -38,10 +38,12 @@ class LinearKernels(Kernels):
         side: Tensor | None = None,
     ) -> None:
         """``side`` is the first product of the layer's side path."""
+        # All rows of fp8 codes have one scale, and cuBLAS reads that only at a multiple of 16.
+        scale = x.scales[-x.scales.data_ptr() % 16 // 4 :]
         if self.tile is None:
             reference.multiply(x, layer, residual, out, side)
-        elif residual is None and side is None and _suits_scaled_mm(layer, out):
-            _scaled_mm(x, layer, out)
+        elif residual is None and side is None and len(scale) and _suits_scaled_mm(layer, out):
+            _scaled_mm(x.codes, scale[0], layer, out)
         else:
             launch.multiply(self.tile, x, layer, residual, out, side)
 
@@ -62,9 +64,9 @@ def _suits_scaled_mm(layer: Layer, out: Tensor) -> bool:
     )
 
 
-def _scaled_mm(x: Quantized, layer: Layer, out: Tensor) -> None:
-    scales = x.scales[0], layer.scale.reshape(()) if layer.scale.dim() else layer.scale
-    torch._scaled_mm(x.codes, layer.weight.T, *scales, layer.bias, None, out.dtype, out=out)
+def _scaled_mm(codes: Tensor, scale: Tensor, layer: Layer, out: Tensor) -> None:
+    scales = scale, layer.scale.reshape(()) if layer.scale.dim() else layer.scale
+    torch._scaled_mm(codes, layer.weight.T, *scales, layer.bias, None, out.dtype, out=out)
 
 
 def _op(

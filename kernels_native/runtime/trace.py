@@ -19,6 +19,13 @@ from . import driver
 from .launch_log import Launch, Maps, recording, tensor_map
 
 _write_address = struct.Struct("<Q").pack_into
+#: torch's own bindings take half the time of its operators to read their arguments.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.mm.out: torch.mm,
+    torch.ops.aten.addmm.out: torch.addmm,
+    torch.ops.aten.addmm_.default: Tensor.addmm_,
+    torch.ops.aten.copy_.default: Tensor.copy_,
+}
 
 
 class TracedView(NamedTuple):
@@ -116,7 +123,9 @@ class _Recorder(TorchDispatchMode):
             return result
         if func._schema.is_mutable:
             keywords = {name: self._described(value) for name, value in kwargs.items()}
-            self.events.append(_Call(func, [*map(self._described, args)], keywords))
+            self.events.append(
+                _Call(_BINDINGS.get(func, func), [*map(self._described, args)], keywords)
+            )
         else:
             # Anything but a view is new memory, or a value that Python may branch on.
             given = {x.untyped_storage().data_ptr() for x in args if isinstance(x, Tensor)}

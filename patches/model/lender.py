@@ -53,6 +53,10 @@ def _repeatable(module: Any) -> Iterator[None]:
         own["_prefetch"] = state
 
 
+def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype is dtype
+
+
 class Lender:
     """Serves one call of one block. Modules are known by their place in the list."""
 
@@ -142,6 +146,8 @@ class Lender:
             cast = {"device": device, "dtype": like.dtype, "bias_dtype": like.dtype}
             with _repeatable(module), Loan(module, **cast) as loan:
                 tensor = getattr(loan, name).clone()
+        if _is_plain(tensor, like.dtype) and tensor.device == device:
+            return tensor
         if isinstance(tensor, comfy.ops.QuantizedTensor):
             tensor = tensor.dequantize()
         return tensor.to(device, like.dtype, non_blocking=True)
@@ -182,7 +188,7 @@ class Lender:
             if form.input_scale is not None:
                 input_scale = module.input_scale.to(ops.device, torch.float32, non_blocking=True)
                 input_scale = input_scale.view(())
-        elif form.stored is None:
+        elif form.stored is None and not _is_plain(weight, ops.dtype):
             weight = self._in_16_bits(weight)
         if form.is_converted:
             weight, scale, bias = ops.to_int8(Dense(weight, bias))[:3]

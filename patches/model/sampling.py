@@ -116,7 +116,7 @@ class Sampling:
                 _input_scales(layers),
                 low_ranks,
             )
-        self._inside: dict[nn.Module, list[Method]] = {}
+        self._inside: dict[tuple[nn.Module, bool], list[Method]] = {}
         self._noted: dict[BlockEntry, list[Any]] = {}
 
         blocks = dict(find_blocks(root))
@@ -147,20 +147,21 @@ class Sampling:
                     else self._top(child)
                 )
 
-    def _parts(self, module: nn.Module) -> Iterator[Method]:
+    def _parts(self, module: nn.Module, has_blocks: bool) -> Iterator[Method]:
+        has_blocks = has_blocks and not self.report.block_failure
         for child in module.children():
             if is_linear(child):
                 yield from self._layer(child, self.report.inside)
-            elif count_linears(child) > 1 and entry_points(child) and not self.report.block_failure:
+            elif has_blocks and count_linears(child) > 1 and entry_points(child):
                 yield from self._block(child, BlockEntry(type(child).__name__))
             else:
-                yield from self._parts(child)
+                yield from self._parts(child, has_blocks)
 
-    def inside(self, module: nn.Module) -> list[Method]:
+    def inside(self, module: nn.Module, has_blocks: bool = True) -> list[Method]:
         """What stands in within a module whose own Python runs."""
-        if module not in self._inside:
-            self._inside[module] = [*self._parts(module)]
-        return self._inside[module]
+        if (key := (module, has_blocks)) not in self._inside:
+            self._inside[key] = [*self._parts(*key)]
+        return self._inside[key]
 
     def fallback_reason(self) -> str | None:
         return TRAINING if torch.is_grad_enabled() else None

@@ -14,7 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels_native import fp8_linear, int8_linear
-from .capture import FallBack, Replayer, StandIn, StartAgain, Structure, has_own
+from .capture import (
+    DEPENDS_ON_POSITION,
+    FallBack,
+    Replayer,
+    StandIn,
+    StartAgain,
+    Structure,
+    has_own,
+)
 from .failures import failure
 from .report import STOCK_IS_FASTER, BlockEntry, Entry, Path, Work, stock
 from .timing import TIMED_ROWS, is_stock_faster
@@ -158,5 +166,7 @@ class BlockForward(Method):
                 if replayer.has_effects:
                     raise StartAgain from None
         self._entry.fallback_reason, self._entry.has_run = reason, True
-        with self._within(self.module):
+        # Such blocks are a U-Net's, whose parts are so small that fusing each would cost time.
+        inside = sampling.inside(self.module, has_blocks=reason != DEPENDS_ON_POSITION)
+        with installed(inside):
             return self.stock(*args, **kwargs)

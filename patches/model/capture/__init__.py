@@ -1,10 +1,12 @@
 """Captures a module's calls as graphs, and runs their plans in place of its Python."""
 
 from .captures import Captures
+from .positions import DEPENDS_ON_POSITION
 from .replay import FallBack, Replayer, StartAgain
 from .structure import Classes, Settings, StandIn, Structure, has_own, is_linear
 
 __all__ = [
+    "DEPENDS_ON_POSITION",
     "Captures",
     "Classes",
     "FallBack",

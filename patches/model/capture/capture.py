@@ -34,6 +34,7 @@ from ...guards import Bindings, Witness, is_stock_class, mentioned, pack_of
 from ..attention import SLOT, Attention, by_token, is_default, result_shape, watch_default
 from ..weights import converted_form
 from . import reads
+from .positions import Position
 from .reads import (
     ARGS,
     KWARGS,
@@ -50,7 +51,7 @@ from .reads import (
 from .segments import Choice, Segment, Source
 from .structure import Settings, Structure, is_linear, is_local, own_callable
 from .templates import Describer
-from .twins import KEEPS_STATE, TwinDict, Twins, item
+from .twins import KEEPS_STATE, PositionTwin, TwinDict, Twins, item
 
 #: What ComfyUI's loading leaves on a layer. A twin's parameters are always at hand.
 _LOADING = ("_v", "_prefetch")
@@ -203,6 +204,8 @@ class Capture:
         place = self._reads.place(path)
         value = self._reads.values[place]
         kind = type(value)
+        if value is Position:
+            return PositionTwin(path)
         is_given = path[:1] != MODULES or len(path) > 3
         if kind in (*reads.TENSORS, TensorLike):
             is_option = len(path) > 2 and path[-1][0] is reads.entry

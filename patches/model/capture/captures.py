@@ -11,11 +11,10 @@ from ....kernels_native.tokens import TokenOps
 from ...guards import Bindings
 from .segments import Choice
 
-ALWAYS_NEW = "its arguments differ on every call"
 #: With more, a tree or the set of plans is begun again. Each new size or prompt adds a few.
 _MOST_SEGMENTS, _MOST_PLANS = 2048, 512
 #: In one sampling, for one structure. More would cost more than they save.
-_MOST_NEW_PLANS, _MOST_NEW_TREES = 16, 4
+_MOST_LATE_CAPTURES, _MOST_NEW_TREES = 10, 4
 
 
 @dataclass(eq=False)
@@ -54,8 +53,8 @@ class Tree:
     segments: int = 0
     #: Whether it holds another pack's code, whose closure may hold the model.
     is_foreign: bool = False
-    #: How many calls have needed a new plan in this sampling.
-    new_plans: int = 0
+    #: How many calls in this sampling have needed a capture, other than each block's first.
+    late_captures: int = 0
     #: Set for the rest of a sampling in which the code that it runs keeps being replaced.
     is_restless: bool = False
 
@@ -64,7 +63,8 @@ class Tree:
         """Why nothing more is captured in this sampling."""
         if self.is_restless:
             return "another pack keeps replacing the code that it runs"
-        return ALWAYS_NEW if self.new_plans > _MOST_NEW_PLANS else None
+        is_spent = self.late_captures >= _MOST_LATE_CAPTURES
+        return "its arguments differ on every call" if is_spent else None
 
 
 class Captures:
@@ -81,17 +81,16 @@ class Captures:
             tree = self._trees[key] = Tree(is_foreign=is_restless, is_restless=is_restless)
         return tree
 
-    def planned(self, graph: Graph, ops: TokenOps) -> tuple[Planned, bool]:
-        """Gives the graph's plan, and whether that is new."""
+    def planned(self, graph: Graph, ops: TokenOps) -> Planned:
         key = repr((graph, ops.device, ops.dtype, ops.name))
-        if is_new := key not in self._plans:
+        if key not in self._plans:
             if len(self._plans) > _MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = Planned.of(graph, ops)
-        return self._plans[key], is_new
+        return self._plans[key]
 
     def end_sampling(self) -> None:
         self._trees = {key: tree for key, tree in self._trees.items() if not tree.is_foreign}
         self._new_trees.clear()
         for tree in self._trees.values():
-            tree.new_plans = 0
+            tree.late_captures = 0

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...guards import is_stock_function
+from .positions import Position
 
 Getter = Callable[[Any, Any], Any]
 Path = tuple[tuple[Getter, Any], ...]
@@ -77,6 +78,18 @@ def _is_tensor(get: Getter) -> Getter:
     return lambda owner, key: type(get(owner, key)) in TENSORS
 
 
+@cache
+def _without_value(get: Getter) -> Getter:
+    def read(owner: Any, key: Any) -> Any:
+        return Position if type(value := get(owner, key)) in (int, str) else value
+
+    return read
+
+
+#: The options in which ComfyUI tells a block where in the model it is.
+_POSITIONS = frozenset((entry, key) for key in ("block", "block_index", "transformer_index"))
+
+
 class Keys(tuple[Any, ...]):
     """A dictionary's keys, in order."""
 
@@ -97,12 +110,14 @@ def is_constant(value: Any) -> bool:
 
 def signature(value: Any) -> object:
     kind = type(value)
+    if value is Absent or kind is TensorLike or kind is Keys:
+        return value
     if kind in _CONSTANTS:
         return kind, value
+    if isinstance(value, torch.nn.Module):
+        return kind
     if kind in TENSORS:
         return value.dtype, value.shape, value.stride(), value.device
-    if kind is TensorLike or kind is Keys or value is Absent:
-        return value
     if isinstance(value, list | tuple):
         return kind, len(value)
     if kind is slice:
@@ -161,6 +176,7 @@ class Reads:
     def place(self, path: Path) -> int:
         if path not in self._places:
             parent, (get, key) = self.place(path[:-1]), path[-1]
+            get = get if _POSITIONS.isdisjoint(path[2:]) else _without_value(get)
             self._places[path] = len(self.values)
             self._steps.append((parent, get, key))
             is_past = len(self.values) < len(self._past)

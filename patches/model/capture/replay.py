@@ -27,14 +27,11 @@ from ...memory import allocation_graph, is_out_of_memory
 from ..attention import Attention, exact_attention
 from ..lender import Lender
 from .capture import Capture
-from .captures import ALWAYS_NEW, Captures, Planned, Tree
+from .captures import Captures, Planned, Tree
 from .reads import TensorLike, without_tensors
 from .segments import Choice, Segment
 from .structure import Settings, Structure, is_local
 from .templates import build
-
-#: A module may be captured this often in a sampling, and once more for every ten replays.
-_FREE_CAPTURES, _REPLAYS_A_CAPTURE = 3, 10
 
 
 class FallBack(Exception):
@@ -96,7 +93,7 @@ class Replayer:
         self._settings, self._captures = settings, captures
         self._structure: Structure | None = None
         self._tree = Tree()
-        self._calls = self._captured_calls = 0
+        self._calls = 0
         #: Whether the last call has done something that must not be done twice.
         self.has_effects = False
         #: Whether it ended within a leaf, whose errors are not Halo's.
@@ -199,13 +196,12 @@ class Replayer:
         return [inputs[place] for _, place in segment.kept]
 
     def _plan(self, segment: Segment) -> Planned:
-        graph, tree, ops = segment.graph, self._tree, self._settings.ops
+        graph, ops = segment.graph, self._settings.ops
         assert graph is not None
         if any(segment.sources[place].name for place in graph.written_inputs):
             segment.fallback_reason = "it changes its own parameters"
             raise self._stop(segment.fallback_reason)
-        segment.planned, is_new = self._captures.planned(graph, ops)
-        tree.new_plans += is_new and not self.has_effects
+        segment.planned = self._captures.planned(graph, ops)
         return segment.planned
 
     def _checked(
@@ -232,10 +228,7 @@ class Replayer:
         if not depth:
             if tree.fallback_reason:
                 raise FallBack(tree.fallback_reason)
-            if self._captured_calls >= _FREE_CAPTURES + self._calls // _REPLAYS_A_CAPTURE:
-                self._calls -= 1
-                raise FallBack(ALWAYS_NEW)
-            self._captured_calls += 1
+            tree.late_captures += self._calls > 1
         leaves = dict(choice.leaves)
         capture = self._attempts(roots, past, leaves, is_trial=False)
         if capture.stopped and not depth:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ....engine.blocks import NotCapturable
 from . import reads
+from .positions import DEPENDS_ON_POSITION, Position
 from .reads import Absent, Path
 
 KEEPS_STATE = "it keeps state between calls"
@@ -87,6 +88,11 @@ class _Opaque(_CallableTwin):
         return self.text
 
 
+class PositionTwin(Position, _Twin):
+    def __init__(self, path: Path) -> None:
+        object.__setattr__(self, "_twin", (None, path, int))
+
+
 class Twins:
     """Makes twins of objects. Each has its object's class as a base, and so all its methods."""
 
@@ -116,7 +122,10 @@ class TwinDict(dict[Any, Any]):
         self._reader, self.path, self.changes = reader, path, changes
 
     def get(self, key: Any, default: Any = None) -> Any:
-        if not all(map(reads.is_constant, key if type(key) is tuple else [key])):
+        parts = key if type(key) is tuple else [key]
+        if PositionTwin in map(type, parts):
+            raise NotCapturable(DEPENDS_ON_POSITION)
+        if not all(map(reads.is_constant, parts)):
             raise NotCapturable(_BY_IDENTITY)
         if self.changes is not None and key in self.changes:
             found = self.changes[key]

@@ -207,6 +207,17 @@ def test_a_side_path_costs_no_precision(ops, device, dtype, kind, tokens, rank, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [slice(1, 40), slice(2, 4), slice(7, 9)])
+def test_any_rows_of_an_fp8_operand_can_be_multiplied(ops, device, dtype, rows):
+    dense, function = random_layer("dense", 272, 256, dtype, device)
+    x, layer = torch.randn(40, 256, device=device).to(dtype), converted(ops, "fp8", dense)
+    operand = ops.operand(x, layer, scratch := guarded_scratch(1 << 17, device)[1])
+    out = x.new_empty(len(x[rows]), 272)
+    ops.multiply(type(operand)(*(each[rows] for each in operand)), layer, out, scratch[:0])
+    assert worst_token(out, function(x[rows])) < 0.06
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 32])
 @pytest.mark.parametrize("kind", ["fp8", "dense", "dense without bias"])
 @pytest.mark.parametrize("way", ["apart", "in the epilogue", None])

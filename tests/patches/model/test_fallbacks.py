@@ -146,11 +146,19 @@ def test_captures_stop_where_every_call_needs_a_new_one(name, monkeypatch):
     stock.add_wrapper(WrappersMP.DIFFUSION_MODEL, wrapper)
     monkeypatch.setattr(replay, "Capture", capture := mock.Mock(side_effect=replay.Capture))
     counts = []
-    for length in (7, 14):
+    for length in (12, 20):
         got = model.sample(patch_model(stock), steps=length)
         assert worst_token(got, model.sample(stock, steps=length), 1) < 1e-4
         counts.append(capture.call_count), capture.reset_mock()
     assert 0 < counts[1] <= counts[0]
+
+
+def test_a_u_nets_blocks_share_a_capture(monkeypatch):
+    monkeypatch.setattr(replay, "Capture", capture := mock.Mock(side_effect=replay.Capture))
+    MODELS["sdxl"].sample(patched := patch_model(MODELS["sdxl"].load()))
+    assert "4 BasicTransformerBlock blocks: fused\n" in summary(patched)
+    kinds = [type(call.args[0].modules[0]).__name__ for call in capture.call_args_list]
+    assert kinds.count("BasicTransformerBlock") == 1
 
 
 def test_a_plan_runs_where_the_blocks_own_ops_have_no_room(monkeypatch):

@@ -256,8 +256,7 @@ def sdxl_patches(patcher, effect):
     patcher.set_model_attn2_output_patch(lambda n, options: n * options["note"])
     override = lambda function, *args, **keywords: function(*args, **keywords)  # noqa: E731
     patcher.model_options["transformer_options"]["optimized_attention_override"] = override
-    replacement = lambda q, k, v, options: effect(v) * options["block_index"]  # noqa: E731
-    patcher.set_model_attn1_replace(replacement, "middle", 0)
+    patcher.set_model_patch(lambda x, options: x * (1 + options["block"][1] / 4), "middle_patch")
 
 
 def wan_patches(patcher, effect):
@@ -272,6 +271,14 @@ def wan_patches(patcher, effect):
 def test_blocks_stay_fused_around_patch_callbacks(name, configure):
     text = both(MODELS[name], configure, cfg=2.0)
     assert "fused around a callback of test_other_packs" in text and "not fused" not in text
+
+
+def test_blocks_that_look_themselves_up_among_the_patches_run_stock():
+    def configure(patcher, effect):
+        patcher.set_model_attn1_replace(lambda q, k, v, options: effect(v), "input", 3, 1)
+
+    text = both(MODELS["sdxl"], configure)
+    assert "4 BasicTransformerBlock blocks: not fused as a whole, because what it does" in text
 
 
 def test_a_patch_of_comfyuis_that_looks_itself_up_acts():
