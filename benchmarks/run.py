@@ -37,7 +37,7 @@ SUITES = (
 )
 
 
-def _commit() -> str:
+def commit() -> str:
     command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
     found = subprocess.run(command, capture_output=True, text=True, check=False)
     return found.stdout.strip() or "unknown"
@@ -85,7 +85,7 @@ def main() -> None:
     suffix = "" if arguments.allocator == "native" else "-async"
     facts = {
         "card": torch.cuda.get_device_name(),
-        "commit": arguments.commit or _commit(),
+        "commit": arguments.commit or commit(),
         "date": datetime.date.today().isoformat(),
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),

@@ -43,6 +43,7 @@ FULL_PRECISION_BY_DESIGN = stock("the checkpoint asks for full precision")
 STOCK_IS_FASTER = stock("ComfyUI's own code is faster here")
 #: No fallbacks: nothing that the user could change would put these layers on the kernels.
 _AS_INTENDED = (_NOT_CALLED, FULL_PRECISION_BY_DESIGN, STOCK_IS_FASTER)
+NO_GAIN = "its own code is faster at this size"
 _DISAGREES = "its fused steps gave another result than its own ops"
 
 
@@ -198,7 +199,7 @@ class ModelReport:
     @property
     def is_wholly_fused(self) -> bool:
         """Whether every block is one plan, as far as is known."""
-        blocks = self.blocks.values()
+        blocks = (each for each in self.blocks.values() if each.fallback_reason != NO_GAIN)
         return not any(each.fallback_reason or each.around or each.disagrees for each in blocks)
 
     @property

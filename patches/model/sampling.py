@@ -13,6 +13,7 @@ from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import nn
 
 from ...engine.blocks import Lend
+from ...kernels_native import settings
 from ...kernels_native.dispatch import slower_than_stock
 from ...kernels_native.linear import FP8
 from ...kernels_native.tokens import LowRank, TokenOps, select_tokens
@@ -115,7 +116,10 @@ class Sampling:
                 outrun,
                 _input_scales(layers),
                 low_ranks,
+                fuses_all=bool(settings.backend() or low_ranks),
             )
+        #: The work of the calls that gain nothing, by the module's class and its input's shape.
+        self.gainless: dict[tuple[type, Any], int] = {}
         self._inside: dict[tuple[nn.Module, bool], list[Method]] = {}
         self._noted: dict[BlockEntry, list[Any]] = {}
 

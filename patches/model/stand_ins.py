@@ -17,6 +17,7 @@ from ...kernels_native import fp8_linear, int8_linear
 from .capture import (
     DEPENDS_ON_POSITION,
     FallBack,
+    NoGain,
     Replayer,
     StandIn,
     StartAgain,
@@ -24,7 +25,7 @@ from .capture import (
     has_own,
 )
 from .failures import failure
-from .report import STOCK_IS_FASTER, BlockEntry, Entry, Path, Work, stock
+from .report import NO_GAIN, STOCK_IS_FASTER, BlockEntry, Entry, Path, Work, stock
 from .timing import TIMED_ROWS, is_stock_faster
 from .weights import NOT_HANDED_OVER, borrow, call_obstacle, format_obstacle, operands
 
@@ -147,16 +148,25 @@ class BlockForward(Method):
     def _within(self, module: nn.Module) -> AbstractContextManager[object]:
         return installed(self._sampling.inside(module))
 
+    def _as_stock(self, work: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._entry.fallback_reason, self._entry.has_run = NO_GAIN, True
+        self._sampling.report.inside.total += work
+        return self.stock(*args, **kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_installed or torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         sampling, replayer = self._sampling, self._replayer
-        report = sampling.report
+        report, kind = sampling.report, (type(self.module), args and getattr(args[0], "shape", ()))
+        if kind in sampling.gainless:
+            return self._as_stock(sampling.gainless[kind], args, kwargs)
         if not (reason := report.block_failure or sampling.fallback_reason()):
             try:
                 result = replayer(args, kwargs, self._within)
                 sampling.note(self._entry, replayer)
                 return result
+            except NoGain as verdict:
+                reason, work = NO_GAIN, verdict.work
             except FallBack as fallback:
                 reason = str(fallback)
             except Exception as error:  # Cancel is not one
@@ -165,6 +175,10 @@ class BlockForward(Method):
                 reason = report.block_failure = failure(error)
                 if replayer.has_effects:
                     raise StartAgain from None
+        if reason is NO_GAIN:
+            if kind[1]:
+                sampling.gainless[kind] = work
+            return self._as_stock(work, args, kwargs)
         self._entry.fallback_reason, self._entry.has_run = reason, True
         # Such blocks are a U-Net's, whose parts are so small that fusing each would cost time.
         inside = sampling.inside(self.module, has_blocks=reason != DEPENDS_ON_POSITION)

@@ -2,7 +2,7 @@
 
 from .captures import Captures
 from .positions import DEPENDS_ON_POSITION
-from .replay import FallBack, Replayer, StartAgain
+from .replay import FallBack, NoGain, Replayer, StartAgain
 from .structure import Classes, Settings, StandIn, Structure, has_own, is_linear
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Captures",
     "Classes",
     "FallBack",
+    "NoGain",
     "Replayer",
     "Settings",
     "StandIn",

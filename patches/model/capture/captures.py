@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from ....engine.blocks import Graph, LinearCall, Runner, linear_work, make_plan, unfused
+from ....engine.blocks import Graph, Lend, LinearCall, Runner, linear_work, make_plan, unfused
 from ....kernels_native.tokens import TokenOps
 from ...guards import Bindings
 from .segments import Choice
@@ -15,6 +16,9 @@ from .segments import Choice
 _MOST_SEGMENTS, _MOST_PLANS = 2048, 512
 #: In one sampling, for one structure. More would cost more than they save.
 _MOST_LATE_CAPTURES, _MOST_NEW_TREES = 10, 4
+#: A plan that keeps this share of a block's launches takes more of the CPU's time than the block's
+#: own code does. That shows unless the GPU is the slower, as it is from this many multiply-adds.
+_MOST_LAUNCHES, _LEAST_WORK = 0.85, 250e9
 
 
 @dataclass(eq=False)
@@ -30,6 +34,18 @@ class Planned:
     #: The most memory that the block's own ops hold, and that the plan does.
     peaks: tuple[int, int]
     is_checked: bool = False
+
+    @cached_property
+    def pays(self) -> bool:
+        """Whether the plan is worth running in place of a whole block's own code."""
+        ops = self.fused.plan.graph.ops
+        forms = [op.target.layer.form for op in ops if isinstance(op.target, Lend)]
+        return (
+            len(ops) - len(forms) < _MOST_LAUNCHES * len(self.graph.ops)
+            or self.work >= _LEAST_WORK
+            or any(form.scales or form.rank or form.stored for form in forms if form)
+            or any(getattr(op.target, "is_quantized", False) for op in ops)
+        )
 
     @staticmethod
     def of(graph: Graph, ops: TokenOps) -> Planned:

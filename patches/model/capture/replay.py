@@ -38,6 +38,14 @@ class FallBack(Exception):
     """The module's own code must make this call, of which nothing has been done."""
 
 
+class NoGain(Exception):
+    """The module's own code is the faster way to make this call, of which nothing has been done."""
+
+    def __init__(self, work: int) -> None:
+        #: The multiply-adds of its linear layers.
+        self.work = work
+
+
 class StartAgain(Exception):
     """A call cannot go on and cannot be undone, so the model's whole call must be made anew."""
 
@@ -175,6 +183,8 @@ class Replayer:
         assert segment.graph is not None
         planned: Planned = segment.planned or self._plan(segment)
         sources, is_kept = segment.sources, segment.following is not None
+        if not (planned.pays or is_kept or self.has_effects or self._settings.fuses_all):
+            raise NoGain(planned.work)
         places = dict.fromkeys(
             planned.layers + [each.place for each in sources if each.kind == "lent"]
         )

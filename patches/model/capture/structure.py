@@ -66,6 +66,8 @@ class Settings(NamedTuple):
     outrun: Container[nn.Module] = ()
     input_scales: Mapping[nn.Module, float] = {}
     low_ranks: Mapping[nn.Module, LowRank] = {}
+    #: Whether a block is fused even where that is not expected to be faster.
+    fuses_all: bool = False
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -16,8 +16,8 @@ from torch import nn
 from comfy_halo.engine.blocks import lower
 from comfy_halo.kernels_native.tokens import TokenOps
 from comfy_halo.patches import patch_model
-from comfy_halo.patches.model import patch
-from comfy_halo.patches.model.capture import replay
+from comfy_halo.patches.model import patch, sampling
+from comfy_halo.patches.model.capture import captures, replay
 from comfy_halo.patches.records import StrictError
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -159,6 +159,21 @@ def test_a_u_nets_blocks_share_a_capture(monkeypatch):
     assert "4 BasicTransformerBlock blocks: fused\n" in summary(patched)
     kinds = [type(call.args[0].modules[0]).__name__ for call in capture.call_args_list]
     assert kinds.count("BasicTransformerBlock") == 1
+
+
+def test_small_blocks_whose_plan_saves_few_launches_run_their_own_code(monkeypatch):
+    monkeypatch.setattr(sampling, "settings", mock.Mock(backend=lambda: None))
+    model, words = MODELS["sdxl"], "4 BasicTransformerBlock blocks: "
+    patched = patch_model(stock := model.load())
+    assert worst_token(model.sample(patched), model.sample(stock), 1) < 1e-4
+    assert f"{words}not fused as a whole, because its own code is faster" in summary(patched)
+    assert patched.get_attachment("halo").fused_share < 0.1
+    WAN.sample(patched := patch_model(WAN.load()))
+    assert "2 WanAttentionBlock blocks: fused\n" in summary(patched)
+
+    monkeypatch.setattr(captures, "_LEAST_WORK", 1e6)
+    model.sample(patched := patch_model(model.load()))
+    assert f"{words}fused\n" in summary(patched)
 
 
 def test_a_plan_runs_where_the_blocks_own_ops_have_no_room(monkeypatch):
