@@ -358,13 +358,7 @@ def _prompt(results: Any) -> Iterator[Row]:
 
 
 _PROMPT_RUNNERS = {"stock": "stock", "halo": "Halo", "int8": "Halo, `int8` attention"}
-_SAMPLERS = {
-    "stock_cudnn": "Stock, cuDNN",
-    "stock_kitchen": "Stock, kitchen int8",
-    "exact": "`exact`",
-    "int8": "`int8`",
-    "mma": "`exact` on `mma`",
-}
+_SAMPLERS = {"stock_cudnn": "Stock, cuDNN", "exact": "Halo", "mma": "Halo on `mma`"}
 
 
 def _sampled(row: dict[str, Any]) -> Row:
@@ -373,24 +367,37 @@ def _sampled(row: dict[str, Any]) -> Row:
 
 @table("sampling")
 def _sampling(results: Any) -> Iterator[Row]:
-    for row in results:
-        stock, exact = row["stock"], row["exact"]
-        yield _sampled(row) | {
-            "Stock, s": (stock["seconds"], 2),
+    for row in (row for row in results if not row["free_gib"]):
+        stock, exact, is_small = row["stock"], row["exact"], row["scale"] != 1
+        case = row["case"].replace("1024x1024", "256x256") if is_small else row["case"]
+        yield _sampled(row | {"case": case}) | {
+            "Stock, s": (stock["seconds"], 3),
             **{name: (row[key]["speedup"], 2) for key, name in _SAMPLERS.items()},
-            "Error over stock's": (exact["error"] / stock["error"], 2),
             "Memory over stock's": (exact["peak_gib"] / stock["peak_gib"], 2),
         }
 
 
-@table("sampling_16_bits", "sampling")
-def _sampling_16_bits(results: Any) -> Iterator[Row]:
-    for row in (row for row in results if "stock_16_bits" in row):
+@table("sampling_on_a_small_card", "sampling")
+def _sampling_on_a_small_card(results: Any) -> Iterator[Row]:
+    for row in (row for row in results if row["free_gib"]):
+        yield _sampled(row) | {
+            "LoRA's rank": (row["lora_rank"], 0),
+            "Stock, s": (row["stock"]["seconds"], 3),
+            "Halo": (row["exact"]["speedup"], 2),
+        }
+
+
+@table("model_coverage")
+def _model_coverage(results: Any) -> Iterator[Row]:
+    groups: dict[tuple[int, str], list[Any]] = {}
+    for row in results:
+        groups.setdefault((int(100 * row["share"]), "; ".join(row["remarks"])), []).append(row)
+    for (share, remarks), rows in sorted(groups.items(), key=lambda group: -len(group[1])):
         yield {
-            "Model": row["case"],
-            "Stock, s": (row["stock_16_bits"]["seconds"], 2),
-            "`exact`": (row["exact_16_bits"]["speedup"], 2),
-            "With `convert_to_int8`": (row["converted_16_bits"]["speedup"], 2),
+            "Models": ", ".join(dict.fromkeys(row["model"] for row in rows)),
+            "Fused, %": (share, 0),
+            "Worst token": f"{max(row['error'] for row in rows):.0e}",
+            "Blocks": remarks or "fused",
         }
 
 

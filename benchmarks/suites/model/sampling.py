@@ -25,6 +25,8 @@ from unittest import mock
 _ROW = "row: "
 _VARIANTS = ("stock", "stock_cudnn", "exact", "mma")
 _MORE_VARIANTS = ("stock_kitchen", "stock_compiled", "int8", "fast")
+_TWO_SIZES = ("--scales", "1", "0.25")
+_SMALL_CARD = ("--lora", "--free", "11", "--variants", "stock", "exact")
 #: A variant's turn has as many steps as stock makes in this time, and two at least.
 _SECONDS = 1.2
 _HOLDER = """
@@ -48,7 +50,9 @@ def rows(*options: str) -> Iterator[dict[str, Any]]:
 
 
 def run() -> Iterator[dict[str, Any]]:
-    return rows()
+    yield from rows("--models", "sdxl", "z_image", "krea2", "qwen_image_edit", *_TWO_SIZES)
+    yield from rows("--models", "ltx23", "h3", "wan", "--turns", "1")
+    yield from rows("--models", "krea2", "qwen_image_edit", "ltx23", *_SMALL_CARD, "--turns", "1")
 
 
 def _start_as_comfyui_does(is_dynamic: bool) -> None:
