@@ -20,7 +20,7 @@ needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA bu
 
 def test_inline_ptx_stands_only_in_the_ptx_folder():
     holders = {name for name, text in HEADERS.items() if re.search(r"\b(__)?asm(__)?\b", text)}
-    assert holders == {"ptx/math.cuh", "ptx/sm80.cuh", "ptx/sm90.cuh"}
+    assert holders == {name for name in HEADERS if name.startswith("ptx/")}
 
 
 def test_the_kernels_reach_every_header_by_its_whole_path():

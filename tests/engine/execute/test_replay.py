@@ -16,6 +16,7 @@ from comfy_halo.engine.ir.program import output_size
 from comfy_halo.engine.ir.target import Target
 from comfy_halo.engine.plan.plan import Problem, draft
 from comfy_halo.engine.plan.tiling import Tiling
+from comfy_halo.kernels_native.catalog.abi import PACK
 from comfy_halo.kernels_native.conv import launch as conv_launch
 from comfy_halo.kernels_native.dispatch.backend import Backend
 from comfy_halo.kernels_native.runtime import driver, launch_log, loader
@@ -87,7 +88,8 @@ def test_filters_are_packed_from_where_the_weights_lie_now(launches):
         run(plan, weights, CPU, torch.zeros(1, *size, 3), into(result))
         (kept,) = replay._kept.values()
         others.append(torch.empty(plan.placement.arena_bytes, dtype=torch.uint8))  # moves the next
-        ends = [struct.unpack_from("<Q328xQ", each[5]) for each in launches if "pack" in each[0]]
+        layout = f"<Q{PACK.offsets['packed'] - 8}xQ"
+        ends = [struct.unpack_from(layout, each[5]) for each in launches if "pack" in each[0]]
         places = [(source - weight.data_ptr(), to - kept.tape._base) for source, to in ends]
         return [place for place in places if 0 <= place[0] < weight.nbytes]
 

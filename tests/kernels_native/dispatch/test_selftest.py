@@ -28,6 +28,7 @@ from comfy_halo.kernels_native.norm import reference as norm_reference
 from comfy_halo.kernels_native.norm_conv import launch as norm_conv_launch
 from comfy_halo.kernels_native.selftest_case import Case
 from comfy_halo.kernels_native.token_passes import launch as token_launch
+from comfy_halo.kernels_native.token_passes import launch_rope
 from comfy_halo.kernels_native.token_passes import reference as token_reference
 from comfy_halo.kernels_native.window import launch as window_launch
 
@@ -46,7 +47,7 @@ def idle_kernels(monkeypatch):
     """The real launchers, over kernels that write nothing. Holds the names that were launched."""
     names = set()
     launchers = attention_launch, conv_launch, conv_packing, frame_io_launch, norm_launch
-    launchers += (norm_conv_launch, fp16_launch, dequantize_launch)
+    launchers += (norm_conv_launch, fp16_launch, dequantize_launch, launch_rope)
     for module in (*launchers, linear_launch, token_launch, window_launch, heads, int8_launch):
         monkeypatch.setattr(module, "launch", lambda name, *_, **__: names.add(name))
     for module in (conv_launch, linear_launch, heads, int8_launch, fp16_launch):

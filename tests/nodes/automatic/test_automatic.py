@@ -368,6 +368,7 @@ def test_strict_refuses_tiles_as_the_route_foresees(worker):
 
 def test_strict_refuses_stock_code_in_a_vae_and_in_a_model(worker):
     spoiled = decoding(worker, torch.full((1, 16, 2, 4, 6), torch.nan))
-    for graph, at in ((spoiled, "decode"), (sampling(worker, FORMS["fp8"]), "sampler")):
+    unknown_group = sampling(worker, FORMS["convrot"] | {"convrot_groupsize": 16})
+    for graph, at in ((spoiled, "decode"), (unknown_group, "sampler")):
         error = worker.report(worker.run(graph, check=False))["error"]
         assert error["node"] == at and "HALO_STRICT is set, and ComfyUI's own" in error["message"]

@@ -283,6 +283,7 @@ def test_a_template_opens_as_its_api_twin(editor, name):
             if options and "default" in options[0]:
                 entry["inputs"].setdefault(key, options[0]["default"])
     for each in prompt.values():
+        each["inputs"].pop("video-preview", None)  # Load Video adds it when its file has loaded
         if each["inputs"].get("format.codec") == "auto":  # later Save Video has it too
             del each["inputs"]["format.codec"]
     assert {key: node(each["class_type"], **each["inputs"]) for key, each in prompt.items()} == twin
