@@ -157,7 +157,8 @@ class BlockForward(Method):
         if not self.is_installed or torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         sampling, replayer = self._sampling, self._replayer
-        report, kind = sampling.report, (type(self.module), args and getattr(args[0], "shape", ()))
+        shape = args[0].shape if args and isinstance(args[0], Tensor) else None
+        report, kind = sampling.report, (type(self.module), shape)
         if kind in sampling.gainless:
             return self._as_stock(sampling.gainless[kind], args, kwargs)
         if not (reason := report.block_failure or sampling.fallback_reason()):
@@ -176,7 +177,7 @@ class BlockForward(Method):
                 if replayer.has_effects:
                     raise StartAgain from None
         if reason is NO_GAIN:
-            if kind[1]:
+            if shape is not None:
                 sampling.gainless[kind] = work
             return self._as_stock(work, args, kwargs)
         self._entry.fallback_reason, self._entry.has_run = reason, True
