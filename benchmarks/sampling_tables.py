@@ -65,7 +65,6 @@ def _streaming(results: Any) -> Iterator[Row]:
             "Stock, s": (row.get("stock", {}).get("seconds"), 3),
             "Without the LoRA, s": (exact.get("no_lora_seconds"), 3),
             "Streamed, GiB": (exact.get("streamed_gib") or None, 1),
-            "The bus alone, s": (row.get("bus_seconds") or None, 3),
         } | card(row)
 
 

@@ -1,7 +1,6 @@
 """How the benchmark takes its measurements."""
 
 import contextlib
-import functools
 import gc
 import os
 import statistics
@@ -101,14 +100,6 @@ def kernel_seconds(work: Callable[[], object], repeats: int = 20) -> float:
     torch.cuda.synchronize()
     times = [events[index].elapsed_time(events[index + 1]) for index in range(repeats)]
     return float(statistics.median(times)) / 1000
-
-
-@functools.cache
-def bus_gb_per_second() -> float:
-    """Returns the rate of a copy from pinned RAM to the card."""
-    far = torch.empty(GIB // 4, dtype=torch.uint8, pin_memory=True)
-    near = torch.empty_like(far, device="cuda")
-    return far.nbytes / kernel_seconds(functools.partial(near.copy_, far, True), 5) / 1e9
 
 
 def kernel_table(profile: Any, rows: int) -> dict[str, float]:

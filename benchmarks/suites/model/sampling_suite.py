@@ -21,8 +21,7 @@ _ROOMY = "--variants stock stock_cudnn exact"
 _SMALL_CARD = "--lora --free 11 --variants stock fast exact"
 _COLD = f"{_SMALL_CARD} --cold"
 _ONE_SAMPLING = "--cold --turns 1"
-#: A change of variant loads a GGUF file again, so each has one long turn.
-_GGUF = "--lora --free 11 --variants stock exact fast --turns 1 --steps 5"
+_GGUF = f"{_COLD} --turns 3"
 #: Two blocks make the card's one-time tests and timings, which a first sampling leaves out.
 _WARM_UP = "--blocks 2 --variants exact fast --turns 1 --steps 2"
 
@@ -63,18 +62,13 @@ def _start(is_dynamic: bool) -> None:
 
 def _measured(case: Any, folder: Path, options: argparse.Namespace) -> list[dict[str, Any]]:
     """Runs in a worker."""
-    import timing
-
     if options.cold and "fast" in options.variants:
         logging.disable(logging.WARNING)  # which would list the other blocks' weights as unused
         few = sampling.parser().parse_args([*_WARM_UP.split(), "--lora"])
+        few.gguf_pack = options.gguf_pack
         _ = [*sampling.rows(case, folder, few)]
         logging.disable(logging.NOTSET)
-    rows = [*sampling.rows(case, folder, options)]
-    bus = timing.bus_gb_per_second()
-    for row in rows:
-        row["bus_seconds"] = round(row["exact"]["streamed_gib"] * timing.GIB / bus / 1e9, 4)
-    return rows
+    return [*sampling.rows(case, folder, options)]
 
 
 class _Workers(contextlib.ExitStack):
