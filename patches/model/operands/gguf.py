@@ -7,6 +7,7 @@ sizes as its ``shape``. The LoRAs of a quantized weight are a list on it, merged
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import unwrap
@@ -22,6 +23,7 @@ from ...guards import is_stock_class, is_stock_function
 #: What a layer's call runs, beside ComfyUI's methods.
 METHODS = ("is_ggml_quantized", "forward_ggml_cast_weights", "cast_bias_weight", "get_weight")
 _AS_TORCH_HAS_THEM = (None, "F32", "F16")
+_off_the_file: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def base_class(kind: type) -> type | None:
@@ -122,6 +124,25 @@ def in_bf16(module: Any, x: Tensor) -> Tensor | None:
     weight = packed(module, module.weight).data.to(x.device, x.dtype)
     bias = None if module.bias is None else plain(module.bias).to(x.device, x.dtype)
     return functional.linear(plain(x), weight, bias)
+
+
+@contextmanager
+def leaving_the_file(patcher: Any) -> Iterator[None]:
+    """Surrounds a load, after which no weight lies in the mapped file. The pack would see to that
+    by sending every offloaded weight to the card and back, again for each new clone."""
+    if getattr(patcher, "mmap_released", True) or patcher.load_device == patcher.offload_device:
+        yield
+        return
+    patcher.mmap_released = True
+    try:
+        yield
+        if patcher.model not in _off_the_file:
+            for weight in filter(is_its_tensor, patcher.model.parameters()):
+                if weight.is_cpu:
+                    weight.data = plain(weight).detach().clone()
+            _off_the_file.add(patcher.model)
+    finally:
+        patcher.mmap_released = patcher.model in _off_the_file
 
 
 def drop_patches(module: Any) -> None:

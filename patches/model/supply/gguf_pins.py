@@ -45,12 +45,9 @@ def pin(module: Any, device: torch.device) -> None:
 def kept(patcher: Any) -> Iterator[None]:
     """Surrounds a load for Halo. Only the weights that it moves lose their pins."""
     _loaders.pop(patcher.model, None)
-    if hasattr(patcher, "mmap_released") and _pinned(patcher):
-        # Each new clone of the pack's patcher would copy all offloaded weights, to let go of the
-        # file. An earlier load has done that, and the pins would keep the old copies in RAM too.
-        patcher.mmap_released = True
     try:
-        yield
+        with gguf.leaving_the_file(patcher):
+            yield
     finally:
         _loaders[patcher.model] = id(patcher)
         for module in _pinned(patcher):

@@ -17,7 +17,7 @@ from halo_support.zoo import MODELS
 from comfy_halo.kernels_native.catalog.dequantize import GGUF_FORMATS
 from comfy_halo.patches import patch_model
 from comfy_halo.patches.model import lender
-from comfy_halo.patches.model.operands import forms
+from comfy_halo.patches.model.operands import forms, gguf
 from comfy_halo.patches.model.operands.noise import NOISE
 from comfy_halo.patches.model.supply import gguf_pins, orders
 
@@ -57,6 +57,8 @@ def loaded(tmp_path):
         gguf_files.write(state | {k: torch.tensor(x) for k, x in stored.items()}, kinds, path)
         stock = gguf_files.load(model, path)
         stock.model.manual_cast_dtype = BF16
+        if not ON_GPU:  # a device that does not equal the one that samples
+            stock.offload_device = torch.device("cpu", 0)
         values = {name: gguf_files.decoded(data, kinds[name]) for name, data in stored.items()}
         return stock, model.load(state=state | values)
 
@@ -194,6 +196,24 @@ def test_another_clone_takes_over_the_pins_and_copies_no_weight(loaded, monkeypa
     del later
     gc.collect()
     assert not gguf_pins._pins
+
+
+def test_offloaded_weights_leave_the_file_once(loaded, monkeypatch, tmp_path):
+    """ComfyUI may free a LoRA's clone, and so its pins, before it loads the next."""
+
+    def in_ram():
+        weights = (gguf.plain(x) for x in stock.model.parameters() if gguf.is_its_tensor(x))
+        return {x.data_ptr(): x.detach() for x in weights if x.is_cpu}
+
+    stock, _ = loaded()[0], offload(monkeypatch)
+    in_the_file = in_ram()
+    WAN.sample(patch_model(with_lora(stock)), 1)
+    gc.collect()
+    copies = in_ram()
+    assert len(copies) >= 10 and copies.keys().isdisjoint(in_the_file)
+    assert not gguf_pins._pins
+    WAN.sample(patch_model(with_lora(stock, 0.5)), 1)
+    assert in_ram().keys() == copies.keys()
 
 
 @pytest.mark.parametrize("event", ["stock samples", "the weights move", "the model is dropped"])
