@@ -175,7 +175,7 @@ class Lender:
         module, device = self._modules[place], self._ops.device
         # A block that reads a layer's weight itself would see a LoRA that was merged into it.
         if not is_lent and not (name in ("weight", "bias") and side_path_of(module)):
-            tensor = getattr(module, name)
+            tensor = self._supply.mirrors.of(module, name)
         elif found := self._in_vram(module):
             tensor = found[name == "bias"]
             if is_kept and ("_v" in vars(module) or module not in self._order.resident):

@@ -28,6 +28,7 @@ from .capture import (
 from .failures import failure
 from .operands import NOT_HANDED_OVER, call_obstacle, gguf, is_training
 from .report import NO_GAIN, STOCK_IS_FASTER, BlockEntry, Entry, Path, Work, stock
+from .supply import gguf_pins
 from .timing import TIMED_ROWS, is_stock_faster
 
 if TYPE_CHECKING:
@@ -148,6 +149,7 @@ class LayerForward(Method):
             self._refresh()
             is_plain = not (self._reason or args or kwargs or is_training(input))
             if is_plain and (result := gguf.in_bf16(self.module, input)) is not None:
+                gguf_pins.pin(self.module, input.device)
                 self._bf16_entry.ran = Path("16 bits, read where it lies")
                 return result
         return self.stock(input, *args, **kwargs)

@@ -121,7 +121,7 @@ def in_bf16(module: Any, x: Tensor) -> Tensor | None:
     pack would widen the weight on every call, through two copies of twice its size."""
     if format_of(module) != "BF16" or patches_of(module) or obstacle(module):
         return None
-    weight = packed(module, module.weight).data.to(x.device, x.dtype)
+    weight = packed(module, module.weight).data.to(x.device, non_blocking=True).to(x.dtype)
     bias = None if module.bias is None else plain(module.bias).to(x.device, x.dtype)
     return functional.linear(plain(x), weight, bias)
 

@@ -18,6 +18,7 @@ from ..lora import side_path_of
 from . import homes, pages, pins
 from .bus import Bus, Slot
 from .factors import Factors
+from .mirrors import Mirrors
 from .orders import Delivery, Order
 
 Options = dict[str, Any]
@@ -40,7 +41,7 @@ class Supply:
     def __init__(self, layers: Sequence[Any], blocks: Collection[Any], ops: TokenOps) -> None:
         """The factors of these layers' side paths are made at once, while the pins of these blocks
         begin to be filled."""
-        self.bus = Bus(ops.device)
+        self.bus, self.mirrors = Bus(ops.device), Mirrors(ops.device)
         counts = Counter(map(type, blocks))
         main = [each for each in blocks if counts[type(each)] >= _MAIN_SHARE * len(blocks)]
         paged = [x for block in main for x in block.modules() if "_v" in vars(x)]
@@ -142,3 +143,4 @@ class Supply:
         self._orders.clear()
         self._streamed.clear()
         self._biases.clear()
+        self.mirrors.clear()

@@ -38,7 +38,7 @@ from halo_support.zoo import MODELS
 
 from comfy_halo.patches.compare import Sampler, compare_model
 from comfy_halo.patches.model import lender, loading
-from comfy_halo.patches.model.supply import PREFETCH, bus, files, orders
+from comfy_halo.patches.model.supply import PREFETCH, bus, files, mirrors, orders, supply
 
 paged, _side_paths = streamed_wan.paged, streamed_wan.side_paths
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
@@ -284,6 +284,32 @@ def test_offloaded_weights_give_the_same_bits(form, bindings, monkeypatch):
     monkeypatch.setattr(lender, "loan_for", mock.Mock(side_effect=AssertionError))
     assert torch.equal(sample(patched), want)
     assert all(own[3] != own[0] and len(set(own[4:])) == 1 for own in bindings())
+
+
+def test_a_small_tensor_in_ram_is_copied_once_for_each_value():
+    kept = mirrors.Mirrors(torch.device("cuda" if ON_GPU else "cpu", 0))
+    norm, large = torch.nn.LayerNorm(8, dtype=torch.bfloat16), torch.nn.Linear(512, 512)
+    first = kept.of(norm, "weight")
+    assert first is kept.of(norm, "weight") is not norm.weight
+    norm.weight.data[3] = 2
+    assert kept.of(norm, "weight").tolist() == [1, 1, 1, 2, 1, 1, 1, 1]
+    assert kept.of(large, "weight") is large.weight
+
+
+@unpaged_only
+def test_a_table_that_is_rewritten_between_steps_is_read_anew(monkeypatch):
+    def sampled(patcher):
+        table = patcher.model.diffusion_model.blocks[1].modulation
+        result = WAN.sample(patcher, 4, callback=lambda *step: table.data.neg_())
+        management.unload_all_models()
+        return result
+
+    want = sampled(in_ram(None))
+    if ON_GPU:
+        monkeypatch.setattr(management, "vram_state", management.VRAMState.NO_VRAM)
+    else:  # a device that does not equal the table's
+        monkeypatch.setattr(supply, "Mirrors", lambda _: mirrors.Mirrors(torch.device("cpu", 0)))
+    assert worst_token(sampled(patch_model(in_ram(None))), want, 1) < (ON_GPU * 0.05 or 1e-4)
 
 
 @unpaged_only
