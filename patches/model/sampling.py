@@ -114,7 +114,8 @@ class Sampling:
         entries = {layer: report.entries.get(self._names[layer]) for layer in layers}
         outrun = {layer for layer, entry in entries.items() if entry and entry.is_outrun}
         conversion = options.convert_to_int8, bool(report.entries)
-        self._graphs = None if is_brief else graphs_for(device)
+        is_dynamic = bool(model.current_patcher and model.current_patcher.is_dynamic())
+        self._graphs = None if is_brief else graphs_for(device, is_dynamic)
         blocks = dict(find_blocks(root))
         self._supply: Supply | None = None
         if ops:

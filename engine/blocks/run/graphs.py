@@ -23,8 +23,8 @@ _CPU_BOUND = 1.4
 #: Anything may hold the CPU up in one run, and needless graphs cost more the larger their workspace
 #: is. So the CPU must set the pace in one more run for each of this many bytes.
 _BYTES_A_RUN = 48 << 20
-#: This is under half of the least that ComfyUI leaves free for a sampling. A plan that needs more
-#: keeps any card busy for longer than its launches take.
+#: This is under half of the least that ComfyUI leaves free for a sampling. Where weights make room
+#: as it is needed, a workspace may be twice as large.
 _MOST_BYTES = 400 << 20
 
 
@@ -50,8 +50,8 @@ class _Pace:
 
 
 class Graphs:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, weights_make_room: bool) -> None:
+        self._device, self._weights_make_room = device, weights_make_room
         self._paces: dict[Runner, list[_Pace]] = {}
         self._verdicts: dict[Runner, bool] = {}
         self._stages: dict[Runner, Stage] = {}
@@ -80,11 +80,13 @@ class Graphs:
 
     def _runs_to_time(self, runner: Runner) -> int:
         places = runner.places
-        return 1 + places.bytes // _BYTES_A_RUN if places and self.can_take(runner) else 0
+        is_taken = self.can_take(runner, self._weights_make_room)
+        return 1 + places.bytes // _BYTES_A_RUN if places and is_taken else 0
 
     @staticmethod
-    def can_take(runner: Runner) -> bool:
-        return runner.places is not None and runner.places.bytes <= _MOST_BYTES
+    def can_take(runner: Runner, weights_make_room: bool = False) -> bool:
+        most = _MOST_BYTES * (2 if weights_make_room else 1)
+        return runner.places is not None and runner.places.bytes <= most
 
     def has_room_for(self, runner: Runner) -> bool:
         assert runner.places is not None

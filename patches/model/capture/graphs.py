@@ -29,9 +29,9 @@ def is_brief(sigmas: object) -> bool:
     return isinstance(sigmas, Tensor) and len(sigmas) - 1 < _LEAST_STEPS
 
 
-def graphs_for(device: torch.device) -> BlockGraphs | None:
+def graphs_for(device: torch.device, is_dynamic: bool) -> BlockGraphs | None:
     is_off = device.type != "cuda" or getattr(comfy.cli_args.args, "disable_cuda_graphs", False)
-    return None if is_off else BlockGraphs(device)
+    return None if is_off else BlockGraphs(device, is_dynamic)
 
 
 def _is_capturing() -> bool:
@@ -42,8 +42,8 @@ def _is_capturing() -> bool:
 class BlockGraphs:
     """A block's graphs name its weights' addresses, so they are dropped when those change."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._graphs = Graphs(device)
+    def __init__(self, device: torch.device, is_dynamic: bool) -> None:
+        self._graphs = Graphs(device, weights_make_room=is_dynamic)
         #: By the block, and by what runs its plan.
         self._bound: dict[Hashable, dict[Runner, Bound]] = {}
         self._bindings: Counter[Hashable] = Counter()

@@ -150,6 +150,21 @@ def test_blocks_that_would_gain_nothing_have_no_graphs(cause, graphs_everywhere,
     assert not graphs_everywhere and "graphs" not in patched.get_attachment("halo").summary
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_workspace_may_be_larger_where_weights_make_room(
+    is_dynamic, graphs_everywhere, monkeypatch
+):
+    def held():
+        model.sample(patched := patch_model(loaded(model)), steps=3)
+        return patched.get_attachment("halo").graph_bytes
+
+    model = MODELS["z_image"]
+    largest = held()
+    monkeypatch.setattr(pacing, "_MOST_BYTES", largest - 1)
+    monkeypatch.setattr(sampling, "graphs_for", lambda on, _: graphs.BlockGraphs(on, is_dynamic))
+    assert (held() == largest) == is_dynamic
+
+
 def test_a_sampling_of_two_steps_leaves_small_blocks_to_their_own_code(
     graphs_everywhere, monkeypatch
 ):
@@ -164,9 +179,9 @@ def test_a_sampling_of_two_steps_leaves_small_blocks_to_their_own_code(
 
 
 def test_comfyuis_flag_turns_graphs_off(monkeypatch):
-    assert sampling.graphs_for(torch.device("cuda", 0)) is not None
+    assert sampling.graphs_for(torch.device("cuda", 0), True) is not None
     monkeypatch.setattr(comfy.cli_args.args, "disable_cuda_graphs", True, raising=False)
-    assert sampling.graphs_for(torch.device("cuda", 0)) is None
+    assert sampling.graphs_for(torch.device("cuda", 0), True) is None
 
 
 @pytest.mark.gpu
