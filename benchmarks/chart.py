@@ -1,4 +1,4 @@
-"""Draws the speed-ups of the VAEs' decodes, and those of whole prompts once they are recorded."""
+"""Draws the speed-ups of the VAEs' decodes and of whole prompts."""
 
 from collections.abc import Iterator
 from html import escape
@@ -81,8 +81,8 @@ def _prompts(results: Any) -> str:
 
 def charts(folder: Path = RESULTS) -> Iterator[tuple[Path, str]]:
     yield ROOT / "docs" / "chart.svg", _decodes(recorded_rows(folder / "calls.json"))
-    if new_seeds(prompts := [*filter(is_full_size, recorded_rows(folder / "prompt.json"))]):
-        yield ROOT / "docs" / "prompts.svg", _prompts(prompts)
+    prompts = [*filter(is_full_size, recorded_rows(folder / "prompt.json"))]
+    yield ROOT / "docs" / "prompts.svg", _prompts(prompts)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The tables of the sampling suite, and the README's."""
+"""The tables of the sampling suite."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -66,17 +66,3 @@ def _streaming(results: Any) -> Iterator[Row]:
             "Without the LoRA, s": (exact.get("no_lora_seconds"), 3),
             "Streamed, GiB": (exact.get("streamed_gib") or None, 1),
         } | card(row)
-
-
-def _is_in_headline(row: dict[str, Any]) -> bool:
-    return is_roomy(row) or (_is_on_a_small_card(row) and not row["format"].startswith("Q"))
-
-
-@table("headline", "sampling", _is_in_headline)
-def _headline(results: Any) -> Iterator[Row]:
-    small = {row["case"]: row for row in results if row["free_gib"]}
-    for row in filter(is_roomy, results):
-        own = small.get(row["case"], {})
-        in_11_gib: Row = {"In 11 GiB": (gain(own, "exact"), 2)}
-        in_11_gib["The same in fast mode"] = gain(own, "fast"), 2
-        yield _model(row) | _over_cudnn(row) | in_11_gib

@@ -10,8 +10,6 @@ from halo_support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDERS = ("kernels_native", "engine", "patches", "nodes", "scripts", "benchmarks", "tests")
-#: The README has these once whole prompts are recorded, in place of the table of steps.
-LEAD = {"lead", "lead_sentence"}
 
 
 @pytest.fixture
@@ -28,9 +26,7 @@ def test_the_readme_and_the_benchmark_page_show_the_recorded_results(manual):
 
     everything = "".join(texts.values())
     assert all(f"{path.name})" in everything for path in charts)
-    unused = {name for name in manual.TABLES if f"<!-- {name} -->" not in everything}
-    has_prompts = ROOT / "docs" / "prompts.svg" in charts
-    assert unused == ({"headline"} if has_prompts else LEAD)
+    assert all(f"<!-- {name} -->" in everything for name in manual.TABLES)
 
 
 def test_the_lead_has_each_variants_fastest_seed_and_weights_the_mean_by_use(manual, tmp_path):

@@ -53,6 +53,8 @@ VARIANTS = {
 PARTS, KEY = TEMPLATES, ("template", "variant")
 FACTS = {"allocator": "ComfyUI's default"}
 _WARM_UP_BLOCKS = 2
+#: A prompt with one step in each sampling, which gives no row.
+_REHEARSAL = "rehearsal"
 #: The frame of a clip that is looked at. The first is the given picture.
 _FRAME = 8
 #: A frame with less means that the result was not a number.
@@ -146,6 +148,9 @@ def _prompts(
     if variant not in options.no_new_text:
         yield variant, "text", (graph := with_new_text(template, graph))
     for guest in _guests(options) if variant == "stock" else ():
+        # cuDNN compiles for each size, which must not count in the only seed that is timed.
+        if VARIANTS[guest].attention == "cudnn" and template.seeds == 1:
+            yield guest, _REHEARSAL, (graph := with_new_seed(graph))
         for _ in range(template.seeds):
             yield guest, "seed", (graph := with_new_seed(graph))
 
@@ -248,10 +253,12 @@ def template_rows(
                     for variant, kind, prompt in _prompts(name, graph, owner, options):
                         row = facts | {"variant": variant, "server": owner, "prompt": kind}
                         server.fetch("/attention", [VARIANTS[variant].attention])
+                        server.fetch("/rehearsal", kind == _REHEARSAL)
                         figures = _measured(server, prompt, frames)
                         if bool(figures["models"]) != VARIANTS[variant].is_automatic:
                             raise RuntimeError(f"Halo ran these models: {figures['models']}")
-                        yield row | figures
+                        if kind != _REHEARSAL:
+                            yield row | figures
                 except (RuntimeError, ValueError, OSError) as error:  # the others may still run
                     yield row | {"error": str(error)}
             note(f"{owner} is done")

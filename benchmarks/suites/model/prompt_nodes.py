@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import comfy.ops
+import comfy.samplers
 import comfy.sd
 import torch
 from aiohttp import web
@@ -119,6 +120,24 @@ async def _choose_attention(request: web.Request) -> web.Response:
         for key in ("optimized_attention", "optimized_attention_masked"):
             if vars(module).get(key) is old:
                 setattr(module, key, new)
+    return web.Response()
+
+
+_rehearsal = contextlib.ExitStack()
+
+
+@PromptServer.instance.routes.post("/rehearsal")
+async def _switch_rehearsal(request: web.Request) -> web.Response:
+    """While it is on, every sampling has one step."""
+    sample = comfy.samplers.CFGGuider.sample
+
+    def in_one_step(*arguments: Any, **named: Any) -> Any:
+        return sample(*arguments[:4], arguments[4][[0, -1]], *arguments[5:], **named)
+
+    if await request.json():
+        _rehearsal.enter_context(mock.patch("comfy.samplers.CFGGuider.sample", in_one_step))
+    else:
+        _rehearsal.close()
     return web.Response()
 
 
