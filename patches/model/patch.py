@@ -7,7 +7,7 @@ Halo's on the module tree, which all clones share.
 from __future__ import annotations
 
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Hashable, MutableMapping
 from functools import cache, partial
 from typing import Any
 
@@ -58,6 +58,8 @@ class _Patch:
         self._is_fused = report.is_wholly_fused
         #: By ComfyUI's model. None where a sampling could not be begun, and stock runs it.
         self._samplings: MutableMapping[nn.Module, Sampling | None] = weakref.WeakKeyDictionary()
+        #: By ComfyUI's model, what one sampling's ``Precision`` leaves for the next.
+        self._roomy: MutableMapping[nn.Module, set[Hashable]] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: object) -> _Patch:
         return self
@@ -95,8 +97,9 @@ class _Patch:
         return loaded
 
     def _begin(self, model: Any, device: torch.device, sigmas: Any) -> Sampling | None:
+        roomy = self._roomy.setdefault(model, set())
         try:
-            return Sampling(model, device, self._options, self._report, is_brief(sigmas))
+            return Sampling(model, device, self._options, self._report, is_brief(sigmas), roomy)
         except Exception as error:  # Cancel is not one
             report = self._report
             report.begin()

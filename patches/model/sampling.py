@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -80,6 +80,7 @@ class Sampling:
         options: Options,
         report: ModelReport,
         is_brief: bool,
+        roomy: set[Hashable],
     ) -> None:
         self.report, self.weakly = report, weakref.proxy(self)
         self.captures = _captures.setdefault(model, Captures())
@@ -96,7 +97,7 @@ class Sampling:
 
         report.begin()
         self.precision = Precision(
-            options.precision, report.precision, lambda: report.is_wholly_fused
+            options.precision, report.precision, lambda: report.is_wholly_fused, roomy
         )
         line = report.attention
         line.fallback_reason = attention.fallback_reason(options.attention, device)

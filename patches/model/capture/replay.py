@@ -97,7 +97,7 @@ class Replayer:
     ) -> None:
         self._module, self._method = module, method
         self._settings, self._captures = settings, captures
-        self._runners = Runners(settings, captures)
+        self._runners = Runners((id(module), method), settings, captures)
         self._structure: Structure | None = None
         self._tree = Tree()
         self._calls = 0

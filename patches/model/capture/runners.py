@@ -41,11 +41,12 @@ class _Variants:
 class Runners:
     """Serves one method of one module, for one sampling."""
 
-    def __init__(self, settings: Settings, captures: Captures) -> None:
-        self._settings, self._captures = settings, captures
+    def __init__(self, name: Hashable, settings: Settings, captures: Captures) -> None:
+        """``name`` is the same in every sampling."""
+        self._name, self._settings, self._captures = name, settings, captures
         #: By a segment's place in the call, and its graph. Segments come and go with what else
         #: has been captured, so no choice may depend on which one it is.
-        self._choices: dict[tuple[int, str], BlockChoices | None] = {}
+        self._choices: dict[tuple[int, str, int], BlockChoices | None] = {}
 
     def planned(self, segment: Segment, host: _Host) -> Planned | None:
         """Returns the plan for this call, or None if the segment has a new fallback reason.
@@ -70,10 +71,10 @@ class Runners:
         settings, precision = self._settings, self._settings.precision
         if precision is None or precision.has_given_up:
             return None
-        if (key := (depth, variants.key)) not in self._choices:
+        if (key := (depth, variants.key, precision.restarts)) not in self._choices:
             attend = settings.attention and settings.attention.attend
             self._choices[key] = precision.in_block(
-                (id(self), depth), variants.key, variants.graph, settings.ops, attend
+                (self._name, depth), variants.key, variants.graph, settings.ops, attend
             )
         return self._choices[key]
 

@@ -183,7 +183,8 @@ class AttentionChoice:
                 self._passed["limit", name] = precision.round
                 check = partial(self._is_within_limit, name, read)
                 # Waiting lets the card run dry, so a layer that had room to spare does not.
-                if name in self._has_room and precision.may_repeat:
+                has_room = name in self._has_room or precision.expects_room((self._layer, name))
+                if has_room and precision.may_repeat:
                     precision.late_checks.append(check)
                 elif not check():
                     del result
@@ -201,5 +202,7 @@ class AttentionChoice:
             tally.refuse(error)
             return False
         tally.take(self._layer, name, error)
-        self._has_room |= {name} if error <= _ROOMY_SHARE * INT8_LIMIT else set()
+        if error <= _ROOMY_SHARE * INT8_LIMIT:
+            self._has_room.add(name)
+            self._precision.note_room((self._layer, name))
         return True

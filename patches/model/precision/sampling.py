@@ -1,7 +1,8 @@
 """When a sampling's trials are held, and when a call of the model is made again.
 
 Every sampling starts afresh, and holds its trials in the same calls. So its choices depend only on
-its own activations and on stored timings.
+its own activations and on stored timings. The sampling before decides only where it waits for a
+verdict.
 """
 
 from __future__ import annotations
@@ -38,10 +39,28 @@ _Apply = Callable[[Any, dict[str, Any]], Any]
 class Precision:
     """Holds the choices of one sampling."""
 
-    def __init__(self, precision: str, findings: Findings, is_captured: Callable[[], bool]) -> None:
-        """``is_captured`` says whether every block is one plan so far, and so keeps no state."""
+    def __init__(
+        self,
+        precision: str,
+        findings: Findings,
+        is_captured: Callable[[], bool],
+        roomy: set[Hashable],
+    ) -> None:
+        """``is_captured`` says whether every block is one plan so far, and so keeps no state.
+        ``roomy`` has the layers whose int8 attention was well within the limit in the last
+        sampling's first call, and gets this one's."""
         self._is_captured, self._may_repeat = is_captured, True
-        self.findings, self.trial, self.is_auto = findings, AttentionTrial(), precision == "auto"
+        self.findings, self._is_asked_auto = findings, precision == "auto"
+        self._roomy, self._likely_roomy = roomy, {*roomy}
+        self._weakly = weakref.proxy(self)
+        #: How often all choices have been dropped.
+        self.restarts = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._roomy.clear()
+        self._is_first_call = True
+        self.trial, self.is_auto = AttentionTrial(), self._is_asked_auto
         #: A layer is tried in its first call of each round.
         self.round = _EARLY
         #: Whether the sampling has used any but stock's arithmetic.
@@ -53,7 +72,6 @@ class Precision:
         self.row_sizes: dict[Hashable, Tensor] = {}
         #: Each says whether a layer's int8 attention in this call was within the limit.
         self.late_checks: list[Callable[[], bool]] = []
-        self._weakly = weakref.proxy(self)
         self._offers: dict[Hashable, Offer] = {}
         self._layer_trial: LayerTrial | None = None
         self._on_trial: dict[Offer, list[BlockChoices]] = defaultdict(list)
@@ -82,6 +100,13 @@ class Precision:
             work = "the work was redone" if self._redoes else "the later steps ran"
             self.findings.fallback_reason = f"{reason}, so {work} in full precision"
         self.is_auto = False
+
+    def expects_room(self, layer: Hashable) -> bool:
+        return layer in self._likely_roomy
+
+    def note_room(self, layer: Hashable) -> None:
+        if self._is_first_call:
+            self._roomy.add(layer)
 
     def expect_finite(self, verdicts: Sequence[Verdict]) -> None:
         """A later kernel may hide such a value, as quantizing does."""
@@ -150,11 +175,17 @@ class Precision:
     def _may_keep(self, result: Any) -> bool:
         is_finite = not (self.has_risked and isinstance(result, Tensor)) or result.isfinite().all()
         try:
+            if self._likely_roomy and self.may_repeat and not self._are_within_limit():
+                self._start_again()
+                return False
             has_passed = self._judge()
         except Exception as error:  # Cancel is not one
             has_passed = False
             self.give_up(failure(error))
             self.end()
+        self._is_first_call, self._likely_roomy = False, set()
+        if self._roomy and not self.may_repeat:
+            self._roomy.clear()
         if not is_finite:
             self.give_up(_NOT_FINITE)
         if self.has_given_up:
@@ -162,6 +193,18 @@ class Precision:
         is_kept = has_passed or not self.may_repeat
         self.findings.repeats += not is_kept
         return is_kept
+
+    def _start_again(self) -> None:
+        """The first call ran a layer that it would have refused by waiting. That has changed what
+        later layers were tried on, so no verdict stands."""
+        vars(self.findings).update(vars(Findings(repeats=1)))
+        self._likely_roomy, self.restarts = set(), self.restarts + 1
+        self._start()
+
+    def _are_within_limit(self) -> bool:
+        checks, self.late_checks = self.late_checks, []
+        are_within = [check() for check in checks]  # each records its verdict
+        return all(are_within)
 
     def _judge(self) -> bool:
         """Finishes the call's trials, and says whether what ran has kept the promise."""
@@ -181,9 +224,7 @@ class Precision:
         for offer, own in blocks.items():
             offer.settle(own)
         self.expect_finite(attention + layers)
-        checks, self.late_checks = self.late_checks, []
-        are_within = [check() for check in checks]
-        return keep_promise(layers) and keep_promise(attention) and all(are_within)
+        return self._are_within_limit() and keep_promise(layers) and keep_promise(attention)
 
 
 def _is_late(sigma: Any, sigmas: Any) -> bool:

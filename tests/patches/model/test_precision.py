@@ -426,6 +426,42 @@ def test_a_layer_that_passes_the_limit_late_is_exact_from_that_call_on(
     assert error(ours, WAN.sample(stock, steps=2)) < 0.02
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_later_sampling_waits_only_for_layers_that_were_near_the_limit(
+    int8_kernel, is_fused, monkeypatch
+):
+    events, of_kernel = [], sampling.AttentionTrial.of_kernel
+
+    def found(*arguments):
+        layer = events.count("ran") % 3
+        events.append("ran")
+        return of_kernel(*arguments)[0], lambda: events.append(layer) or (0.01, 0.025, 0.01)[layer]
+
+    monkeypatch.setattr(sampling.AttentionTrial, "of_kernel", found)
+    model, stock = wan(blocks=3)
+    patched = patch_model(stock, tile_feed_forward=is_fused, attention="int8", precision="full")
+    first, waiting = model.sample(patched, steps=1), ["ran", 0, "ran", 1, "ran", 2]
+    assert events == waiting
+    events.clear()
+    assert torch.equal(model.sample(patched, steps=1), first)
+    # A model that is not wholly fused may not be called twice.
+    assert events == (["ran", "ran", 1, "ran", 0, 2] if is_fused else waiting)
+    assert findings(patched).int8_attention.counts == {"a twin": 3}
+
+
+def test_a_layer_that_no_longer_has_room_gives_the_bits_of_a_first_sampling(int8_kernel):
+    model, stock = wan(blocks=3)
+    model.sample(patched := patch_model(stock, attention="int8"), steps=1)
+    assert not findings(patched).int8_attention.refused
+    stock.model.diffusion_model.blocks[1].self_attn.norm_q.weight.mul_(40)
+    fresh = patch_model(stock, attention="int8")
+    assert torch.equal(model.sample(patched, steps=3), model.sample(fresh, steps=3))
+    ours, theirs = findings(patched), findings(fresh)
+    assert ours.repeats == theirs.repeats + 1
+    assert ours.int8_attention.counts == {"a twin": 2, "stock": 1}
+    assert ours.layers.chosen and replace(ours, repeats=theirs.repeats).lines() == theirs.lines()
+
+
 def test_without_an_int8_kernel_fp16_sums_serve_within_the_same_limit(monkeypatch):
     monkeypatch.setattr(attention, "_INT8_KEYS", 20)
     monkeypatch.setattr(attention, "_int8_kernel", lambda *_: None)
