@@ -37,7 +37,9 @@ def _caption(results: list[dict[str, Any]], suite: str, page: Path) -> str:
     commits: dict[str, dict[str, None]] = {}
     for row in results:
         commits.setdefault(row["card"], {})[row["commit"]] = None
-    origin = "; ".join(f"{card}, at {', '.join(own)}" for card, own in commits.items())
+    origin = "; ".join(
+        f"{card}, commit{'s' * (len(own) > 1)} {', '.join(own)}" for card, own in commits.items()
+    )
     link = "../" * (page.parent != ROOT) + f"benchmarks/results/{suite}.json"
     notes = dict.fromkeys(row["note"] for row in results if "note" in row and page.parent != ROOT)
     return "\n".join([f"{origin}: [`{suite}.json`]({link}).", *notes])
