@@ -25,6 +25,17 @@ def _exact_fp32(monkeypatch):
         yield
 
 
+class _SummingInFp32(torch.overrides.TorchFunctionMode):
+    """Convolves with one rounding, as torch does. Its own way takes minutes on a CPU without
+    instructions for bf16."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.conv2d or not args[0].is_cpu:
+            return function(*args, **kwargs or {})
+        wide = (x.float() if isinstance(x, torch.Tensor) else x for x in args)
+        return function(*wide, **kwargs or {}).to(args[0].dtype)
+
+
 def _broken(stock, in_fp32, pictures, backend):
     broken = []
     for picture, pixels in pictures.items():
@@ -36,7 +47,8 @@ def _broken(stock, in_fp32, pictures, backend):
             ours = result_psnr(operation, getattr(patch_vae(stock), operation)(x), exact)
             record = records.latest()
             assert record["backend"] == backend, record["fallbacks"]
-            theirs = result_psnr(operation, getattr(stock, operation)(x), exact)
+            with _SummingInFp32():
+                theirs = result_psnr(operation, getattr(stock, operation)(x), exact)
             if ours < min(theirs - 1, 65) or "redone" in str(record["fallbacks"]):
                 broken.append((operation, picture, round(ours, 1), round(theirs, 1)))
     return broken
