@@ -114,7 +114,8 @@ class BlockEntry:
         self.left = sum(isinstance(target, LinearCall) for target in targets)
         self.disagrees = any(each.fused is each.stock for each in plans)
         causes: dict[str, list[str]] = {}
-        for name, _, cause in (each.around.rpartition(": ") for each in segments if each.around):
+        for each in (each for each in segments if each.around):
+            name, cause = ("", each.around) if each.module is None else each.around.split(": ", 1)
             causes.setdefault(cause, []).append(name)
         self.around = tuple(
             cause

@@ -320,10 +320,11 @@ class Capture:
         is_plain = (
             self._is_trial and is_stock_class(kind) and not is_linear(structure.modules[place])
         )
-        if place in self._leaves and len(self.segments) >= self._leaves[place][1]:
-            return self._leaf(twin, place, self._leaves[place][0], args, kwargs)
-        if place in structure.foreign and not is_plain:
+        has_failed = place in self._leaves and len(self.segments) >= self._leaves[place][1]
+        if place in structure.foreign and (has_failed or not is_plain):
             return self._leaf(twin, place, structure.foreign[place], args, kwargs)
+        if has_failed:
+            return self._leaf(twin, place, self._leaves[place][0], args, kwargs)
         try:
             forward = partial(kind.forward, twin) if place in structure.foreign else twin.forward
             return forward(*args, **kwargs)
@@ -350,7 +351,8 @@ class Capture:
             wholes = self._cut((twin, args, kwargs), self._tracer.live())
             name = "" if place is None else f"{self._structure.names[place]}: "
             segment.module, segment.around = place, name + around
-            self.meets_others |= place not in self._leaves and not around.endswith("of ComfyUI")
+            is_foreign = place is None or place in self._structure.foreign
+            self.meets_others |= is_foreign and not around.endswith("of ComfyUI")
             segment.following = Choice(dict(self._leaves))
             self._begin(
                 self._sources | {ref.buffer: Source("carried", i) for i, ref in enumerate(wholes)}

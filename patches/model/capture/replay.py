@@ -240,7 +240,8 @@ class Replayer:
             known = len(leaves)
             trial = self._attempts(roots, past, leaves, is_trial=True)
             reason = trial.segments[-1][2].fallback_reason
-            if trial.stopped and (capture.meets_others or trial.meets_others):
+            # With a journal, no leaf is called twice whatever its result turns out to be.
+            if trial.stopped and (capture.meets_others or trial.meets_others) and not self.journal:
                 reason = f"nothing is known of the result of {trial.segments[-1][2].around}"
             if reason:
                 capture.segments[-1][2].fallback_reason = reason

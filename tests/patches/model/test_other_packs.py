@@ -296,6 +296,25 @@ def test_blocks_stay_fused_around_attention_that_is_replaced_by_position():
     assert "1 BasicTransformerBlock block: fused\n" in text
 
 
+def test_no_block_is_fused_around_a_forward_whose_result_cannot_be_foreseen():
+    model, calls = MODELS["qwen_image"], []
+    stock = model.load()
+    for block in stock.model.diffusion_model.transformer_blocks:
+        heads, block.attn.heads = block.attn.heads, None
+
+        def forward(self, heads=heads, **kwargs):
+            calls.append(self)
+            with mock.patch.object(self, "heads", heads):
+                return type(self).forward(self, **kwargs)
+
+        block.attn.forward = types.MethodType(forward, block.attn)
+    expected, patched = model.sample(stock), patch_model(stock)
+    assert worst_token(model.sample(patched), expected, channels=1) < 1e-4
+    assert calls == 2 * calls[: len(calls) // 2]
+    words = "blocks: not fused as a whole, because nothing is known of the result of attn: forward"
+    assert f"2 QwenImageTransformerBlock {words}" in summary(patched)
+
+
 def test_a_patch_of_comfyuis_that_looks_itself_up_acts():
     from comfy.ldm.anima import lllite
 

@@ -1,6 +1,7 @@
 """Two ranks with gloo. Whatever Halo does on one of them, its collectives are those of stock."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,11 @@ from comfy_halo.patches.model.capture.journal import Journal
 
 pytestmark = pytest.mark.slow
 
-FAULTS = ["a check fails", "memory runs out", "a capture fails", "written in place"]
+FUSED = ["leaves", "unknown results"]
+FAULTS = [
+    *("a check fails", "memory runs out", "written in place"),
+    *("a capture fails", "a later capture fails"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +39,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("case", ["leaves", "one rank on stock", *FAULTS, "override", "callback"])
+@pytest.mark.parametrize("case", [*FUSED, "one rank on stock", *FAULTS, "override", "callback"])
 def test_each_rank_has_stocks_collectives_and_result(ranks, case):
     for rank in ranks:
         (expected, stock_collectives), (got, collectives), _, _ = rank[case]
@@ -43,9 +48,10 @@ def test_each_rank_has_stocks_collectives_and_result(ranks, case):
         assert worst_token(got, expected, channels=1) < 1e-4
 
 
-def test_blocks_stay_fused_around_their_collectives(ranks):
+@pytest.mark.parametrize("case", FUSED)
+def test_blocks_stay_fused_around_their_collectives(ranks, case):
     for rank in ranks:
-        assert "blocks: fused around" in rank["leaves"][2]
+        assert re.search(r"2 \w+ blocks: fused around [\w ]+ \(forward of \w+\)", rank[case][2])
 
 
 @pytest.mark.parametrize("case", FAULTS)

@@ -50,6 +50,19 @@ def with_own_forwards(patcher):
             module.forward = types.MethodType(forward, module)
 
 
+def with_other_arguments(patcher):
+    """Raylight's way with Qwen-Image, whose attention's own code could not take them."""
+    for block in patcher.model.diffusion_model.transformer_blocks:
+        heads, block.attn.heads = block.attn.heads, None
+
+        def forward(self, heads=heads, **kwargs):
+            with mock.patch.object(self, "heads", heads):
+                image, text = type(self).forward(self, **kwargs)
+            return exchanged("attn", image), text
+
+        block.attn.forward = types.MethodType(forward, block.attn)
+
+
 def with_an_override(patcher):
     def attention(function, *args, **kwargs):
         return exchanged("attention", attention_pytorch(*args, **kwargs))
@@ -84,6 +97,8 @@ def sampled(model, patcher):
 no_memory = torch.OutOfMemoryError("out of memory")
 CASES = {
     "leaves": ("wan", with_own_forwards, contextlib.nullcontext()),
+    "unknown results": ("qwen_image", with_other_arguments, contextlib.nullcontext()),
+    "a later capture fails": ("qwen_image", with_other_arguments, failing(Capture, 4, no_memory)),
     "one rank on stock": ("wan", with_own_forwards, None),
     "a check fails": ("wan", with_own_forwards, failing(Runner, 4, RuntimeError(), True)),
     "memory runs out": ("wan", with_own_forwards, failing(Runner, 6, no_memory)),
