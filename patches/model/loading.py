@@ -13,13 +13,14 @@ from typing import Any
 import comfy.model_management as management
 import comfy.ops
 import torch
+from comfy.patcher_extension import CallbacksMP
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import nn
 
 from ...kernels_native import settings
 from ..memory import vram
 from .blocks import find_blocks
-from .capture import is_linear
+from .capture import has_own, is_linear
 from .lora import SidePath, is_low_rank, put_on, take_off
 from .operands import gguf, layer_form
 from .reloading import merge_again, without_reloading
@@ -113,6 +114,17 @@ def _obstacle(patcher: Any, is_fused: bool) -> str | None:
     return None
 
 
+def _may_run_alone(patcher: Any, report: ModelReport) -> bool:
+    """Whether another pack's code may call some of the blocks' layers, outside any plan. Raylight
+    puts its code in only as the model is loaded. The last patcher's object patches do not count."""
+    blocks, stale = tuple(f"{name}." for name in report.blocks), (*patcher.object_patches_backup,)
+    return bool(patcher.get_all_callbacks(CallbacksMP.ON_LOAD)) or any(
+        (key := f"{name}.forward").startswith(blocks) and not key.startswith(stale)
+        for name, module in patcher.model.named_modules()
+        if has_own(module, "forward") and not is_linear(module)
+    )
+
+
 def _is_quantized(path: SidePath) -> bool:
     weight = path.layer().weight  # type: ignore[union-attr]
     return isinstance(weight, comfy.ops.QuantizedTensor) or weight.dtype.itemsize == 1
@@ -123,13 +135,17 @@ def _is_on_wgmma(device: torch.device) -> bool:
     return is_hopper and settings.backend() not in ("mma", "torch")
 
 
-def costs_more(paths: Sequence[SidePath], streamed: float, is_on_wgmma: bool) -> bool:
+def costs_more(
+    paths: Sequence[SidePath], streamed: float, is_on_wgmma: bool, may_run_alone: bool = False
+) -> bool:
     """Whether the side paths cost more than merging, where this share of the weights streams."""
     # ComfyUI-GGUF merges on every call, as ComfyUI does for a weight that streams.
     if any(gguf.is_quantized(path.layer()) for path in paths):
         streamed = 1
     if streamed > _EVEN_SHARE:
         return False
+    if may_run_alone:  # where a side path is two more passes over the tokens
+        return True
     added = allowed = 0.0
     # Elsewhere a 16-bit GEMM is cuBLAS's, to which a side path of any rank adds 9% or more.
     in_16_bits = _LEAST_RANK, _MOST_16_BITS if is_on_wgmma else 0
@@ -157,8 +173,10 @@ class Loading:
         # By the card alone: if the choice changed with the latent, so would the loaded weights.
         card = management.get_total_memory(patcher.load_device)
         streamed = 1 - (card - management.minimum_inference_memory()) / size
-        if paths and not reason and costs_more(paths, streamed, _is_on_wgmma(patcher.load_device)):
-            reason = "the model fits the card, and side paths would cost these layers more"
+        if paths and not reason:
+            where = _is_on_wgmma(patcher.load_device), _may_run_alone(patcher, report)
+            if costs_more(paths, streamed, *where):
+                reason = "the model fits the card, and side paths would cost these layers more"
         how = f"merged, because {reason}" if reason else "as a side path of the GEMM"
         merged = "merged, because they are not low-rank or no GEMM of Halo's takes the layer"
         lines = ((len(paths), how), (others, merged))

@@ -256,7 +256,9 @@ class ModelReport:
         line, blocks, found = self.attention, self.blocks.values(), []
         if line.mode == "int8" and (line.fallback_reason or (self.has_run and not line.int8)):
             reason = line.fallback_reason or line.failure or line.not_int8 or line.left
-            reason = reason or "no call had the 2,048 keys from which it pays"
+            reason = (
+                reason or "no call to ComfyUI's attention had the 2,048 keys from which it pays"
+            )
             found.append(f'attention="int8" does nothing here, because {reason}.')
         if self.options.convert_to_int8 and not any(block.converted for block in blocks):
             paths = [str(path) for path in self._current().values()]

@@ -6,6 +6,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
+from comfy.patcher_extension import CallbacksMP
 from comfy.weight_adapter import LoRAAdapter
 from halo_support.diffusion import FORMS, quantized_state, small_wan_lora
 from halo_support.zoo import MODELS
@@ -165,6 +166,33 @@ def test_a_lora_is_merged_only_where_its_side_path_costs_more(
     assert costs_more([path], streamed, False) == (
         is_merged or (form.itemsize > 1 and not streamed)
     )
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("way", ["on load", "directly", "by an earlier prompt's object patch"])
+@pytest.mark.parametrize("card_bytes", [2**40, 1])
+def test_a_model_that_fits_is_merged_if_another_pack_calls_its_layers(way, card_bytes, monkeypatch):
+    monkeypatch.setattr(loading, "costs_more", costs_more)
+    monkeypatch.setattr(comfy.model_management, "get_total_memory", lambda device: card_bytes)
+    stock = with_loras(WAN.load(torch.float32, states("fp8")[0]))
+    attention = stock.model.diffusion_model.blocks[0].self_attn
+    forward = partial(type(attention).forward, attention)
+
+    def replace(*_):
+        attention.forward = forward
+
+    if way == "on load":
+        stock.add_callback(CallbacksMP.ON_LOAD, replace)
+    elif way == "directly":
+        replace()
+    else:
+        earlier = stock.clone()
+        earlier.add_object_patch("diffusion_model.blocks.0.self_attn.forward", forward)
+        WAN.sample(earlier, 1)
+    patched, is_merged = patch_model(stock), card_bytes > 1 and "earlier" not in way
+    for _ in range(2):
+        WAN.sample(patched, 1)
+        assert ("7 layers: merged" in patched.get_attachment("halo").summary) == is_merged
 
 
 def another_packs_load(patcher, device, *how, **more):
