@@ -17,6 +17,7 @@ from ....engine.blocks import (
     make_plan,
     unfused,
 )
+from ....kernels_native.dequantize import PLAIN
 from ....kernels_native.tokens import TokenOps
 from ...guards import Bindings
 from .segments import Choice
@@ -28,6 +29,8 @@ _MOST_LATE_CAPTURES, _MOST_NEW_TREES = 10, 4
 #: A plan that keeps this share of a block's launches takes more of the CPU's time than the block's
 #: own code does. That shows unless the GPU is the slower, as it is from this many multiply-adds.
 _MOST_LAUNCHES, _LEAST_WORK = 0.85, 250e9
+#: So does any plan of fewer ops than this, such as a lone MLP's, even as a CUDA graph.
+_FEWEST_OPS = 8
 
 
 @dataclass(eq=False)
@@ -44,22 +47,35 @@ class Planned:
     peaks: tuple[int, int]
     is_checked: bool = False
 
+    def pays(self, has_graphs: bool, has_slow_sums: bool) -> bool:
+        """Whether the plan is worth running in place of a whole module's own code. The last flag
+        says that the card is slow in stock's arithmetic, and has been offered another."""
+        if self._spares_work:
+            return True
+        if len(self.graph.ops) < _FEWEST_OPS:
+            return has_slow_sums
+        return self._spares_launches or (has_graphs and Graphs.can_take(self.fused))
+
+    @property
+    def _forms(self) -> list[Any]:
+        targets = (op.target for op in self.fused.plan.graph.ops)
+        return [each.layer.form for each in targets if isinstance(each, Lend)]
+
     @cached_property
-    def pays(self) -> bool:
-        """Whether the plan is worth running in place of a whole block's own code."""
-        ops = self.fused.plan.graph.ops
-        forms = [op.target.layer.form for op in ops if isinstance(op.target, Lend)]
+    def _spares_work(self) -> bool:
+        """Whether the card sets the pace, or ComfyUI has more to do for a layer than to cast it."""
         return (
-            len(ops) - len(forms) < _MOST_LAUNCHES * len(self.graph.ops)
-            or self.work >= _LEAST_WORK
-            or any(form.scales or form.rank or form.stored for form in forms if form)
-            or any(getattr(op.target, "is_quantized", False) for op in ops)
+            self.work >= _LEAST_WORK
+            or any(
+                x.scales or x.rank or (x.stored and x.stored.format != PLAIN) for x in self._forms
+            )
+            or any(getattr(op.target, "is_quantized", False) for op in self.fused.plan.graph.ops)
         )
 
     @cached_property
-    def takes_graphs(self) -> bool:
-        """Whether CUDA graphs can spare it those launches."""
-        return Graphs.can_take(self.fused)
+    def _spares_launches(self) -> bool:
+        launches = len(self.fused.plan.graph.ops) - len(self._forms)
+        return launches < _MOST_LAUNCHES * len(self.graph.ops) or any(x.stored for x in self._forms)
 
     @staticmethod
     def of(graph: Graph, ops: TokenOps) -> Planned:

@@ -196,7 +196,8 @@ class Replayer:
         sources, is_kept = segment.sources, segment.following is not None
         graphs, wholes = self._settings.graphs, planned.graph.inputs
         is_wanted = is_kept or self.has_effects or self._settings.fuses_all
-        if not (is_wanted or planned.pays or (graphs and planned.takes_graphs)):
+        has_slow_sums = host.choices is not None and self._settings.ops.name != "wgmma"
+        if not (is_wanted or planned.pays(graphs is not None, has_slow_sums)):
             raise NoGain(planned.work)
         places = dict.fromkeys(
             planned.layers + [each.place for each in sources if each.kind == "lent"]

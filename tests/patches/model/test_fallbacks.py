@@ -1,6 +1,7 @@
 """Whatever Halo cannot take, or fails at, ComfyUI's own code finishes, and the report says why."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import comfy.ldm.wan.model
@@ -18,6 +19,7 @@ from comfy_halo.kernels_native.tokens import TokenOps
 from comfy_halo.patches import patch_model
 from comfy_halo.patches.model import patch, sampling
 from comfy_halo.patches.model.capture import captures, replay, runners
+from comfy_halo.patches.model.precision import timings
 from comfy_halo.patches.records import StrictError
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -174,6 +176,27 @@ def test_small_blocks_whose_plan_saves_few_launches_run_their_own_code(monkeypat
     monkeypatch.setattr(captures, "_LEAST_WORK", 1e6)
     model.sample(patched := patch_model(model.load()))
     assert f"{words}fused\n" in summary(patched)
+
+
+@pytest.mark.usefixtures("graphs_everywhere")
+@pytest.mark.parametrize("case", ["small", "plain fp8", "large", "quantized", "with fp16 sums"])
+def test_a_lone_mlp_is_fused_only_where_the_card_gains_by_it(case, monkeypatch):
+    monkeypatch.setattr(sampling, "settings", mock.Mock(backend=lambda: None))
+    monkeypatch.setattr(captures, "_LEAST_WORK", 1e6 if case == "large" else 1e12)
+    if case == "with fp16 sums":
+        monkeypatch.setenv("HALO_FORCE_FP16_ACCUMULATE", "1")
+        monkeypatch.setattr(timings, "LEAST_TOKENS", 20)
+        monkeypatch.setattr(timings, "LEAST_CHANNELS", 128)
+    dtype = torch.float8_e4m3fn if case == "plain fp8" else torch.bfloat16
+    stock = quantized(FORMS["convrot"]) if case == "quantized" else WAN.load(dtype)
+    for block in stock.model.diffusion_model.blocks:
+        block.forward = partial(type(block).forward, block)
+    with mock.patch.object(
+        replay.Replayer, "__call__", autospec=True, side_effect=replay.Replayer.__call__
+    ) as replayed:
+        WAN.sample(patch_model(stock), steps=3)
+    mlps = [call for call in replayed.call_args_list if type(call.args[0]._module) is nn.Sequential]
+    assert len(mlps) == (1 if case in ("small", "plain fp8") else 6)
 
 
 def test_a_plan_runs_where_the_blocks_own_ops_have_no_room(monkeypatch):
