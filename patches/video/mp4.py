@@ -93,6 +93,8 @@ def _remux(source_path: Path, target_path: Path, contents: Contents) -> None:
     ):
         target.metadata.update(contents.metadata)
         streams: list[Any] = []
+        stream: Any
+        packet: Any
         for stream in source.streams:
             streams.append(target.add_stream_from_template(stream, opaque=True))
             if stream.type == "video":

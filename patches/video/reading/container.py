@@ -30,10 +30,11 @@ class Media:
         self.name = "The video" if isinstance(source, io.BytesIO) else os.path.basename(source)
         self._source = source.getvalue() if isinstance(source, io.BytesIO) else source
         with self.opened() as streams:
-            first = streams.container.streams.video[0]
+            first = streams.container.streams.video[0].codec_context
             #: What ComfyUI's `get_dimensions` gives for the file as it is.
-            self.stored_size = (first.width, first.height) if first.codec_context else None
-            if streams.container.format.name == "webp_pipe" and not first.width:
+            self.stored_size = (first.width, first.height) if first else None
+            kind = streams.container.format.name
+            if kind == "webp_anim" or (kind == "webp_pipe" and not first.width):
                 self._source = self._from_webp()
 
     @contextlib.contextmanager
@@ -54,13 +55,17 @@ class Media:
             raise ValueError(f"{self.name} cannot be read: {cause}. {AGAIN}") from error
 
     def _from_webp(self) -> bytes:
-        """A lossless movie of an animated WebP, which Pillow decodes and FFmpeg does not."""
+        """A lossless movie of an animated WebP, as Pillow decodes it.
+
+        The FFmpeg of PyAV 18 cannot decode one, and that of 19.2 gives alpha to an opaque one.
+        """
         movie, time, tick = io.BytesIO(), 0, Fraction(1, 1000)
         with Image.open(self._own()) as image, av.open(movie, "w", format="mov") as container:
             stream: Any = container.add_stream("png", options={"compression_level": "1"})
-            stream.width, stream.height = image.size
-            stream.pix_fmt, stream.time_base = "rgba" if image.mode == "RGBA" else "rgb24", tick
-            stream.codec_context.time_base, stream.thread_count = tick, 1
+            encoder, stream.time_base = stream.codec_context, tick
+            encoder.width, encoder.height = image.size
+            encoder.pix_fmt = "rgba" if image.mode == "RGBA" else "rgb24"
+            encoder.time_base, encoder.thread_count = tick, 1
             for picture in ImageSequence.Iterator(image):
                 frame = av.VideoFrame.from_bytes(picture.convert("RGBA").tobytes(), *image.size)
                 frame.pts, frame.time_base = time, tick

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import av
 import numpy as np
 import torch
+from av.filter import Graph
 from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
@@ -86,7 +87,7 @@ class Converter:
                     f"The video is {frame.width}x{frame.height}, which FFmpeg cannot convert. "
                     f"Use one with sides of at least {_ALIGNMENT // 2}."
                 )
-            graph = self._wideners[frame.format.name] = av.filter.Graph()
+            graph = self._wideners[frame.format.name] = Graph()
             graph.link_nodes(
                 graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1)),
                 graph.add("pad", f"w={frame.width + right}:h={frame.height + bottom}"),

@@ -41,9 +41,10 @@ def make(folder, frames=11, size=(36, 52), codec="libx264", pix_fmt="yuv420p", *
     options = {"movflags": "faststart"} if path.suffix == ".mp4" and more.get("front", 1) else {}
     clip = synthetic_clip(frames, *size)
     with av.open(str(path), "w", options=options) as container:
-        video = container.add_stream(codec, 25, {"x265-params": "log-level=none", "g": "5"})
-        video.height, video.width, video.pix_fmt = *size, pix_fmt
+        quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
+        video = container.add_stream(codec, 25, quiet | {"g": "5"})
         context = video.codec_context
+        context.height, context.width, context.pix_fmt = *size, pix_fmt
         context.colorspace, context.color_range = more.get("matrix", 2), more.get("range", 0)
         context.color_trc = more.get("curve", 2)
         container.metadata["title"] = "cafe"

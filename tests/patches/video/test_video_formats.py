@@ -182,7 +182,7 @@ def test_an_encoder_that_opens_is_used_for_nvenc(save, monkeypatch):
     monkeypatch.setattr(formats, "_NVENC_OPTIONS", {})
     video, _, warnings = save(Pictures(CLIP), encoder="nvenc")
     with av.open(video.get_stream_source()) as container:
-        assert (container.streams.video[0].codec.name, warnings) == ("mpeg4", [])
+        assert (container.streams.video[0].codec_context.name, warnings) == ("mpeg4", [])
 
 
 def test_trimming_cuts_picture_and_sound_alike(save, tmp_path):

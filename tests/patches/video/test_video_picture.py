@@ -107,7 +107,7 @@ def test_cover_art_is_not_a_picture(tmp_path):
     track, tags = data.rindex(b"trak") - 4, data.rindex(b"udta") - 4
     path.write_bytes(data[:track] + data[tags:] + data[track:tags])
     with av.open(str(path)) as container:
-        assert container.streams.video[0].width == 48
+        assert container.streams.video[0].codec_context.width == 48
     assert images(footage_from(path, pytest.fail)).shape == (3, 32, 64, 3)
 
 
