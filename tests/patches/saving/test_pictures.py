@@ -77,6 +77,17 @@ def contents(file):
     return image.tobytes(), image.text, pixels, [each for each in chunks if each[0] != b"IDAT"]
 
 
+def bytes_with_zlib(file, kind):
+    """The size of stock's file with zlib's deflate. From 13.1 Pillow has zlib-ng's, whose files
+    are a few percent larger or smaller."""
+    if kind == "SaveImageAdvanced":
+        return len(file)
+    stream = png._stream([*png._chunks(file)])
+    deflate = zlib.compressobj(CLASSES[kind]().compress_level, memLevel=9, strategy=zlib.Z_FILTERED)
+    again = deflate.compress(zlib.decompress(stream)) + deflate.flush()
+    return len(file) - len(stream) + len(again)
+
+
 def assert_saves_as_stock(save, kind, images, **options):
     node, threads = CLASSES[kind](), threading.active_count()
     ui, files = save(threaded_node(node, CLASSES), images, **options)
@@ -86,7 +97,7 @@ def assert_saves_as_stock(save, kind, images, **options):
     assert ui == stock_ui
     for file, expected in zip(files, stock_files, strict=True):
         assert contents(file) == contents(expected)
-        assert len(file) < 1.02 * len(expected) + 1000
+        assert len(file) < 1.02 * bytes_with_zlib(expected, kind) + 1000
     return files
 
 
