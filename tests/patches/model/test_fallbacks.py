@@ -195,7 +195,7 @@ def test_a_lone_mlp_is_fused_only_where_the_card_gains_by_it(case, monkeypatch):
         replay.Replayer, "__call__", autospec=True, side_effect=replay.Replayer.__call__
     ) as replayed:
         WAN.sample(patch_model(stock), steps=3)
-    mlps = [call for call in replayed.call_args_list if type(call.args[0]._module) is nn.Sequential]
+    mlps = [x for x in replayed.call_args_list if isinstance(x.args[0]._module, nn.Sequential)]
     assert len(mlps) == (1 if case in ("small", "plain fp8") else 6)
 
 

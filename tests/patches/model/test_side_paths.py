@@ -159,7 +159,7 @@ def test_every_other_route_applies_it_once(route, monkeypatch):
 def test_a_lora_is_merged_only_where_its_side_path_costs_more(
     form, width, rank, streamed, is_merged
 ):
-    layer = torch.nn.Linear(width, width, device="meta", dtype=form)
+    layer = torch.nn.Linear(width, width, device="meta").to(form)
     weights = [torch.empty(size, device="meta") for size in ((width, rank), (rank, width))]
     path = SidePath(layer, "weight", [(1.0, LoRAAdapter(set(), weights), 1.0, None, None)])
     assert costs_more([path], streamed, True) == is_merged
