@@ -166,7 +166,8 @@ def test_the_setting_runs_a_workflow_on_halo_and_the_indicator_shows_it(editor, 
 
 def test_searching_for_a_trouble_finds_the_node(editor):
     editor.open(editor.decode_graph())
-    editor.page.mouse.dblclick(700, 700)
+    # The editor ignores a double click whose clicks have one timestamp, as Playwright's can.
+    editor.command("Workspace.SearchBox.Toggle")
     results = editor.page.get_by_test_id("result-item")
     for words in ("faster", "tiled", "out of memory", "oom", "low vram", "vae decode"):
         field = editor.page.get_by_placeholder("Add a node")
