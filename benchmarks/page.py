@@ -41,8 +41,7 @@ def _caption(results: list[dict[str, Any]], suite: str, page: Path) -> str:
         f"{card}, commit{'s' * (len(own) > 1)} {', '.join(own)}" for card, own in commits.items()
     )
     link = "../" * (page.parent != ROOT) + f"benchmarks/results/{suite}.json"
-    notes = dict.fromkeys(row["note"] for row in results if "note" in row and page.parent != ROOT)
-    return "\n".join([f"{origin}: [`{suite}.json`]({link}).", *notes])
+    return f"{origin}: [`{suite}.json`]({link})."
 
 
 def render(name: str, page: Path, folder: Path = RESULTS) -> str:

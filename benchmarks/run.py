@@ -36,7 +36,7 @@ SUITES = (
 )
 _MODULES = {"sampling": "sampling_suite"}
 #: What a row takes along from its file when a later run keeps it.
-ORIGIN = ("card", "commit", "note")
+ORIGIN = ("card", "commit")
 
 Row = dict[str, Any]
 

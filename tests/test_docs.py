@@ -83,6 +83,12 @@ def test_the_readmes_other_figures_are_the_recorded_ones(manual):
     limited = manual.recorded_rows(manual.RESULTS / "budgets.json")[0]
     stock = next(row["stock"] for row in calls if row["case"] == limited["case"])
     assert f"{limited['limit']}, where stock takes {stock['peak_gib']:.0f}" in readme
+    prompts = manual.recorded_rows(manual.RESULTS / "prompt.json")
+    others = [row for row in prompts if row["template"] != "ltx23"]
+    assert (
+        f"without LTX-2.3 the mean is {manual.prompt_tables.mean_speed_up(others, 'halo'):.1f}"
+        in readme
+    )
     calculated = (ROOT / "docs" / "geforce.md").read_text(encoding="utf-8")
     gains = [
         *map(float, re.findall(r"\| RTX \d+ (?:\| [\d.]+ ){2}\| ([\d.]+) \| 1\.\d+, m", calculated))
