@@ -12,7 +12,7 @@ from halo_support.video import read_frames
 
 pytestmark = pytest.mark.slow
 
-TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
+TILES = {"tile_size": 128, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
 LOSSLESS = {"codec": "h264", "codec.encoding": "re-encode", "codec.encoding.crf": 0}
 LOSSLESS["codec.encoding.color_space"] = "auto"
 
@@ -25,7 +25,7 @@ def saving(server, latent=None, create=(), save=(), tiles=()):
     decode = "VAEDecodeTiled" if tiles else "VAEDecode"
     return {
         "vae": node("VAELoader", vae_name="wan21.safetensors"),
-        "latent": server.load(seeded_latent(4, 4, 6) if latent is None else latent),
+        "latent": server.load(seeded_latent(4, 4, 16) if latent is None else latent),
         "sound": node("ProbeSound"),
         "decode": node(decode, vae=["vae", 0], samples=["latent", 1], **dict(tiles)),
         "create": node("CreateVideo", images=["decode", 0], fps=16, **dict(create)),
@@ -48,6 +48,8 @@ def decoders(server, run):
 
 
 def packets(path):
+    """Compare them only at a width of 128. At some others, two runs of x264 differ on a CPU with
+    AVX-512, because the result depends on what was left in memory."""
     with av.open(path) as file:
         return [(each.stream.type, each.pts, bytes(each)) for each in file.demux()]
 
@@ -57,8 +59,8 @@ CASES = {
     "tiled": {"tiles": TILES},
     "lossless": {"save": LOSSLESS},
     "sound and 10 bits": {"create": {"audio": ["sound", 0], "bit_depth": 10}},
-    "a batch": {"latent": torch.cat([seeded_latent(2, 4, 6), -seeded_latent(2, 4, 6)])},
-    "one frame": {"latent": seeded_latent(1, 4, 6), "create": {"audio": ["sound", 0]}},
+    "a batch": {"latent": torch.cat([seeded_latent(2, 4, 16), -seeded_latent(2, 4, 16)])},
+    "one frame": {"latent": seeded_latent(1, 4, 16), "create": {"audio": ["sound", 0]}},
 }
 
 
@@ -76,7 +78,7 @@ def test_the_file_is_the_one_that_the_stock_nodes_write(server, case):
     server.switch(False)
     stock, expected = run_and_take(graph)
     assert (ours.outputs, ours.history["meta"]) == (stock.outputs, stock.history["meta"])
-    assert ours.outputs["save"]["images"][0]["filename"] == "48x32_00001_.mp4"
+    assert ours.outputs["save"]["images"][0]["filename"] == "128x32_00001_.mp4"
     with av.open(streamed) as file, av.open(expected) as other:
         assert file.metadata == other.metadata and "workflow" in file.metadata
     # A lossy encoder amplifies any rounding of coloured noise.
@@ -107,7 +109,7 @@ def test_a_later_prompt_gets_the_frames_that_it_needs(auto):
     assert decoders(auto, previewed) == ["decode"] and previewed.outputs["save"]
     assert len(list(folder_of(auto, graph).iterdir())) == 2
     frames = auto.tensor(previewed, "frames")
-    assert frames.shape == (13, 32, 48, 3)
+    assert frames.shape == (13, 32, 128, 3)
     for source in ("create", "save"):
         parts = {"parts": node("GetVideoComponents", video=[source, 0])}
         run = auto.run(graph | parts | {"frames": auto.save("parts")})
@@ -132,7 +134,7 @@ def test_another_packs_save_video_gets_real_frames(auto):
 
 
 def test_a_list_of_latents_gives_a_file_each(auto):
-    graph = saving(auto, torch.cat([seeded_latent(2, 4, 6), -seeded_latent(2, 4, 6)]))
+    graph = saving(auto, torch.cat([seeded_latent(2, 4, 16), -seeded_latent(2, 4, 16)]))
     graph["list"] = node("ProbeEachLatent", samples=["latent", 1])
     graph["decode"]["inputs"]["samples"] = ["list", 0]
     assert decoders(auto, auto.run(graph)) == ["save", "save"]
